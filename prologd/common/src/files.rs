@@ -1,0 +1,71 @@
+//! Files and folders that only their owner, root in production, can have written.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// Adds the path to an error, and keeps its kind.
+pub fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Fails unless root or this process's own user owns the file, and nobody else can write it.
+pub fn check_trusted(path: &Path, metadata: &Metadata) -> io::Result<()> {
+    let own = || fs::metadata("/proc/self").is_ok_and(|me| me.uid() == metadata.uid());
+    let (fault, fix) = if metadata.uid() != 0 && !own() {
+        ("is not owned by root", "chown root")
+    } else if metadata.mode() & 0o022 != 0 {
+        ("can be written by others", "chmod go-w")
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::new(ErrorKind::PermissionDenied, format!("{0} {fault}; run `{fix} {0}`", path.display())))
+}
+
+/// Makes the folder with `mode`, whatever the umask, or checks the one that is there.
+pub fn ensure_dir(path: &Path, mode: u32) -> io::Result<()> {
+    match DirBuilder::new().mode(mode).create(path) {
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(mode)).map_err(at(path)),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            check_trusted(path, &fs::metadata(path).map_err(at(path))?)
+        }
+        Err(error) => Err(at(path)(error)),
+    }
+}
+
+/// Reads a file after checking the open descriptor. A missing file is `None`.
+pub fn read_trusted(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.map_err(at(path))?,
+    };
+    check_trusted(path, &file.metadata().map_err(at(path))?)?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).map_err(at(path))?;
+    Ok(Some(bytes))
+}
+
+/// Replaces a file so that a reader, or a crash, sees the old content or the new.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    static SERIAL: AtomicU32 = AtomicU32::new(0);
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(format!(".{}-{}.tmp", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed)));
+    let write = || {
+        let _ = fs::remove_file(&draft);
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(bytes)?;
+        fs::rename(&draft, path)
+    };
+    write().map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        at(path)(error)
+    })
+}
+
+/// Opens a file for `flock`. Whoever can open a file can lock it, so only the owner may.
+pub fn lock_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(at(path))
+}

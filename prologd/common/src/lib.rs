@@ -1,0 +1,23 @@
+//! What the plugin shares with the helper and the daemon. It is loaded into Slurm's programs, so it has no
+//! dependencies.
+
+#![forbid(unsafe_code)]
+
+pub mod files;
+pub mod jobs;
+pub mod mode;
+pub mod plugin_args;
+pub mod text;
+pub mod verdict;
+
+/// Holds the sockets, the ledger and the verdicts. Like a compute mode, it lasts until the next boot.
+pub const RUN_DIR: &str = "/run/gpu-mode";
+
+/// What the helper learned of slurmd when it started, in [`RUN_DIR`].
+pub const NODE_FILE: &str = "node.json";
+
+/// The name under which the job's mode travels in Slurm's job control environment.
+pub const JOB_CONTROL_NAME: &str = "GPU_MODE";
+
+/// The only exit code of the helper that fails a hook, and so drains the node.
+pub const EXIT_NODE_FAULT: u8 = 3;

@@ -1,0 +1,115 @@
+//! `gpu-mode restore` and `gpu-mode reconcile`. They ask the controller, which the daemon cannot.
+
+use std::io;
+use std::path::Path;
+
+use gpu_mode_common::RUN_DIR;
+use gpu_mode_common::jobs::Jobs;
+
+use super::audit::Printer;
+use super::{Outcome, Output, admin_name, say, warn};
+use crate::allocation::Allocation;
+use crate::audit::{self, Record};
+use crate::client::Control;
+use crate::ledger::{Ledger, Phase, RunId};
+use crate::protocol::{Reconcile, Request};
+use crate::slurm::controller::Controller;
+use crate::slurm::node::Node;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub struct Restore {
+    /// The job whose GPUs go back
+    #[arg(long, value_name = "ID", group = "which")]
+    job: Option<u32>,
+    /// Every job in the ledger
+    #[arg(long, group = "which")]
+    all: bool,
+    /// Even if the job still runs, or the controller cannot say
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn stored_node() -> io::Result<Node> {
+    Node::stored().ok_or_else(|| io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`"))
+}
+
+/// The jobs that the controller has on this node.
+pub fn jobs_here() -> io::Result<Vec<u32>> {
+    let node = stored_node()?;
+    Controller::of(&node)?.jobs_on(&node.name)
+}
+
+/// The whole GPUs that the controller has given to no job.
+pub fn idle_here() -> io::Result<Allocation> {
+    let node = Node::current(&stored_node()?.slurm_conf, true).map_err(io::Error::other)?;
+    let positions = Controller::of(&node)?.idle_positions(&node)?;
+    Ok(Allocation { layout: node.layout, positions, ..Allocation::default() })
+}
+
+fn report(records: &[Record], output: Output, or_else: &str) -> Outcome {
+    let mut printer = Printer::new(output);
+    records.iter().try_for_each(|record| printer.print(record, &record.to_json()))?;
+    if !printer.finish()? && !output.json {
+        say(or_else)?;
+    }
+    Ok(records.iter().all(|record| record.result == audit::Outcome::Ok))
+}
+
+pub fn restore(restore: &Restore) -> Outcome {
+    let admin = admin_name()?;
+    let mut holdings = Ledger::load(Path::new(RUN_DIR))?.holdings;
+    holdings.retain(|holding| restore.all || restore.job == Some(holding.job.id.job_id));
+    holdings.sort_by_key(|holding| (holding.job.id.job_id, holding.phase != Phase::Held));
+    holdings.dedup_by_key(|holding| holding.job.id.job_id);
+    let running = if restore.force || holdings.is_empty() { Ok(Vec::new()) } else { jobs_here() };
+
+    let (mut records, mut all_done) = (Vec::new(), true);
+    for holding in holdings {
+        let job_id = holding.job.id.job_id;
+        let is_over = holding.phase == Phase::Stuck || Jobs::default().has_ended(job_id);
+        match &running {
+            Ok(running) if !is_over && running.contains(&job_id) => {
+                warn(&format!("job {job_id} is still running; cancel it, or add --force to change its GPUs under it"));
+            }
+            Err(error) if !is_over => warn(&format!("job {job_id} may still be running ({error}); add --force if not")),
+            _ => {
+                records.extend(Control::open()?.have_done(&Request::Restore { job_id, admin: Some(admin.clone()) })?);
+                continue;
+            }
+        }
+        all_done = false;
+    }
+    Ok(report(&records, restore.output, "nothing was restored")? && all_done)
+}
+
+pub fn reconcile(output: Output) -> Outcome {
+    let admin = admin_name()?;
+    // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken for one that is over.
+    let mut over: Vec<RunId> = Jobs::default().live().iter().map(RunId::of).collect();
+    over.extend(Ledger::load(Path::new(RUN_DIR))?.holdings.iter().map(|holding| holding.job.id));
+    over.retain(|id| !id.is_admin());
+    let has_baseline = Control::open()?.greeting()?.has_baseline;
+
+    let mut reached = true;
+    let mut unreached = |what: &str, error: io::Error| {
+        warn(&format!("{what}, since the controller cannot be asked: {error}"));
+        reached = false;
+    };
+    if !over.is_empty() {
+        match jobs_here() {
+            Ok(running) => over.retain(|id| !running.contains(&id.job_id)),
+            Err(error) => {
+                over.clear();
+                unreached("no job is taken to be over", error);
+            }
+        }
+    }
+    let idle = if has_baseline { idle_here() } else { Ok(Allocation::default()) };
+    let idle = idle.map_err(|error| unreached("no GPU is taken to be idle", error)).unwrap_or_default();
+
+    let records = Control::open()?.have_done(&Request::Reconcile(Reconcile { admin, over, idle }))?;
+    Ok(report(&records, output, "nothing to do")? && reached)
+}

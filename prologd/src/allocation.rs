@@ -1,0 +1,220 @@
+//! Which physical GPUs a job's Slurm positions stand for. Where that is not certain, the answer is a refusal.
+
+#![forbid(unsafe_code)]
+
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::{Gpu, Inventory, Minor, Position, Uuid};
+use crate::problem::{Cause, Problem};
+
+/// What stands at a position of slurmd's GRES list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Device {
+    Whole(Minor),
+    /// A MIG instance of this GPU.
+    Mig(Minor),
+    /// Another vendor's GPU.
+    Foreign,
+}
+
+impl Device {
+    pub fn is_whole(self) -> bool {
+        matches!(self, Device::Whole(_))
+    }
+
+    pub fn minor(self) -> Option<Minor> {
+        match self {
+            Device::Whole(minor) | Device::Mig(minor) => Some(minor),
+            Device::Foreign => None,
+        }
+    }
+}
+
+/// How the running slurmd hands out GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// By position.
+    pub devices: Vec<Device>,
+    /// The positions that Slurm also hands out as shards or `gres/mps`.
+    pub shareable: Vec<Position>,
+    /// A device cgroup keeps each job to its own device files.
+    pub confined: bool,
+}
+
+/// The ways to have only part of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Shard,
+    Mps,
+    Mig,
+}
+
+/// What Slurm gave a job on this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub layout: Layout,
+    pub positions: Vec<Position>,
+    /// One for each position if Slurm named them, else empty.
+    pub uuids: Vec<Uuid>,
+    pub part: Option<Part>,
+}
+
+pub fn uncertain(why: impl std::fmt::Display) -> Problem {
+    Cause::Uncertain.says(format!("cannot be sure which GPUs are this job's: {why}"))
+}
+
+/// A GPU that is not in the inventory is lost if one did not answer; otherwise Slurm's list is wrong.
+fn missing(inventory: &Inventory, what: String) -> Problem {
+    if inventory.is_complete() {
+        uncertain(format!("the NVIDIA driver has no {what}; an admin must check gres.conf and restart slurmd"))
+    } else {
+        Cause::GpuLost.says(format!("{what} is lost or hangs; an admin must reset it or reboot the node"))
+    }
+}
+
+impl Layout {
+    pub fn device(&self, position: Position) -> Result<Device, Problem> {
+        let device = self.devices.get(position.0 as usize).copied();
+        device.ok_or_else(|| uncertain(format!("slurmd's GRES list has no position {position}; restart slurmd")))
+    }
+
+    /// The GPU of a job that has just this position.
+    pub fn gpu_at<'a>(&self, position: Position, inventory: &'a Inventory) -> Result<&'a Gpu, Problem> {
+        let part = matches!(self.device(position)?, Device::Mig(_)).then_some(Part::Mig);
+        let alone = Allocation { layout: self.clone(), positions: vec![position], uuids: Vec::new(), part };
+        alone.resolve(inventory)?.pop().ok_or_else(|| uncertain("a position has no GPU"))
+    }
+
+    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does.
+    fn matches_cuda_numbering(&self, inventory: &Inventory) -> bool {
+        let first = inventory.known().next();
+        self.devices.len() == inventory.0.len()
+            && inventory.known().all(|gpu| self.devices.contains(&Device::Whole(gpu.id.minor)))
+            && inventory.known().all(|gpu| first.is_some_and(|first| first.model == gpu.model))
+    }
+}
+
+impl Allocation {
+    /// The job's GPUs in device order.
+    pub fn resolve<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Gpu>, Problem> {
+        let by_file = || {
+            self.gpus(&self.positions, |position| {
+                let minor = self.layout.device(*position)?.minor();
+                let minor = minor.ok_or_else(|| Cause::NotNvidia.says("one of the job's GPUs is not NVIDIA's"))?;
+                let gpu = inventory.known().find(|gpu| gpu.id.minor == minor);
+                gpu.ok_or_else(|| missing(inventory, format!("GPU {minor} (/dev/nvidia{minor})")))
+            })
+        };
+        let by_index = || {
+            self.gpus(&self.positions, |position| {
+                let gpu = inventory.0.get(position.0 as usize).and_then(Option::as_ref);
+                gpu.ok_or_else(|| missing(inventory, format!("GPU with index {position}")))
+            })
+        };
+
+        if !self.uuids.is_empty() {
+            let named = self.gpus(&self.uuids, |uuid| {
+                inventory.known().find(|gpu| gpu.id.uuid == *uuid).ok_or_else(|| missing(inventory, uuid.to_string()))
+            })?;
+            if self.layout.confined && named != by_file()? {
+                return Err(uncertain("the GPUs have changed places since slurmd started; an admin must restart it"));
+            }
+            Ok(named)
+        } else if self.layout.confined || self.part == Some(Part::Mig) {
+            by_file()
+        } else if self.layout.matches_cuda_numbering(inventory) {
+            by_index()
+        } else {
+            let gpus = by_file()?;
+            if by_index().is_ok_and(|opened| opened == gpus) {
+                return Ok(gpus);
+            }
+            Err(uncertain(
+                "Slurm and CUDA number this node's GPUs differently; an admin must set ConstrainDevices=yes in \
+                 cgroup.conf, with TaskPlugin=task/cgroup",
+            ))
+        }
+    }
+
+    fn gpus<'a, T>(&self, names: &[T], find: impl Fn(&T) -> Result<&'a Gpu, Problem>) -> Result<Vec<&'a Gpu>, Problem> {
+        let mut gpus = names.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+        gpus.sort_by_key(|gpu| gpu.id.minor);
+        gpus.dedup();
+        if self.part.is_none() && gpus.len() != self.positions.len() {
+            return Err(uncertain("two of its positions are the same GPU; an admin must check gres.conf"));
+        }
+        Ok(gpus)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::gpu::{GpuId, NvmlIndex, Pci};
+
+    pub fn inventory(minors: &[u32]) -> Inventory {
+        let gpu = |(index, minor): (usize, &u32)| Gpu {
+            id: GpuId { uuid: Uuid(format!("GPU-{index}")), minor: Minor(*minor), pci: Pci(format!("pci{index}")) },
+            index: NvmlIndex(index as u32),
+            model: "A100".into(),
+        };
+        Inventory(minors.iter().enumerate().map(gpu).map(Some).collect())
+    }
+
+    fn job(files: &[u32], confined: bool, positions: &[u32]) -> Allocation {
+        let devices = files.iter().map(|minor| Device::Whole(Minor(*minor))).collect();
+        let positions = positions.iter().copied().map(Position).collect();
+        Allocation { layout: Layout { devices, confined, ..Layout::default() }, positions, ..Allocation::default() }
+    }
+
+    fn indices(job: &Allocation, inventory: &Inventory) -> Result<Vec<u32>, Cause> {
+        job.resolve(inventory).map(|gpus| gpus.iter().map(|gpu| gpu.index.0).collect()).map_err(|problem| problem.cause)
+    }
+
+    #[test]
+    fn each_kind_of_node_has_its_own_reading() {
+        let (shuffled, straight) = (inventory(&[2, 3, 0, 1]), inventory(&[0, 1, 2, 3]));
+        for (job, inventory, expected) in [
+            (job(&[0, 1, 2, 3], true, &[0]), &shuffled, Ok(vec![2])),
+            (job(&[0, 1, 2, 3], false, &[0]), &shuffled, Ok(vec![0])),
+            (job(&[0, 1, 2, 3], false, &[1, 2]), &shuffled, Ok(vec![2, 1])),
+            (job(&[2, 3], true, &[0]), &straight, Ok(vec![2])),
+            (job(&[2, 3], false, &[0]), &straight, Err(Cause::Uncertain)),
+            (job(&[0, 1], false, &[1]), &straight, Ok(vec![1])),
+            (job(&[0, 7], true, &[1]), &straight, Err(Cause::Uncertain)),
+            (job(&[0, 1], true, &[2]), &straight, Err(Cause::Uncertain)),
+            (job(&[0, 0], true, &[0, 1]), &straight, Err(Cause::Uncertain)),
+        ] {
+            assert_eq!(indices(&job, inventory), expected, "{job:?}");
+        }
+    }
+
+    #[test]
+    fn mixed_models_need_both_readings_to_agree() {
+        let mut mixed = inventory(&[1, 0, 2]);
+        mixed.0[0].as_mut().unwrap().model = "T4".into();
+        assert_eq!(indices(&job(&[0, 1, 2], false, &[0]), &mixed), Err(Cause::Uncertain));
+        assert_eq!(indices(&job(&[0, 1, 2], false, &[0, 1]), &mixed), Ok(vec![1, 0]));
+        assert_eq!(indices(&job(&[0, 1, 2], false, &[2]), &mixed), Ok(vec![2]));
+    }
+
+    #[test]
+    fn uuids_decide_unless_the_cgroup_admits_other_gpus() {
+        let named = |confined| Allocation { uuids: vec![Uuid("GPU-1".into())], ..job(&[0, 1], confined, &[0]) };
+        assert_eq!(indices(&named(false), &inventory(&[0, 1])), Ok(vec![1]));
+        assert_eq!(indices(&named(true), &inventory(&[1, 0])), Ok(vec![1]));
+        assert_eq!(indices(&named(true), &inventory(&[0, 1])), Err(Cause::Uncertain));
+    }
+
+    #[test]
+    fn a_lost_gpu_concerns_only_its_own_job() {
+        let mut damaged = inventory(&[0, 1]);
+        damaged.0[0] = None;
+        for confined in [true, false] {
+            assert_eq!(indices(&job(&[0, 1], confined, &[0]), &damaged), Err(Cause::GpuLost));
+            assert_eq!(indices(&job(&[0, 1], confined, &[1]), &damaged), Ok(vec![1]));
+        }
+    }
+}

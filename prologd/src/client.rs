@@ -1,0 +1,117 @@
+//! The helper's and the admin commands' end of the daemon's sockets.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::files;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials};
+
+use crate::audit::Record;
+use crate::problem::{Cause, Problem};
+use crate::protocol::{self, CONTROL_SOCKET, Channel, Greeting, Reply, Request, STATUS_SOCKET, Status};
+use crate::util::run_path;
+
+/// The daemon greets before it does anything else, so this much silence means that it is stopped or stuck.
+const GREETING_LIMIT: Duration = Duration::from_secs(10);
+const STATUS_LIMIT: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+fn connect(name: &str) -> io::Result<Channel> {
+    let path = run_path(name);
+    let stream = UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+    // This also bounds connect, which waits while the daemon's backlog is full.
+    stream.set_write_timeout(Some(GREETING_LIMIT))?;
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(&path)?).map_err(|errno| files::at(&path)(errno.into()))?;
+    if socket::getsockopt(&stream, PeerCredentials)?.uid() != 0 {
+        return Err(io::Error::new(ErrorKind::InvalidData, format!("{} is not root's", path.display())));
+    }
+    Channel::new(stream)
+}
+
+fn unanswered(error: io::Error) -> Problem {
+    match error.kind() {
+        ErrorKind::InvalidData => Cause::Internal.says(format!("prologd is not understood: {error}")),
+        ErrorKind::PermissionDenied => Cause::Internal.says(format!("only root may do this ({error})")),
+        _ => Cause::Daemon
+            .says(format!("prologd does not answer ({error}); an admin must run `systemctl start prologd`")),
+    }
+}
+
+fn next_reply(channel: &mut Channel, limit: Duration) -> Result<Reply, Problem> {
+    match channel.receive(limit).map_err(unanswered)? {
+        Reply::Error(problem) => Err(problem),
+        reply => Ok(reply),
+    }
+}
+
+pub fn unexpected() -> Problem {
+    Cause::Internal.says("prologd's answer does not fit the question; an admin must restart it")
+}
+
+/// A connection to the control socket.
+pub struct Control {
+    channel: Channel,
+    greeting: Option<Greeting>,
+}
+
+impl Control {
+    pub fn open() -> Result<Control, Problem> {
+        Ok(Control { channel: connect(CONTROL_SOCKET).map_err(unanswered)?, greeting: None })
+    }
+
+    pub fn greeting(&mut self) -> Result<Greeting, Problem> {
+        if self.greeting.is_none()
+            && let Reply::Greeting(greeting) = next_reply(&mut self.channel, GREETING_LIMIT)?
+        {
+            self.greeting = Some(greeting);
+        }
+        self.greeting.clone().ok_or_else(unexpected)
+    }
+
+    /// Sends before it waits for the greeting, so a daemon that was only stopped still gets the request.
+    pub fn ask(&mut self, request: &Request) -> Result<Reply, Problem> {
+        let sent = self.channel.send(request);
+        let timeout = Duration::from_secs(self.greeting()?.nvml_timeout_secs.into());
+        sent.map_err(unanswered)?;
+        next_reply(&mut self.channel, protocol::patience(timeout))
+    }
+
+    /// Asks for work whose result is audit records.
+    pub fn have_done(&mut self, request: &Request) -> Result<Vec<Record>, Problem> {
+        match self.ask(request)? {
+            Reply::Done(records) => Ok(records),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+/// Tries again for `grace` after the first failure to reach the daemon, to ride out a restart.
+pub fn persist<T>(grace: Duration, mut attempt: impl FnMut() -> Result<T, Problem>) -> Result<T, Problem> {
+    let mut deadline = None;
+    loop {
+        match attempt() {
+            Err(problem)
+                if problem.cause == Cause::Daemon
+                    && Instant::now() + RETRY_PAUSE < *deadline.get_or_insert(Instant::now() + grace) =>
+            {
+                std::thread::sleep(RETRY_PAUSE);
+            }
+            result => return result,
+        }
+    }
+}
+
+/// Root asks on the control socket, where no user can be in the way.
+pub fn status() -> Result<Status, Problem> {
+    let reply = if nix::unistd::geteuid().is_root() {
+        Control::open()?.ask(&Request::Status)?
+    } else {
+        next_reply(&mut connect(STATUS_SOCKET).map_err(unanswered)?, STATUS_LIMIT)?
+    };
+    match reply {
+        Reply::Status(status) => Ok(status),
+        _ => Err(unexpected()),
+    }
+}

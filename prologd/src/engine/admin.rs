@@ -1,0 +1,120 @@
+//! The daemon's part of `reconcile` and `selftest`.
+
+use super::claims::Key;
+use super::locate::inventory_of;
+use super::plan::Wish;
+use super::{Engine, Work, apply};
+use crate::Mode;
+use crate::audit::{Event, Record};
+use crate::gpu::GpuId;
+use crate::ledger::{HeldGpu, Holding, Job, Phase, RunId};
+use crate::nvml::{DriverError, Reading};
+use crate::policy::{Grant, Source};
+use crate::problem::{Cause, Problem};
+use crate::protocol::{Reconcile, Trial};
+use crate::util::lock;
+
+impl Engine {
+    /// Reclaims from jobs that are over, mends running jobs' GPUs, and sets idle ones to the baseline.
+    pub fn reconcile(&self, request: &Reconcile) -> Result<Vec<Record>, Problem> {
+        let is_over = |holding: &Holding| {
+            let id = holding.job.id;
+            matches!(holding.phase, Phase::Restoring | Phase::Stuck) || request.over.contains(&id) || self.is_over(id)
+        };
+        let mut records = self.each(&self.select(is_over), |work, id| {
+            work.admin = Some(request.admin.clone());
+            work.release(id, Event::Reclaim)
+        });
+        // Verdicts whose epilog never came. Looking twice keeps that of a later run.
+        let forgotten = |id: &&RunId| self.jobs.read(id.job_id).is_some_and(|verdict| verdict.run == id.run);
+        for id in request.over.iter().filter(forgotten) {
+            self.jobs.end(id.job_id);
+        }
+
+        let config = self.config();
+        let running = self.select(|holding| holding.phase == Phase::Held && !holding.guest);
+        if running.is_empty() && config.policy.baseline.is_none() && config.metrics_path.is_none() {
+            return Ok(records);
+        }
+        // One look decides what to claim, so that jobs do not wait for a check that finds nothing.
+        let look = self.root_look()?;
+        look.driver.as_ref().map_err(|error| error.about("the GPUs"))?;
+        let strays = |gpu: &GpuId, mode: Mode| {
+            look.answers.iter().flatten().any(|seen| seen.gpu.id.uuid == gpu.uuid && seen.mode != mode && !seen.mig)
+        };
+        let drifted = self.select(|holding| {
+            running.contains(&holding.job.id) && holding.gpus.iter().any(|gpu| strays(&gpu.id, holding.grant.mode))
+        });
+        records.extend(self.each(&drifted, |work, id| {
+            work.admin = Some(request.admin.clone());
+            work.with_holding(id, Work::mend)
+        }));
+
+        if let Some(baseline) = config.policy.baseline {
+            let inventory = inventory_of(&look.answers);
+            let idle = request.idle.positions.iter().flat_map(|at| request.idle.layout.gpu_at(*at, &inventory));
+            let idle: Vec<&GpuId> = idle.map(|gpu| &gpu.id).filter(|gpu| strays(gpu, baseline)).collect();
+            let mut work = self.work(Some(&request.admin));
+            work.level(&self.admin_job(&request.admin), &idle, baseline)?;
+            records.append(&mut work.records);
+        }
+        Ok(records)
+    }
+
+    /// Sets one idle GPU for a selftest. `job` is from [`Engine::admin_job`], and the same for all its steps.
+    pub fn trial(&self, job: &Job, trial: &Trial, first: bool) -> Result<Vec<Record>, Problem> {
+        let mut work = self.work(Some(&trial.admin));
+        let _job = work.claim(vec![Key::Job(job.id.job_id)])?;
+        let inventory = self.inventory().unwrap_or_default();
+        let gpu = inventory.known().find(|gpu| gpu.id.uuid == trial.gpu);
+        let gpu = &gpu.ok_or_else(|| DriverError::NotFound.about(&trial.gpu))?.id;
+        let _gpu = work.claim(Key::gpus([gpu]))?;
+        if !first && lock(&self.ledger).get(job.id).is_none() {
+            return Err(Cause::SharedGpu.says(format!("a job has been given {gpu}, so the selftest let go of it")));
+        }
+        let grant = Grant { mode: trial.mode, source: Source::Admin };
+        let readings = work.read_all(&[gpu])?;
+        work.settle(&Wish { job, grant, part: None, shareable: false, baseline: None }, &readings)?;
+        Ok(work.records)
+    }
+
+    pub fn end_trial(&self, job: &Job) {
+        self.each(&[job.id], |work, id| work.release(id, Event::Restore));
+    }
+}
+
+impl Work<'_> {
+    fn read_all(&mut self, gpus: &[&GpuId]) -> Result<Vec<Reading>, Problem> {
+        gpus.iter().zip(self.read(gpus)).map(|(gpu, answer)| answer.map_err(|error| error.about(gpu))).collect()
+    }
+
+    fn mend(&mut self, holding: Holding) -> Result<(), Problem> {
+        let Holding { job, grant, gpus, phase: Phase::Held, .. } = &holding else { return Err(apply::ended()) };
+        let wish = Wish { job, grant: *grant, part: None, shareable: false, baseline: None };
+        let readings = self.read_all(&gpus.iter().map(|gpu| &gpu.id).collect::<Vec<_>>());
+        readings.and_then(|now| self.settle(&wish, &now)).inspect_err(|it| self.audit_denial(job, Some(*grant), it))
+    }
+
+    /// Sets idle GPUs to the baseline, as a restore that is in the ledger like any other.
+    fn level(&mut self, job: &Job, idle: &[&GpuId], baseline: Mode) -> Result<(), Problem> {
+        let _gpus = self.claim(Key::gpus(idle.iter().copied()))?;
+        let ledger = self.engine.ledger();
+        let free: Vec<&GpuId> = idle.iter().copied().filter(|gpu| ledger.on(&gpu.uuid).next().is_none()).collect();
+        let readings: Vec<Reading> = self.read(&free).into_iter().flatten().filter(|it| it.mode != baseline).collect();
+        let Some(first) = readings.first() else { return Ok(()) };
+        let hold = |it: &Reading| HeldGpu { id: it.gpu.id.clone(), found: it.mode, restore_to: baseline };
+        let holding = Holding {
+            job: job.clone(),
+            grant: Grant { mode: first.mode, source: Source::Baseline },
+            guest: false,
+            phase: Phase::Restoring,
+            gpus: readings.iter().map(hold).collect(),
+        };
+        self.engine.promise(|ledger| {
+            ledger.put(holding.clone());
+            Ok(())
+        })?;
+        self.give_back(&holding, |_| true, Event::Drift);
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! What the prolog and a step have in common: find the job's GPUs, ask the daemon, and put a refusal on record.
+
+use std::ffi::CString;
+use std::path::Path;
+use std::time::Duration;
+
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::verdict::Verdict;
+use nix::unistd::{Gid, Group, getgrouplist};
+
+use crate::allocation::{Allocation, Device, uncertain};
+use crate::audit::Record;
+use crate::client::{self, Control};
+use crate::config::Config;
+use crate::ledger::Job;
+use crate::policy::{Facts, Grant, Source};
+use crate::problem::{Cause, Problem};
+use crate::protocol::{Applied, Apply, Reply, Request};
+use crate::slurm::controller::Controller;
+use crate::slurm::node::Node;
+use crate::util::join;
+use crate::{Mode, logging};
+
+/// How long a job that named a mode waits for a daemon that is restarting, before that counts as a node fault.
+const RESTART_GRACE: Duration = Duration::from_secs(5);
+
+/// Sends a refusal to the daemon's audit log, or failing that to the system log.
+pub fn put_on_record(verdict: &Verdict, asked: Option<Grant>, problem: &Problem) {
+    let record = Record::denial(&Job::from(verdict), asked, problem);
+    let request = Request::Record(record.clone());
+    if problem.cause == Cause::Daemon || Control::open().and_then(|mut daemon| daemon.ask(&request)).is_err() {
+        logging::init(false);
+        logging::record(&record);
+    }
+}
+
+/// The user's groups by name and number, from the node's name service.
+fn groups_of(verdict: &Verdict) -> Vec<String> {
+    let primary = Gid::from_raw(verdict.gid);
+    let all = CString::new(verdict.user.as_str()).ok().and_then(|user| getgrouplist(&user, primary).ok());
+    let names =
+        |gid: Gid| Group::from_gid(gid).ok().flatten().map(|group| group.name).into_iter().chain([gid.to_string()]);
+    all.unwrap_or_else(|| vec![primary]).into_iter().flat_map(names).collect()
+}
+
+/// The job's GPUs by the controller's word, for nodes on which the prolog's environment can be wrong.
+fn ask_controller(node: &Node, verdict: &mut Verdict) -> Result<Allocation, Problem> {
+    if !node.prolog_at_allocation && verdict.het_leader.is_some() && verdict.named.is_some() {
+        return Err(
+            Cause::Uncertain.says("heterogeneous jobs can name a mode only with PrologFlags=Alloc; tell your admin")
+        );
+    }
+    let gres = Controller::of(node)?.job_gres(verdict.job_id, &verdict.node).map_err(uncertain)?;
+    let Some(part) = gres.part else {
+        let positions = join(&gres.gpus, ",");
+        if positions != verdict.positions {
+            (verdict.positions, verdict.cuda_devices) = (positions, String::new());
+        }
+        verdict.exact = true;
+        return node.allocation_of(verdict);
+    };
+    // The controller does not say which GPU a share is on. Unless the prolog can be believed, it may be on any.
+    let mut allocation = node.allocation_of(verdict)?;
+    let is_shareable = allocation.positions.iter().all(|at| node.layout.shareable.contains(at));
+    if !node.prolog_at_allocation || allocation.positions.is_empty() || !is_shareable {
+        (allocation.positions, allocation.uuids) = (node.layout.shareable.clone(), Vec::new());
+    }
+    Ok(Allocation { part: allocation.part.or(Some(part)), ..allocation })
+}
+
+fn notice(text: String) -> Applied {
+    Applied { notices: vec![text], ..Applied::default() }
+}
+
+/// The answer for a job that has no NVIDIA GPU here, which needs no daemon.
+fn without_nvidia(allocation: &Allocation, asked: Option<Grant>) -> Option<Result<Applied, Problem>> {
+    if allocation.positions.iter().any(|at| allocation.layout.device(*at) != Ok(Device::Foreign)) {
+        return None;
+    }
+    Some(match asked.map(|asked| asked.mode) {
+        None => Ok(Applied::default()),
+        Some(mode) if allocation.positions.is_empty() => Ok(notice(format!(
+            "--gpu-mode={mode} has no effect, as the job has no GPU on this node; ask for some with --gpus-per-node=N"
+        ))),
+        Some(Mode::P2p) => {
+            Ok(notice("the job's GPUs are not NVIDIA's and have no compute mode, so none was set".into()))
+        }
+        Some(mode) => {
+            Err(Cause::NotNvidia
+                .says(format!("the job's GPUs are not NVIDIA's and have no {mode} mode; drop --gpu-mode")))
+        }
+    })
+}
+
+/// One attempt to give a job its mode.
+pub struct Attempt<'a> {
+    pub verdict: &'a mut Verdict,
+    pub asked: Option<Grant>,
+}
+
+impl Attempt<'_> {
+    fn obtain(&mut self, has_default: &mut Option<bool>) -> Result<Applied, Problem> {
+        let (verdict, asked) = (&mut *self.verdict, self.asked);
+        let in_prolog = asked.is_none_or(|asked| asked.source != Source::Step);
+        let node = Node::current(Path::new(&verdict.slurm_conf), in_prolog)?;
+        let grace = if asked.is_some() { RESTART_GRACE } else { Duration::ZERO };
+        let greet = || client::persist(grace, || Control::open()?.greeting());
+        verdict.exact |= node.is_ordinary();
+
+        let has_nvidia = node.layout.devices.iter().any(|device| *device != Device::Foreign);
+        let allocation = if verdict.exact || !has_nvidia {
+            node.allocation_of(verdict)?
+        } else if asked.is_some() || *has_default.insert(greet()?.has_default) {
+            ask_controller(&node, verdict)?
+        } else {
+            return Ok(Applied::default());
+        };
+        if let Some(answer) = without_nvidia(&allocation, asked) {
+            return answer;
+        }
+
+        let greeting = greet()?;
+        *has_default = Some(greeting.has_default);
+        let groups = if greeting.needs_groups { groups_of(verdict) } else { Vec::new() };
+        // From here on the epilog must tell the daemon, even if this process is killed.
+        verdict.held = true;
+        Jobs::default().write(verdict)?;
+        let request = Request::Apply(Apply { job: Job::from(&*verdict), groups, asked, allocation });
+        let Reply::Applied(applied) = client::persist(grace, || Control::open()?.ask(&request))? else {
+            return Err(client::unexpected());
+        };
+        verdict.held = applied.held;
+        Ok(applied)
+    }
+
+    /// Whether the job would have had a default, as far as the file on disk tells.
+    fn misses_default(&self) -> bool {
+        let Ok(Config { policy, .. }) = Config::load() else { return false };
+        let groups = if policy.needs_groups() { groups_of(self.verdict) } else { Vec::new() };
+        let gpus = self.verdict.positions.split(',').count();
+        let facts = Facts { job: &Job::from(&*self.verdict), groups: &groups, gpus };
+        matches!(policy.decide(&facts, None), Ok(Some(_)))
+    }
+
+    /// On success the verdict has the mode and the notices. A problem is on record by the time it is returned.
+    pub fn run(mut self) -> Result<(), Problem> {
+        let mut has_default = None;
+        let obtained = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.obtain(&mut has_default)));
+        let applied = match obtained.unwrap_or_else(|_| Err(super::crashed())) {
+            Ok(applied) => applied,
+            Err(_) if self.asked.is_none() && (has_default == Some(false) || !self.misses_default()) => return Ok(()),
+            Err(problem) => {
+                put_on_record(self.verdict, self.asked, &problem);
+                return Err(problem);
+            }
+        };
+        if let Some(problem) = applied.problem {
+            return Err(problem);
+        }
+        self.verdict.in_force = applied.grant.map(|grant| grant.mode);
+        for notice in applied.notices {
+            if !self.verdict.notices.contains(&notice) {
+                self.verdict.notices.push(notice);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! Runs a Slurm program with no shell, a cleared environment, a deadline and a limit on its output.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::files;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+const OUTPUT_LIMIT: usize = 16 << 20;
+
+/// Without `slurm_conf`, the program finds its configuration by itself.
+pub fn new(program: &Path, slurm_conf: Option<&Path>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().envs(slurm_conf.map(|path| ("SLURM_CONF", path)));
+    command
+}
+
+fn collect(mut pipe: io::PipeReader, limit: Duration) -> io::Result<Vec<u8>> {
+    let (deadline, mut output, mut chunk) = (Instant::now() + limit, Vec::new(), [0; 8192]);
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
+        if poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left)? == 0 {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {} s", limit.as_secs())));
+        }
+        match pipe.read(&mut chunk)? {
+            0 => return Ok(output),
+            _ if output.len() > OUTPUT_LIMIT => return Err(io::Error::other("its output is too long")),
+            count => output.extend_from_slice(&chunk[..count]),
+        }
+    }
+}
+
+/// What the program wrote on both its outputs, if it succeeded.
+pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
+    let program = Path::new(command.get_program()).to_owned();
+    let (reader, writer) = io::pipe()?;
+    let spawned = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
+    drop(command);
+    let mut child = spawned.map_err(files::at(&program))?;
+    let bytes = collect(reader, limit).map_err(|error| {
+        // Not waited for: `slurmd -G` may be stuck in the driver.
+        let _ = child.kill();
+        files::at(&program)(error)
+    })?;
+    let text = String::from_utf8_lossy(&bytes).into_owned();
+    if child.wait()?.success() {
+        return Ok(text);
+    }
+    Err(files::at(&program)(io::Error::other(format!("{:.200}", text.lines().last().unwrap_or("failed").trim()))))
+}

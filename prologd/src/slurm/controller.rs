@@ -1,0 +1,133 @@
+//! The questions and orders that go to the Slurm controller.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::command;
+use super::job_gres::{self, JobGres};
+use super::node::Node;
+use crate::config::Config;
+use crate::gpu::Position;
+
+/// Slurm's commands retry for minutes if they are left to.
+const LIMIT: Duration = Duration::from_secs(20);
+/// In any other state, one that we do not know included, a job may still be on its nodes.
+const ENDED_STATES: [&str; 13] = [
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PENDING",
+    "PREEMPTED",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "SPECIAL_EXIT",
+    "TIMEOUT",
+];
+
+pub struct Controller {
+    /// The folder of `scontrol` and its siblings.
+    pub bin: PathBuf,
+    slurm_conf: Option<PathBuf>,
+}
+
+impl Controller {
+    /// The commands under `slurm_prefix`, or else beside this slurmd, or else on `PATH`.
+    pub fn beside(slurmd: Option<&Path>, slurm_conf: Option<&Path>) -> io::Result<Controller> {
+        let prefix = Config::load().ok().and_then(|config| config.slurm_prefix);
+        let mut folders: Vec<PathBuf> = prefix.iter().map(|prefix| prefix.join("bin")).collect();
+        folders.extend(slurmd.iter().flat_map(|path| path.ancestors().skip(1).take(2)).map(|up| up.join("bin")));
+        folders.extend(slurmd.and_then(Path::parent).map(Path::to_owned));
+        folders.extend(std::env::var_os("PATH").iter().flat_map(std::env::split_paths).filter(|dir| dir.is_absolute()));
+        folders.push("/usr/bin".into());
+        let bin = folders.into_iter().find(|folder| folder.join("scontrol").is_file());
+        let bin =
+            bin.ok_or_else(|| io::Error::other("scontrol is not beside slurmd; set slurm_prefix in prologd.toml"))?;
+        Ok(Controller { bin, slurm_conf: slurm_conf.map(Path::to_owned) })
+    }
+
+    pub fn of(node: &Node) -> io::Result<Controller> {
+        Controller::beside(Some(&node.slurmd.program), Some(&node.slurm_conf))
+    }
+
+    pub fn run(&self, program: &str, words: &[&str]) -> io::Result<String> {
+        let mut command = command::new(&self.bin.join(program), self.slurm_conf.as_deref());
+        command.args(words);
+        command::output(command, LIMIT)
+    }
+
+    /// This host's name in slurm.conf. The controller is not asked.
+    pub fn own_node_name(&self) -> Option<String> {
+        let output = self.run("scontrol", &["show", "aliases"]).ok()?;
+        Some(output.lines().last()?.split(' ').next()?.to_owned()).filter(|name| !name.is_empty())
+    }
+
+    /// How to name exactly this job. One element of an array, and the leader of a heterogeneous job, have an id that
+    /// also names all their siblings.
+    pub fn address(&self, job_id: u32) -> io::Result<String> {
+        let id = job_id.to_string();
+        let output = self.run("squeue", &["--noheader", "--all", "--states=all", "--format=%A %i", "--jobs", &id])?;
+        let address = output.lines().find_map(|line| line.trim().strip_prefix(&id)?.strip_prefix(' '));
+        let is_one_job = |address: &&str| address.bytes().all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte));
+        address.filter(is_one_job).map(str::to_owned).ok_or_else(|| io::Error::other(format!("job {id} is not known")))
+    }
+
+    pub fn job_gres(&self, job_id: u32, node: &str) -> Result<JobGres, String> {
+        let show = |address: &str| self.run("scontrol", &["--details", "show", "job", address]);
+        let silent = |error: io::Error| format!("the controller did not tell ({error}); try again");
+        let mut output = show(&job_id.to_string()).map_err(silent)?;
+        if output.matches("JobState=").count() > 1 {
+            output = self.address(job_id).and_then(|address| show(&address)).map_err(silent)?;
+        }
+        job_gres::parse(&output, job_id, node)
+    }
+
+    /// The jobs that are, or may still be, on a node.
+    pub fn jobs_on(&self, node: &str) -> io::Result<Vec<u32>> {
+        let words = ["--noheader", "--all", "--states=all", "--format=job %A %T", "--nodelist", node];
+        let output = self.run("squeue", &words)?;
+        let mut jobs = Vec::new();
+        for line in output.lines() {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["job", _, state] if ENDED_STATES.contains(&state) => {}
+                ["job", id, _] => jobs.push(id.parse().map_err(io::Error::other)?),
+                // An empty list ends every job, so an error must not be taken for one.
+                _ if line.contains("error: Invalid") => return Err(io::Error::other(format!("squeue: {line:.200}"))),
+                _ => {}
+            }
+        }
+        Ok(jobs)
+    }
+
+    /// One of sinfo's fields for a node.
+    fn node_field(&self, node: &str, field: &str) -> io::Result<String> {
+        let format = format!("--Format=NodeList:0|,{field}:0");
+        let output = self.run("sinfo", &["--noheader", "--all", "--Node", &format, "--nodes", node])?;
+        let value = output.lines().find_map(|line| line.strip_prefix(node)?.strip_prefix('|'));
+        value
+            .map(|value| value.trim().to_owned())
+            .ok_or_else(|| io::Error::other(format!("sinfo does not list {node}")))
+    }
+
+    /// The whole NVIDIA GPUs that no job has, and that are never shared.
+    pub fn idle_positions(&self, node: &Node) -> io::Result<Vec<Position>> {
+        let used = job_gres::parse_gres(&self.node_field(&node.name, "GresUsed")?).map_err(io::Error::other)?;
+        let whole = (0..).map(Position).zip(&node.layout.devices).filter(|(_, device)| device.is_whole());
+        Ok(whole
+            .map(|(at, _)| at)
+            .filter(|at| !used.gpus.contains(at) && !node.layout.shareable.contains(at))
+            .collect())
+    }
+
+    /// Drains a node with our reason, unless it has one. Slurm's own "Prolog error" then leaves ours in place.
+    pub fn drain(&self, node: &str, reason: &str) -> io::Result<()> {
+        if self.node_field(node, "Reason")? == "none" {
+            self.run("scontrol", &["update", &format!("NodeName={node}"), "State=DRAIN", &format!("Reason={reason}")])?;
+        }
+        Ok(())
+    }
+}

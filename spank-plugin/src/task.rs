@@ -1,0 +1,144 @@
+//! At the start of each task: lets it run, or tells the user why not. Failing here drains nothing.
+
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::mode::Mode;
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::text::message;
+use gpu_mode_common::verdict::{Outcome, Verdict};
+
+use crate::helper::{self, Ending};
+use crate::host::{self, Spank, Task};
+use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
+use crate::{Failed, HookResult, node};
+
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// What the task's environment says. The user can forge it, so it can only ask for a mode or stop their own task.
+struct Wishes {
+    job: Option<String>,
+    step: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Decision {
+    Run,
+    Refuse(String),
+    AskHelper,
+}
+
+fn decide(verdict: Option<&Verdict>, wishes: &Wishes, step_id: u32) -> Decision {
+    let Some(verdict) = verdict else {
+        return if wishes.job.is_some() || wishes.step.is_some() { Decision::AskHelper } else { Decision::Run };
+    };
+    let has_step_mode = |value: &String| value.parse::<Mode>().is_ok_and(|mode| Some(mode) == verdict.named);
+    match (&verdict.outcome, &verdict.refused_step) {
+        (Outcome::Refused(cause), _) => Decision::Refuse(cause.clone()),
+        (Outcome::Pending, _) if verdict.named.is_some() => Decision::AskHelper,
+        _ if wishes.step.as_ref().is_none_or(has_step_mode) => Decision::Run,
+        (_, Some((step, cause))) if *step == step_id => Decision::Refuse(cause.clone()),
+        _ => Decision::AskHelper,
+    }
+}
+
+/// Has the helper settle the matter. The tasks of a step queue here, and all but the first find it settled.
+fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<Option<Verdict>, String> {
+    let lock = jobs.step_lock(task.job_id);
+    let deadline = Instant::now() + helper::JOB_LIMIT;
+    while lock.as_ref().is_ok_and(|file| matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock))) {
+        if Instant::now() > deadline {
+            return Err("another step of this job is still waiting for its mode; try again".to_owned());
+        }
+        std::thread::sleep(LOCK_RETRY);
+    }
+    let look = || {
+        let verdict = jobs.read(task.job_id);
+        match decide(verdict.as_ref(), wishes, task.step_id) {
+            Decision::Run => Some(Ok(verdict)),
+            Decision::Refuse(cause) => Some(Err(cause)),
+            Decision::AskHelper => None,
+        }
+    };
+    if let Some(settled) = look() {
+        return settled;
+    }
+    let mut command = helper::command(args, "step");
+    command.args([task.job_id, task.step_id, task.uid].map(|number| number.to_string()));
+    command.args(wishes.job.iter().map(|mode| format!("--job-mode={mode}")));
+    command.args(wishes.step.iter().map(|mode| format!("--step-mode={mode}")));
+    let ending = helper::run(&mut command, helper::JOB_LIMIT);
+    look().unwrap_or_else(|| match ending {
+        Ending::Done(cause) | Ending::NodeFault(cause) => Err(cause),
+        Ending::Broken(cause) => {
+            node::report(task.job_id, &format!("refused: {cause}"));
+            Err(cause)
+        }
+    })
+}
+
+pub fn start(spank: &Spank, args: &Args) -> HookResult {
+    let wishes = Wishes { job: spank.task_variable(JOB_VARIABLE), step: spank.task_variable(STEP_VARIABLE) };
+    spank.set_task_variable(STEP_VARIABLE, None);
+    let node = spank.task_variable("SLURMD_NODENAME").unwrap_or_else(|| "this node".to_owned());
+    let task = spank.task().ok_or(Failed)?;
+    let jobs = Jobs::default();
+    let verdict = jobs.read(task.job_id);
+
+    let admitted = match decide(verdict.as_ref(), &wishes, task.step_id) {
+        Decision::Run => Ok(verdict),
+        Decision::Refuse(cause) => Err(cause),
+        Decision::AskHelper if args.disabled => {
+            if task.local_id == 0 {
+                host::tell_user(&message(&node, "switched off on this node; no GPU is changed"));
+            }
+            Ok(verdict)
+        }
+        Decision::AskHelper => ask_helper(&jobs, args, &task, &wishes),
+    };
+    let verdict = admitted.map_err(|cause| {
+        if task.local_id == 0 {
+            host::tell_user(&message(&node, &cause));
+        }
+        Failed
+    })?;
+
+    let verdict = verdict.unwrap_or_default();
+    spank.set_task_variable(IN_FORCE_VARIABLE, verdict.in_force.map(Mode::name));
+    if !verdict.notices.is_empty() && jobs.first_to_tell(task.job_id) {
+        verdict.notices.iter().for_each(|notice| host::tell_user(&message(&node, notice)));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Decision::{AskHelper, Refuse, Run};
+    use super::*;
+
+    #[test]
+    fn a_task_runs_only_with_the_mode_that_was_asked_for() {
+        let verdict = |named, outcome| Some(Verdict { named, outcome, ..Verdict::default() });
+        let p2p = Some(Mode::P2p);
+        let step_refused = |step| Some(Verdict { refused_step: Some((step, "no".into())), ..Verdict::default() });
+        for (verdict, job, step, expected) in [
+            (None, None, None, Run),
+            (None, Some("p2p"), None, AskHelper),
+            (None, None, Some("p2p"), AskHelper),
+            (verdict(p2p, Outcome::Run), Some("p2p"), None, Run),
+            (verdict(p2p, Outcome::Run), None, Some("shared"), Run),
+            (verdict(p2p, Outcome::Run), None, Some("exclusive"), AskHelper),
+            (verdict(p2p, Outcome::Pending), None, None, AskHelper),
+            (verdict(p2p, Outcome::Refused("why".into())), None, None, Refuse("why".into())),
+            (verdict(None, Outcome::Pending), None, None, Run),
+            (verdict(None, Outcome::Run), Some("p2p"), None, Run),
+            (verdict(None, Outcome::Run), None, Some("junk"), AskHelper),
+            (step_refused(4), None, Some("p2p"), Refuse("no".into())),
+            (step_refused(3), None, Some("p2p"), AskHelper),
+            (step_refused(4), None, None, Run),
+        ] {
+            let wishes = Wishes { job: job.map(Into::into), step: step.map(Into::into) };
+            assert_eq!(decide(verdict.as_ref(), &wishes, 4), expected, "{verdict:?} {job:?} {step:?}");
+        }
+    }
+}
