@@ -1,14 +1,14 @@
 //! Runs `gpu-mode`, with a cleared environment and a deadline.
 
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::process::{Command, Stdio};
+use std::ffi::CString;
+use std::io;
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::EXIT_NODE_FAULT;
 use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::verdict::{PROLOG_VARIABLES, variable};
 
-use crate::host;
+use crate::host::child::Child;
 
 /// A backstop only: the helper has deadlines of its own, which follow from the daemon's configuration.
 pub const JOB_LIMIT: Duration = Duration::from_secs(2 * 3600);
@@ -23,17 +23,18 @@ pub enum Ending {
     Broken(String),
 }
 
-pub fn command(args: &Args, subcommand: &str) -> Command {
-    let mut command = Command::new(&args.helper);
-    command.arg(subcommand).env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    command
+/// Runs a hook with the part of Slurm's environment that it needs.
+pub fn run_hook(args: &Args, words: &[&str], limit: Duration) -> Ending {
+    let passed = PROLOG_VARIABLES.iter().filter_map(|name| CString::new(format!("{name}={}", variable(name)?)).ok());
+    run(args, words, &passed.collect::<Vec<_>>(), limit)
 }
 
-/// Runs the helper, and once more if a signal ended it: every hook is idempotent.
-pub fn run(command: &mut Command, limit: Duration) -> Ending {
+/// Runs the helper, and once more if a signal ended it: all that it does is idempotent.
+pub fn run(args: &Args, words: &[&str], environment: &[CString], limit: Duration) -> Ending {
+    let words: Vec<CString> = [&*args.helper].iter().chain(words).filter_map(|word| CString::new(*word).ok()).collect();
     let deadline = Instant::now() + limit;
-    let result = match run_once(command, deadline) {
-        Ok((None, _)) => run_once(command, deadline),
+    let result = match run_once(&words, environment, deadline) {
+        Ok((None, _)) => run_once(&words, environment, deadline),
         other => other,
     };
     let fault = match result {
@@ -43,25 +44,19 @@ pub fn run(command: &mut Command, limit: Duration) -> Ending {
         Ok((None, _)) => "was killed".to_owned(),
         Err(error) => format!("cannot run: {error}"),
     };
-    Ending::Broken(format!("the helper {} {fault}; tell your admin", command.get_program().display()))
+    Ending::Broken(format!("the helper {} {fault}; tell your admin", args.helper))
 }
 
-fn run_once(command: &mut Command, deadline: Instant) -> io::Result<(Option<i32>, String)> {
-    let mut child = command.spawn()?;
-    let mut pipe = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+fn run_once(words: &[CString], environment: &[CString], deadline: Instant) -> io::Result<(Option<i32>, String)> {
+    let mut child = Child::spawn(words, environment)?;
     let (mut output, mut chunk) = (Vec::new(), [0; 512]);
-    loop {
-        let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-            let _ = child.kill();
-            return Err(io::ErrorKind::TimedOut.into());
-        };
-        if host::wait_readable(pipe.as_fd(), left) {
-            match pipe.read(&mut chunk) {
-                Ok(0) | Err(_) => break,
-                Ok(count) if output.len() < OUTPUT_LIMIT => output.extend(chunk.iter().take(count)),
-                Ok(_) => {}
-            }
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        match child.read(&mut chunk, left) {
+            Some(0) => return Ok((child.wait()?, String::from_utf8_lossy(output.trim_ascii()).into_owned())),
+            Some(count) if output.len() < OUTPUT_LIMIT => output.extend(chunk.iter().take(count)),
+            _ => {}
         }
     }
-    Ok((child.wait()?.code(), String::from_utf8_lossy(&output).trim().to_owned()))
+    child.kill();
+    Err(io::ErrorKind::TimedOut.into())
 }

@@ -1,12 +1,11 @@
 //! In slurmd, the prolog and the epilog: starts the helper when there is work for it.
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::verdict::{Outcome, PROLOG_VARIABLES, Verdict, variable};
+use gpu_mode_common::verdict::{Outcome, Verdict, variable};
 use gpu_mode_common::{NODE_FILE, RUN_DIR};
 
 use crate::helper::{self, Ending};
@@ -14,12 +13,6 @@ use crate::{Failed, HookResult, host};
 
 /// How long slurmd's start may be held up. Past it, the first job's prolog captures the GRES list instead.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(45);
-
-fn hook_command(args: &Args, subcommand: &str) -> Command {
-    let mut command = helper::command(args, subcommand);
-    command.envs(PROLOG_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-    command
-}
 
 /// Puts on record what the helper could not.
 pub fn report(job_id: u32, text: &str) {
@@ -33,7 +26,7 @@ pub fn slurmd_starts(args: &Args) {
     let _ = std::fs::remove_file(Path::new(RUN_DIR).join(NODE_FILE));
     // Nodes without GPUs need no helper.
     if Path::new(&args.helper).exists() {
-        match helper::run(&mut hook_command(args, "capture"), CAPTURE_LIMIT) {
+        match helper::run_hook(args, &["capture"], CAPTURE_LIMIT) {
             Ending::Done(cause) if cause.is_empty() => {}
             Ending::Done(cause) | Ending::NodeFault(cause) | Ending::Broken(cause) => {
                 host::log_error(&format!("gpu-mode: {cause}"));
@@ -48,8 +41,7 @@ pub fn prolog(args: &Args) -> HookResult {
     let wanted = variable("SPANK_GPU_MODE").is_some() || !fresh.positions.is_empty();
     let mut cause = String::new();
     if wanted {
-        let mut command = hook_command(args, "prolog");
-        match helper::run(command.args(["--on-node-fault", args.on_node_fault]), helper::JOB_LIMIT) {
+        match helper::run_hook(args, &["prolog", "--on-node-fault", args.on_node_fault], helper::JOB_LIMIT) {
             Ending::Done(_) => return Ok(()),
             Ending::NodeFault(fault) => return node_fault(&fault),
             Ending::Broken(why) => cause = why,
@@ -74,7 +66,7 @@ pub fn epilog(args: &Args) -> HookResult {
     // The mark comes first, so the daemon restores at its next chance even if the helper never runs.
     let marked = jobs.end(job_id);
     if marked || !known {
-        match helper::run(&mut hook_command(args, "epilog"), helper::JOB_LIMIT) {
+        match helper::run_hook(args, &["epilog"], helper::JOB_LIMIT) {
             Ending::NodeFault(fault) => return node_fault(&fault),
             Ending::Broken(cause) if marked => report(job_id, &format!("restore left to the daemon: {cause}")),
             _ => {}

@@ -63,11 +63,10 @@ fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<
     if let Some(settled) = look() {
         return settled;
     }
-    let mut command = helper::command(args, "step");
-    command.args([task.job_id, task.step_id, task.uid].map(|number| number.to_string()));
-    command.args(wishes.job.iter().map(|mode| format!("--job-mode={mode}")));
-    command.args(wishes.step.iter().map(|mode| format!("--step-mode={mode}")));
-    let ending = helper::run(&mut command, helper::JOB_LIMIT);
+    let [job_id, step_id, uid] = [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
+    let [job_mode, step_mode] = [&wishes.job, &wishes.step].map(|mode| mode.as_deref().unwrap_or_default());
+    let ending =
+        helper::run(args, &["step", "--", &job_id, &step_id, &uid, job_mode, step_mode], &[], helper::JOB_LIMIT);
     look().unwrap_or_else(|| match ending {
         Ending::Done(cause) | Ending::NodeFault(cause) => Err(cause),
         Ending::Broken(cause) => {
@@ -80,10 +79,10 @@ fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<
 pub fn start(spank: &Spank, args: &Args) -> HookResult {
     let wishes = Wishes { job: spank.task_variable(JOB_VARIABLE), step: spank.task_variable(STEP_VARIABLE) };
     spank.set_task_variable(STEP_VARIABLE, None);
-    let node = spank.task_variable("SLURMD_NODENAME").unwrap_or_else(|| "this node".to_owned());
     let task = spank.task().ok_or(Failed)?;
     let jobs = Jobs::default();
     let verdict = jobs.read(task.job_id);
+    let node = verdict.as_ref().map_or_else(host::hostname, |verdict| verdict.node.clone());
 
     let admitted = match decide(verdict.as_ref(), &wishes, task.step_id) {
         Decision::Run => Ok(verdict),

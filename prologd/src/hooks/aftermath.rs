@@ -36,9 +36,14 @@ fn complain(job_id: u32, what: &str, error: &io::Error) {
     tracing::error!(job_id, "job {job_id}: cannot {what}: {error}");
 }
 
-/// Adds to the job's `AdminComment`, which sites also use for other things.
+/// Puts our line in the job's `AdminComment`, after what the site has there and in place of an earlier line of ours.
 fn comment(controller: &Controller, address: &str, line: &str) -> io::Result<String> {
-    controller.run("scontrol", &["update", &format!("JobId={address}"), &format!("AdminComment+={line}")])
+    let words = ["--noheader", "--all", "--states=all", "--Format=JobID:0|,admin_comment:0", "--jobs", address];
+    let rows = controller.run("squeue", &words)?;
+    let old = rows.lines().find_map(|row| row.split_once('|')).map_or("", |(_, old)| old);
+    let sites = old.split("gpu-mode: ").next().filter(|text| *text != "(null)").unwrap_or_default().trim();
+    let new = format!("{sites} {line}");
+    controller.run("scontrol", &["update", &format!("JobId={address}"), &format!("AdminComment={}", new.trim_start())])
 }
 
 /// Gives the drain that the failing hook is about to cause a reason that an admin can act on.

@@ -14,16 +14,14 @@ use crate::problem::{Cause, Problem};
 use crate::slurm::node::Node;
 use crate::util::short_hostname;
 
-/// The ids are Slurm's. The modes come from the task's environment, and so from the user.
+/// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is none.
 #[derive(clap::Args)]
 pub struct Step {
     job_id: u32,
     step_id: u32,
     uid: u32,
-    #[arg(long)]
-    job_mode: Option<String>,
-    #[arg(long)]
-    step_mode: Option<String>,
+    job_mode: String,
+    step_mode: String,
 }
 
 /// Refuses a job whose prolog did not run, or did not finish.
@@ -36,7 +34,7 @@ fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
         }
         (None, _) => "gpu-mode's prolog did not run for this job; an admin must run `gpu-mode doctor` on this node",
     });
-    let job_mode = step.job_mode.as_ref().and_then(|mode| mode.parse().ok());
+    let job_mode = step.job_mode.parse().ok();
     let mut verdict = unfinished.unwrap_or_else(|| Verdict {
         job_id: step.job_id,
         run: new_run(),
@@ -77,7 +75,7 @@ pub fn run(step: &Step) -> Ending {
         unfinished => return refuse_job(step, unfinished),
     };
     let told = std::mem::take(&mut verdict.notices);
-    match give_mode(&mut verdict, step.step_mode.as_deref().unwrap_or_default()) {
+    match give_mode(&mut verdict, &step.step_mode) {
         Ok(mode) => {
             (verdict.named, verdict.outcome) = (Some(mode), Outcome::Run);
             // The prolog's notices were about another mode, or none. One that still holds is not shown twice.

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code, non_upper_case_globals)]
 
+pub mod child;
+
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{self, AssertUnwindSafe};
-use std::time::Duration;
 
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::text::printable;
@@ -129,11 +129,13 @@ pub fn set_own_variable(name: &str, value: Option<&str>) {
     }
 }
 
-/// Whether `fd` became readable, or was closed, within `limit`.
-pub fn wait_readable(fd: BorrowedFd<'_>, limit: Duration) -> bool {
-    let mut watch = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    // SAFETY: one valid pollfd.
-    unsafe { libc::poll(&mut watch, 1, limit.as_millis().try_into().unwrap_or(c_int::MAX)) > 0 }
+pub fn hostname() -> String {
+    let mut name = [0 as c_char; 256];
+    // SAFETY: the last byte is never written, so `name` stays a C string.
+    unsafe {
+        libc::gethostname(name.as_mut_ptr(), name.len() - 1);
+        text(name.as_ptr())
+    }
 }
 
 /// The handle of the hook that is running.

@@ -1,0 +1,80 @@
+//! A child process by `posix_spawn`. Unlike `std::process`, this clears the signal mask that slurmd's threads have, is
+//! sure to be safe after a fork, and keeps the plugin within its size.
+
+use std::ffi::{CString, c_char, c_int};
+use std::io::{self, PipeReader, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+pub struct Child {
+    pid: libc::pid_t,
+    output: PipeReader,
+}
+
+fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
+    strings.iter().map(|string| string.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
+}
+
+impl Child {
+    /// Runs `words` with exactly this environment. Its standard output is a pipe, and its other two are /dev/null.
+    pub fn spawn(words: &[CString], environment: &[CString]) -> io::Result<Child> {
+        let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
+        let (output, writer) = io::pipe()?;
+        let (words, environment, mut pid) = (pointers(words), pointers(environment), 0);
+        let (mut actions, mut attributes, mut mask) =
+            (MaybeUninit::zeroed(), MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        let (actions, attributes, mask) = (actions.as_mut_ptr(), attributes.as_mut_ptr(), mask.as_mut_ptr());
+        // SAFETY: each structure is initialised before use and destroyed after it. Both lists end in null, and their
+        // strings outlive the call.
+        let error = unsafe {
+            libc::posix_spawn_file_actions_init(actions);
+            libc::posix_spawn_file_actions_adddup2(actions, writer.as_raw_fd(), 1);
+            libc::posix_spawn_file_actions_addopen(actions, 0, c"/dev/null".as_ptr(), libc::O_RDWR, 0);
+            libc::posix_spawn_file_actions_adddup2(actions, 0, 2);
+            libc::posix_spawnattr_init(attributes);
+            libc::sigemptyset(mask);
+            libc::posix_spawnattr_setsigmask(attributes, mask);
+            libc::posix_spawnattr_setflags(attributes, libc::POSIX_SPAWN_SETSIGMASK as _);
+            let error = libc::posix_spawn(
+                &mut pid,
+                program.as_ptr(),
+                actions,
+                attributes,
+                words.as_ptr(),
+                environment.as_ptr(),
+            );
+            libc::posix_spawnattr_destroy(attributes);
+            libc::posix_spawn_file_actions_destroy(actions);
+            error
+        };
+        if error == 0 { Ok(Child { pid, output }) } else { Err(io::Error::from_raw_os_error(error)) }
+    }
+
+    /// Reads some output, or 0 bytes at its end. `None` if there was neither within `limit`.
+    pub fn read(&mut self, buffer: &mut [u8], limit: Duration) -> Option<usize> {
+        let mut watch = libc::pollfd { fd: self.output.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: one valid pollfd.
+        let ready = unsafe { libc::poll(&mut watch, 1, limit.as_millis().try_into().unwrap_or(c_int::MAX)) } > 0;
+        ready.then(|| self.output.read(buffer).unwrap_or(0))
+    }
+
+    /// Does not wait: a process that hangs may not die either.
+    pub fn kill(self) {
+        // SAFETY: the child has not been waited for, so the id is still its own.
+        unsafe { libc::kill(self.pid, libc::SIGKILL) };
+    }
+
+    /// The exit code, or `None` if a signal ended it.
+    pub fn wait(self) -> io::Result<Option<c_int>> {
+        let mut status = 0;
+        // SAFETY: `status` is valid to write.
+        while unsafe { libc::waitpid(self.pid, &mut status, 0) } < 0 {
+            let error = io::Error::last_os_error();
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+        Ok(libc::WIFEXITED(status).then_some(libc::WEXITSTATUS(status)))
+    }
+}

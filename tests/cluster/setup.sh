@@ -1,0 +1,64 @@
+#!/bin/bash
+# Fetches what the test cluster needs into CACHE, if it is not there yet: a Debian root for each Slurm release, and
+# NVIDIA's nvidia-smi. The host gets build tools, and no Slurm.
+#
+# Usage, as root: setup.sh CACHE RELEASE...
+set -euo pipefail
+cache=$1
+shift
+
+declare -A suites=([22.05]=bookworm [24.11]=trixie [26.05]=forky)
+host_packages=(binutils debian-archive-keyring dpkg-dev gcc git iproute2 libclang-dev mmdebstrap python3-venv rpm
+    shellcheck)
+root_packages=slurmd,slurmctld,slurm-client,libslurm-dev,munge,procps,mount,iproute2,socat,logrotate,rpm,systemd
+
+install_host_packages() {
+    local package missing=()
+    command -v apt-get >/dev/null || { echo "The test cluster needs a Debian or Ubuntu host." >&2; exit 1; }
+    for package in "${host_packages[@]}"; do
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *"ok installed" ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+# Runs inside the new root. These packages are unpacked, not installed: they would pull in a driver or a service.
+# shellcheck disable=SC2016
+unpack='
+    cd /tmp
+    apt-get download nvidia-smi prometheus || true
+    apt-get download slurm-wlm-nvml-plugin || true
+    for deb in *.deb; do dpkg-deb -x "$deb" unpacked; done
+    find unpacked -type f \( -name nvidia-smi -o -name promtool \) -perm -100 -exec cp {} /usr/local/bin \;
+    find unpacked -name gpu_nvml.so -exec cp {} /usr/lib/*/slurm-wlm \;
+    rm -rf /tmp/*'
+
+make_root() {
+    local release=$1 root=$cache/$1 recipe
+    recipe=$(cksum <<<"$root_packages$unpack")
+    [[ $(cat "$root/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
+    echo "Fetching Slurm $release (Debian ${suites[$release]}) into $root"
+    rm -rf --one-file-system "$root"
+    # The index of a testing suite may be past its date. Its signature is still checked.
+    mmdebstrap --variant=apt --components=main,contrib,non-free --include="$root_packages" \
+        --aptopt='Acquire::Check-Valid-Until "false"' --dpkgopt='path-exclude=/usr/share/doc/*' \
+        --chrooted-customize-hook="$unpack" "${suites[$release]}" "$root" >"$root.log" 2>&1 </dev/null ||
+        { tail "$root.log" >&2; exit 1; }
+    chroot "$root" dpkg-query -W -f '${Version}' slurmd | grep -q "^$release" ||
+        { echo "Debian ${suites[$release]} no longer has Slurm $release." >&2; exit 1; }
+    echo "$recipe" >"$root/.recipe"
+}
+
+install_host_packages
+mkdir -p "$cache"
+makers=()
+# The oldest root's nvidia-smi and promtool serve every root.
+for release in $(printf '%s\n' 22.05 "$@" | sort -u); do
+    make_root "$release" &
+    makers+=($!)
+done
+for maker in "${makers[@]}"; do wait "$maker"; done
+for release in "$@"; do
+    [[ $release == 22.05 ]] || ln -f "$cache"/22.05/usr/local/bin/{nvidia-smi,promtool} "$cache/$release/usr/local/bin/"
+done

@@ -1,0 +1,211 @@
+//! Starts a cluster, runs commands in it, and ends it when it is dropped.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::{Job, Node, Output, PATIENCE, Release, Spec, repository, root, skip, staged, wait_until};
+
+pub struct Cluster {
+    pub release: Release,
+    nodes: Vec<&'static str>,
+    sandbox: Child,
+    /// The host's id for the cluster's first process.
+    pid: u32,
+    syslog: Arc<Mutex<String>>,
+    _scratch: TempDir,
+}
+
+impl Spec {
+    /// The machines, with no Slurm daemon running yet.
+    pub fn boot(&self) -> Cluster {
+        assert!(staged(self.release).exists(), "Slurm {} is not staged; use `make test-e2e`", self.release);
+        let scratch = tempfile::Builder::new().prefix("gpu-mode-test-").tempdir().unwrap();
+        let (mount, layer) = (scratch.path().join("mount"), scratch.path().join("layer"));
+        fs::create_dir(&mount).unwrap();
+        for (path, text) in self.render() {
+            let path = layer.join(&path[1..]);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let mut sandbox = Command::new(repository().join("tests/cluster/sandbox.sh"));
+        sandbox.args([root(self.release), mount]).arg(if self.systemd { "systemd" } else { "nodes" });
+        sandbox.args([layer.clone(), staged("tools")]).args((!self.systemd).then(|| staged(self.release)));
+        let mut sandbox = sandbox.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(sandbox.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let pid = line.trim().strip_prefix("pid ").and_then(|pid| pid.parse().ok());
+        let pid = pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs");
+
+        let (release, nodes) = (self.release, self.nodes.clone());
+        let cluster = Cluster { release, nodes, sandbox, pid, syslog: Arc::default(), _scratch: scratch };
+        self.needed_hierarchies().iter().for_each(|kind| cluster.need_cgroup(kind));
+        if self.systemd {
+            wait_until("systemd", || cluster.root("systemctl is-active multi-user.target").code == 0);
+        } else {
+            cluster.listen_to_syslog();
+        }
+        cluster.root(&format!("set -e\n{}", self.prepare)).ok();
+        cluster
+    }
+
+    pub fn start(&self) -> Cluster {
+        let cluster = self.boot();
+        if self.systemd {
+            cluster.root("systemctl start munge slurmctld slurmd").ok();
+        } else {
+            cluster.root("start slurmctld -D").ok();
+            cluster.nodes().filter(|_| self.daemon).for_each(|node| node.start_daemon());
+            cluster.nodes().for_each(|node| drop(node.root("start slurmd -D").ok()));
+        }
+        cluster.wait_until_idle();
+        cluster
+    }
+}
+
+impl Cluster {
+    pub fn need_cgroup(&self, kind: &str) {
+        if !self.read("/etc/cgroup-hierarchies").contains(kind) {
+            skip(&format!("this host has no {kind} cgroup hierarchy to spare"));
+        }
+    }
+
+    fn listen_to_syslog(&self) {
+        let socket = UnixDatagram::bind(self.path("/dev/log")).unwrap();
+        fs::set_permissions(self.path("/dev/log"), fs::Permissions::from_mode(0o666)).unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        let log = Arc::downgrade(&self.syslog);
+        std::thread::spawn(move || {
+            let mut message = vec![0; 1 << 16];
+            while let (received, Some(log)) = (socket.recv(&mut message), log.upgrade()) {
+                let text = String::from_utf8_lossy(&message[..received.unwrap_or(0)]);
+                if text.contains("gpu-mode") {
+                    *log.lock().unwrap() += &format!("{}\n", text.trim_end());
+                }
+            }
+        });
+    }
+
+    /// The messages to the system log that mention gpu-mode.
+    pub fn syslog(&self) -> String {
+        self.syslog.lock().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn wait_for_syslog(&self, part: &str) {
+        wait_until(&format!("`{part}` in the system log"), || self.syslog().contains(part));
+    }
+
+    /// Where the host sees a file of the cluster.
+    pub fn path(&self, inside: &str) -> PathBuf {
+        format!("/proc/{}/root{inside}", self.pid).into()
+    }
+
+    /// A missing file reads as empty.
+    pub fn read(&self, inside: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(inside)).unwrap_or_default()).into_owned()
+    }
+
+    pub fn write(&self, inside: &str, text: &str) {
+        fs::write(self.path(inside), text).unwrap();
+    }
+
+    /// A command that runs inside the cluster, as root on the login node, once its arguments are added.
+    pub fn enter(&self) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--target", &self.pid.to_string(), "--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup"]);
+        command.args([
+            "env",
+            "-i",
+            "--chdir=/work",
+            "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/slurm/bin:/opt/slurm/sbin",
+        ]);
+        command
+    }
+
+    /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence the time limit.
+    pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Output {
+        let mut command = self.enter();
+        command.args(["timeout", "--signal=KILL", &PATIENCE.as_secs().to_string()]).args(wrappers).arg("bash");
+        Output::of(command, script)
+    }
+
+    /// Runs a script as root on the login node.
+    pub fn root(&self, script: &str) -> Output {
+        self.run(&[], script)
+    }
+
+    /// Runs a script as alice on the login node.
+    pub fn user(&self, script: &str) -> Output {
+        self.run(&["as-user", "alice"], script)
+    }
+
+    pub fn node(&self, name: &'static str) -> Node<'_> {
+        Node { cluster: self, name }
+    }
+
+    pub fn n1(&self) -> Node<'_> {
+        self.node("n1")
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = Node<'_>> {
+        self.nodes.iter().map(|name| self.node(name))
+    }
+
+    /// Submits a batch job as alice. `script` may start with `#SBATCH` lines.
+    #[track_caller]
+    pub fn submit(&self, options: &str, script: &str) -> Job<'_> {
+        self.submit_as("alice", options, script)
+    }
+
+    #[track_caller]
+    pub fn submit_as(&self, user: &str, options: &str, script: &str) -> Job<'_> {
+        let sbatch = format!("sbatch --parsable -o /work/%j.out --open-mode=append {options} <<'END-OF-JOB'");
+        let output = self.run(&["as-user", user], &format!("{sbatch}\n#!/bin/bash\n{script}\nEND-OF-JOB")).ok();
+        self.job(output.text.lines().last().unwrap().parse().unwrap())
+    }
+
+    pub fn job(&self, id: u32) -> Job<'_> {
+        Job { cluster: self, id }
+    }
+
+    /// Waits until no job is left, and fails if a node is drained then.
+    #[track_caller]
+    pub fn wait_until_idle(&self) {
+        wait_until("the nodes to be idle", || {
+            let nodes = self.root("sinfo -h -N -o '%T %E'").text;
+            assert!(!nodes.contains("drain"), "a node is drained: {nodes}");
+            !nodes.is_empty() && nodes.lines().all(|line| line.starts_with("idle "))
+        });
+    }
+
+    /// What must hold after almost any test: nothing drained, every GPU exclusive again, and nothing left on record.
+    #[track_caller]
+    pub fn assert_clean(&self) {
+        self.wait_until_idle();
+        for node in self.nodes() {
+            let modes = node.modes();
+            assert!(!modes.is_empty() && modes.chars().all(|mode| mode == 'E'), "{} is left as {modes}", node.name);
+            assert!(!node.read("/run/gpu-mode/ledger.json").contains("job"), "{} has a ledger entry", node.name);
+            node.root("gpu-mode audit --check").ok();
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() && std::env::var_os("CLUSTER_LOGS").is_some() {
+            let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; squeue -t all; sinfo -R";
+            eprintln!("{}\n{}", self.root(logs).text, self.syslog());
+        }
+        drop(self.sandbox.stdin.take());
+        let _ = self.sandbox.wait();
+    }
+}

@@ -1,0 +1,79 @@
+//! A submitted job.
+
+use crate::{Cluster, Output, wait_for, wait_until};
+
+const ENDS: [&str; 5] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"];
+
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub(crate) cluster: &'a Cluster,
+    pub id: u32,
+}
+
+impl Job<'_> {
+    /// One of squeue's `--Format` fields, for this job alone.
+    pub fn field(&self, name: &str) -> String {
+        let rows = self.cluster.root(&format!("squeue -h -t all -j {} -O 'JobID:0|,{name}:0'", self.id)).text;
+        rows.lines().find_map(|row| row.strip_prefix(&format!("{}|", self.id))).unwrap_or_default().to_owned()
+    }
+
+    /// What the job has printed so far.
+    pub fn output(&self) -> Output {
+        let text = self.cluster.read(&format!("/work/{}.out", self.id)).trim().to_owned();
+        Output { command: format!("job {}", self.id), code: 0, text }
+    }
+
+    /// Waits until the script is at a `hold` line.
+    #[track_caller]
+    pub fn held(self) -> Self {
+        let at = |mark: &str| self.cluster.path(&format!("/work/{mark}-{}", self.id)).exists();
+        wait_until(&format!("job {} to reach `hold`", self.id), || !at("go") && at("held"));
+        self
+    }
+
+    /// Lets the script go on from `hold`.
+    pub fn go(self) -> Self {
+        self.cluster.user(&format!("touch /work/go-{}", self.id)).ok();
+        self
+    }
+
+    /// Spares a requeued job Slurm's two minutes of waiting, and releases it if it is held.
+    pub fn start_again(self) -> Self {
+        // A job's credential stays revoked for the second in which it was requeued.
+        self.cluster.root(&format!("scontrol update JobId={0} StartTime=now+2; scontrol release {0}", self.id)).ok();
+        self
+    }
+
+    pub fn cancel(self) -> Self {
+        self.cluster.root(&format!("scancel {}", self.id)).ok();
+        self
+    }
+
+    /// Waits for the end of the job and its epilogs, and returns its state.
+    #[track_caller]
+    pub fn end(&self) -> String {
+        wait_for(&format!("job {} to end", self.id), || {
+            Some(self.field("State")).filter(|it| ENDS.contains(&it.as_str()))
+        })
+    }
+
+    #[track_caller]
+    pub fn completes(&self) -> Output {
+        assert_eq!(self.end(), "COMPLETED", "{}", self.output().text);
+        self.output()
+    }
+
+    /// Checks that the job failed, with one line that names its node and has `cause`, and that it printed no "ran".
+    #[track_caller]
+    pub fn is_refused(&self, cause: &str) -> Output {
+        let state = self.end();
+        assert!(!self.output().text.lines().any(|line| line == "ran"), "{}", self.output().text);
+        // On a busy machine the helper's cancel can come before the script has had its turn to fail.
+        if state == "CANCELLED" {
+            let text = self.field("admin_comment");
+            return Output { command: format!("AdminComment of job {}", self.id), code: 0, text }.has(cause);
+        }
+        assert_eq!(state, "FAILED", "{}", self.output().text);
+        self.output().has_once("gpu-mode: n").has(cause)
+    }
+}

@@ -1,0 +1,162 @@
+//! What a cluster looks like. The usual one has a node `n1` with four GPUs in exclusive mode and no device cgroup.
+
+use std::collections::BTreeMap;
+
+use crate::Release;
+
+/// The UUID of the GPU that starts at this NVML index.
+pub fn uuid(node: &str, index: usize) -> String {
+    format!("GPU-5e1a7ed0-0000-0000-{:0>4}-{index:012x}", &node[1..])
+}
+
+#[derive(Clone)]
+pub struct Spec {
+    pub release: Release,
+    pub(crate) nodes: Vec<&'static str>,
+    /// In NVML's order.
+    minors: Vec<u32>,
+    gres: Option<(String, String)>,
+    settings: BTreeMap<String, String>,
+    extra_lines: String,
+    cgroup: Option<&'static str>,
+    plugin_line: String,
+    files: Vec<(String, String)>,
+    pub(crate) daemon: bool,
+    pub(crate) systemd: bool,
+    pub(crate) prepare: String,
+}
+
+const SETTINGS: &str = "\
+    ClusterName=sim SlurmctldHost=ctl SlurmUser=root ProctrackType=proctrack/linuxproc TaskPlugin=task/none \
+    MpiDefault=none SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides \
+    SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1 GresTypes=gpu \
+    PrologFlags=Alloc,DeferBatch StateSaveLocation=/var/spool/slurmctld SlurmdSpoolDir=/var/spool/slurmd-%n \
+    SlurmdPidFile=/run/slurmd.pid SlurmctldPidFile=/run/slurmctld.pid ReturnToService=2 KillWait=2 MailProg=/bin/true";
+
+impl Spec {
+    pub fn new(release: Release) -> Spec {
+        let settings = SETTINGS.split(' ').filter_map(|setting| setting.split_once('='));
+        Spec {
+            release,
+            nodes: vec!["n1"],
+            minors: vec![0, 1, 2, 3],
+            gres: None,
+            settings: settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
+            extra_lines: String::new(),
+            cgroup: None,
+            plugin_line: "include /usr/share/gpu-mode/*.conf".to_owned(),
+            files: Vec::new(),
+            daemon: true,
+            systemd: false,
+            prepare: String::new(),
+        }
+    }
+
+    pub fn two_nodes(self) -> Spec {
+        Spec { nodes: vec!["n1", "n2"], ..self }
+    }
+
+    /// Each node's GPUs by minor number, in NVML's order.
+    pub fn minors(self, minors: impl IntoIterator<Item = u32>) -> Spec {
+        Spec { minors: minors.into_iter().collect(), ..self }
+    }
+
+    /// The node's `Gres=` in slurm.conf, and gres.conf.
+    pub fn gres(self, node: &str, gres_conf: &str) -> Spec {
+        Spec { gres: Some((node.to_owned(), gres_conf.to_owned())), ..self }
+    }
+
+    /// Sets a key of slurm.conf. An empty value removes it.
+    pub fn set(mut self, key: &str, value: &str) -> Spec {
+        self.settings.insert(key.to_owned(), value.to_owned());
+        self
+    }
+
+    /// Adds a line at the end of slurm.conf.
+    pub fn line(self, line: &str) -> Spec {
+        Spec { extra_lines: format!("{}{line}\n", self.extra_lines), ..self }
+    }
+
+    /// `ConstrainDevices=yes`, with cgroup v1.
+    pub fn confined(self) -> Spec {
+        Spec { cgroup: Some("v1"), ..self }.set("TaskPlugin", "task/cgroup").set("ProctrackType", "proctrack/cgroup")
+    }
+
+    pub fn confined_v2(self) -> Spec {
+        Spec { cgroup: Some("v2"), ..self.confined() }
+    }
+
+    pub fn plugin_args(self, args: &str) -> Spec {
+        Spec { plugin_line: format!("required gpu_mode.so {args}"), ..self }
+    }
+
+    /// Each node's prologd.toml.
+    pub fn config(self, text: &str) -> Spec {
+        self.nodes
+            .clone()
+            .iter()
+            .fold(self, |spec, node| spec.file(&format!("/nodes/{node}/etc/gpu-mode/prologd.toml"), text))
+    }
+
+    /// Files in `/usr/local/bin`, and `*.sh` in `/etc/slurm`, are executable.
+    pub fn file(mut self, path: &str, text: &str) -> Spec {
+        self.files.push((path.to_owned(), text.to_owned()));
+        self
+    }
+
+    /// A script to run as root before any daemon starts.
+    pub fn prepare(self, script: &str) -> Spec {
+        Spec { prepare: format!("{}{script}\n", self.prepare), ..self }
+    }
+
+    pub fn without_daemon(self) -> Spec {
+        Spec { daemon: false, ..self }
+    }
+
+    /// One machine with systemd as its first process, and Slurm but no gpu-mode.
+    pub fn bare_systemd(self) -> Spec {
+        Spec { systemd: true, plugin_line: String::new(), ..self }.set("SlurmctldHost", "n1").set("PrologFlags", "")
+    }
+
+    pub(crate) fn needed_hierarchies(&self) -> &'static [&'static str] {
+        match self.cgroup {
+            _ if self.systemd => &["unified"],
+            Some("v1") => &["devices", "freezer"],
+            Some(_) => &["unified"],
+            None => &[],
+        }
+    }
+
+    /// Every file that describes the cluster, by its path inside it.
+    pub(crate) fn render(&self) -> Vec<(String, String)> {
+        let count = self.minors.len();
+        let usual = (format!("gpu:{count}"), format!("Name=gpu File=/dev/nvidia[0-{}]", count - 1));
+        let (gres, gres_conf) = self.gres.clone().unwrap_or(usual);
+        let settings = self.settings.iter().filter(|(_, value)| !value.is_empty());
+        let mut conf: String = settings.map(|(key, value)| format!("{key}={value}\n")).collect();
+        let mut files = Vec::new();
+        for (port, node) in (6821..).zip(&self.nodes) {
+            conf += &format!("NodeName={node} Port={port} CPUs=16 RealMemory=1000 Gres={gres}\n");
+            let sim = format!("/nodes/{node}/run/nvml-sim");
+            let line =
+                |(at, minor)| format!("{minor} {} 00000000:{:02X}:00.0 Simulated GPU\n", uuid(node, at), 16 + at);
+            files.push((format!("{sim}/gpus"), self.minors.iter().enumerate().map(line).collect()));
+            files.extend((0..count).map(|at| (format!("{sim}/{}.mode", uuid(node, at)), "3".to_owned())));
+            files.push((format!("{sim}/log"), String::new()));
+        }
+        conf += &format!("PartitionName=gpu Nodes=ALL Default=YES\n{}", self.extra_lines);
+        let cgroup = match self.cgroup {
+            Some("v1") => "CgroupPlugin=cgroup/v1\nConstrainDevices=yes",
+            Some(_) => "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes",
+            None if self.release == "22.05" => "CgroupPlugin=cgroup/v1",
+            None => "CgroupPlugin=disabled",
+        };
+        for (name, text) in
+            [("slurm", &*conf), ("gres", &gres_conf), ("cgroup", cgroup), ("plugstack", &self.plugin_line)]
+        {
+            files.push((format!("/etc/slurm/{name}.conf"), format!("{text}\n")));
+        }
+        files.extend(self.files.iter().cloned());
+        files
+    }
+}
