@@ -54,7 +54,8 @@ fi
 # Our own child of this process's group in each hierarchy that Slurm or systemd will use.
 groups=()
 hierarchies=
-for kind in devices freezer unified; do
+if [[ $3 == systemd ]]; then kinds=(unified); else kinds=(devices freezer); fi
+for kind in "${kinds[@]}"; do
     if [[ $kind == unified ]]; then
         mount=$(findmnt -n -f -t cgroup2 -o TARGET || true) own=$(sed -n 's/^0:://p' /proc/self/cgroup)
     else

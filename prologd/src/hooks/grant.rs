@@ -101,6 +101,7 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     fn obtain(&mut self, has_default: &mut Option<bool>) -> Result<Applied, Problem> {
         let (verdict, asked) = (&mut *self.verdict, self.asked);
+        Jobs::default().prepare()?;
         let in_prolog = asked.is_none_or(|asked| asked.source != Source::Step);
         let node = Node::current(Path::new(&verdict.slurm_conf), in_prolog)?;
         let grace = if asked.is_some() { RESTART_GRACE } else { Duration::ZERO };

@@ -45,13 +45,16 @@ fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
         named: job_mode,
         ..Verdict::default()
     });
-    let jobs = Jobs::default();
-    let problem = jobs.prepare().map_or_else(Problem::from, |()| problem);
-    grant::put_on_record(&verdict, verdict.named.map(|mode| Grant { mode, source: Source::Option }), &problem);
     // If only a step asked, the job's other steps go on.
-    if verdict.named.is_some() {
-        verdict.outcome = Outcome::Refused(problem.text.clone());
-        aftermath::end_job_soon(&verdict, &problem, jobs.write(&verdict).is_ok());
+    let is_jobs = verdict.named.is_some();
+    verdict.outcome = Outcome::Refused(problem.text.clone());
+    let stored = if is_jobs { Jobs::default().write(&verdict) } else { Jobs::default().prepare() };
+    let has_verdict = stored.is_ok();
+    // What keeps a verdict from being written now is most likely why the prolog left none.
+    let problem = stored.map_or_else(Problem::from, |()| problem);
+    grant::put_on_record(&verdict, verdict.named.map(|mode| Grant { mode, source: Source::Option }), &problem);
+    if is_jobs {
+        aftermath::end_job_soon(&verdict, &problem, has_verdict);
     }
     Ending::Trouble(problem)
 }

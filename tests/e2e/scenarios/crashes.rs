@@ -151,7 +151,7 @@ fn a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next(release: Release) {
         wait_until("the reclaim", || node.story(dead.id).len() == 3);
         assert_eq!(node.story(dead.id)[1..], ["reclaim ok 0:D>E", "reclaim ok 1:D>E"]);
         // Late, twice, and for a job that had no prolog.
-        [dead.id, dead.id, 999].map(epilog);
+        [dead.id, dead.id, 999].into_iter().for_each(epilog);
         assert_eq!(node.modes(), during);
         heir.go().completes();
     }

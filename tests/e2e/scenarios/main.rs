@@ -17,11 +17,16 @@ macro_rules! scenarios {
     };
 }
 
+mod commands;
 mod crashes;
 mod damage;
+mod doctor;
 mod jobs;
 mod option;
+mod packages;
+mod policy;
 mod refusals;
+mod selftest;
 mod which_gpus;
 
 /// Tests that run on every release.
@@ -32,10 +37,13 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("which_gpus", which_gpus::ALL),
     ("crashes", crashes::ALL),
     ("damage", damage::ALL),
+    ("policy", policy::ALL),
+    ("commands", commands::ALL),
+    ("doctor", doctor::ALL),
 ];
 
 /// Tests that build packages, which takes minutes, or to which Slurm's release makes no difference.
-const ONE_RELEASE: &[(&str, &[Scenario])] = &[];
+const ONE_RELEASE: &[(&str, &[Scenario])] = &[("packages", packages::ALL), ("selftest", selftest::ALL)];
 
 fn trial(file: &str, (name, body): Scenario, release: Release) -> Trial {
     Trial::ignorable_test(format!("{file}::{name}::{release}"), move || {

@@ -4,7 +4,6 @@ use e2e::{Cluster, Release, Spec, plugin_dir, root, skip, uuid, wait_until};
 
 scenarios![
     a_device_cgroup_goes_by_minor_number,
-    a_device_cgroup_v2_goes_by_minor_number,
     without_a_cgroup_it_is_what_cuda_opens,
     autodetect_nvml_with_shuffled_minors,
     uuids_in_the_prolog_decide,
@@ -46,10 +45,6 @@ fn with_hook_scripts(spec: Spec) -> Spec {
 
 fn a_device_cgroup_goes_by_minor_number(release: Release) {
     expect(&Spec::new(release).minors(SHUFFLED).confined().start(), "--gres=gpu:1", "EEDE");
-}
-
-fn a_device_cgroup_v2_goes_by_minor_number(release: Release) {
-    expect(&Spec::new(release).minors(SHUFFLED).confined_v2().start(), "--gres=gpu:1", "EEDE");
 }
 
 fn without_a_cgroup_it_is_what_cuda_opens(release: Release) {

@@ -21,7 +21,7 @@ pub const RELEASES: [Release; 3] = ["22.05", "24.11", "26.05"];
 pub type Release = &'static str;
 
 /// Generous, because many clusters share two cores. Nothing is asserted about speed.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().to_owned()
@@ -44,6 +44,14 @@ pub fn staged(name: &str) -> PathBuf {
 /// Slurm's plugin folder inside the cluster.
 pub fn plugin_dir() -> String {
     format!("/usr/lib/{}-linux-gnu/slurm-wlm", std::env::consts::ARCH)
+}
+
+/// The first code block after a heading of the docs, so that what is documented is what is tested.
+pub fn documented(file: &str, heading: &str) -> String {
+    let text = std::fs::read_to_string(repository().join(file)).unwrap();
+    let block =
+        text.split_once(&format!("# {heading}\n")).and_then(|(_, rest)| rest.split("```").nth(1)?.split_once('\n'));
+    block.unwrap_or_else(|| panic!("{file} has no code under `{heading}`")).1.to_owned()
 }
 
 /// The release named on the command line.

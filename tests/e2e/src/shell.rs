@@ -1,5 +1,6 @@
 //! Commands and what they printed.
 
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 /// Standard output and error together, trimmed.
@@ -68,5 +69,10 @@ impl Output {
 pub fn host(script: &str) -> Output {
     let mut bash = Command::new("bash");
     bash.current_dir(crate::repository()).env_remove("MAKEFLAGS").env_remove("MAKELEVEL");
+    // Under sudo, what is built in the repository should still belong to the user.
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    if let (Some(uid), Some(gid)) = (id("SUDO_UID"), id("SUDO_GID")) {
+        bash.uid(uid).gid(gid);
+    }
     Output::of(bash, script)
 }

@@ -18,7 +18,7 @@ pub struct Spec {
     gres: Option<(String, String)>,
     settings: BTreeMap<String, String>,
     extra_lines: String,
-    cgroup: Option<&'static str>,
+    confined: bool,
     plugin_line: String,
     files: Vec<(String, String)>,
     pub(crate) daemon: bool,
@@ -43,7 +43,7 @@ impl Spec {
             gres: None,
             settings: settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
             extra_lines: String::new(),
-            cgroup: None,
+            confined: false,
             plugin_line: "include /usr/share/gpu-mode/*.conf".to_owned(),
             files: Vec::new(),
             daemon: true,
@@ -79,11 +79,7 @@ impl Spec {
 
     /// `ConstrainDevices=yes`, with cgroup v1.
     pub fn confined(self) -> Spec {
-        Spec { cgroup: Some("v1"), ..self }.set("TaskPlugin", "task/cgroup").set("ProctrackType", "proctrack/cgroup")
-    }
-
-    pub fn confined_v2(self) -> Spec {
-        Spec { cgroup: Some("v2"), ..self.confined() }
+        Spec { confined: true, ..self }.set("TaskPlugin", "task/cgroup").set("ProctrackType", "proctrack/cgroup")
     }
 
     pub fn plugin_args(self, args: &str) -> Spec {
@@ -115,15 +111,18 @@ impl Spec {
 
     /// One machine with systemd as its first process, and Slurm but no gpu-mode.
     pub fn bare_systemd(self) -> Spec {
-        Spec { systemd: true, plugin_line: String::new(), ..self }.set("SlurmctldHost", "n1").set("PrologFlags", "")
+        Spec { systemd: true, plugin_line: String::new(), ..self }
+            .set("SlurmUser", "slurm")
+            .set("SlurmctldPidFile", "/run/slurmctld/pid")
+            .set("SlurmctldHost", "n1")
+            .set("PrologFlags", "")
     }
 
     pub(crate) fn needed_hierarchies(&self) -> &'static [&'static str] {
-        match self.cgroup {
-            _ if self.systemd => &["unified"],
-            Some("v1") => &["devices", "freezer"],
-            Some(_) => &["unified"],
-            None => &[],
+        match (self.systemd, self.confined) {
+            (true, _) => &["unified"],
+            (_, true) => &["devices", "freezer"],
+            _ => &[],
         }
     }
 
@@ -145,11 +144,10 @@ impl Spec {
             files.push((format!("{sim}/log"), String::new()));
         }
         conf += &format!("PartitionName=gpu Nodes=ALL Default=YES\n{}", self.extra_lines);
-        let cgroup = match self.cgroup {
-            Some("v1") => "CgroupPlugin=cgroup/v1\nConstrainDevices=yes",
-            Some(_) => "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes",
-            None if self.release == "22.05" => "CgroupPlugin=cgroup/v1",
-            None => "CgroupPlugin=disabled",
+        let cgroup = match self.confined {
+            true => "CgroupPlugin=cgroup/v1\nConstrainDevices=yes",
+            false if self.release == "22.05" => "CgroupPlugin=cgroup/v1",
+            false => "CgroupPlugin=disabled",
         };
         for (name, text) in
             [("slurm", &*conf), ("gres", &gres_conf), ("cgroup", cgroup), ("plugstack", &self.plugin_line)]

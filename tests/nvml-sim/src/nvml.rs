@@ -198,12 +198,7 @@ struct ProcessInfo {
     mig_ids: [u32; 2],
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
-    handle: Handle,
-    count: *mut u32,
-    out: *mut ProcessInfo,
-) -> u32 {
+unsafe fn list_processes(handle: Handle, count: *mut u32, out: *mut ProcessInfo) -> u32 {
     code(gpu(handle).and_then(|gpu| unsafe {
         match (gpu.process(), count.replace(gpu.process().is_some().into())) {
             (Some(_), 0) => return Err(INSUFFICIENT_SIZE),
@@ -215,10 +210,19 @@ unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
-    handle: Handle,
+unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
+    gpu: Handle,
     count: *mut u32,
     out: *mut ProcessInfo,
 ) -> u32 {
-    unsafe { nvmlDeviceGetComputeRunningProcesses_v2(handle, count, out) }
+    unsafe { list_processes(gpu, count, out) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    gpu: Handle,
+    count: *mut u32,
+    out: *mut ProcessInfo,
+) -> u32 {
+    unsafe { list_processes(gpu, count, out) }
 }

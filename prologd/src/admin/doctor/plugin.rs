@@ -1,6 +1,7 @@
 //! Is the plugin switched on, built for this Slurm, and loaded by the running slurmd?
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use elf::{ElfBytes, endian::AnyEndian};
 
@@ -8,12 +9,11 @@ use super::{Report, Site};
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
 use crate::slurm::plugstack::{self, PLUGIN_FILE};
-use crate::slurm::slurmd;
+use crate::slurm::{command, slurmd};
 use crate::util::join;
 
 const RESTART: &str = "systemctl restart slurmd";
-/// Where builds of Slurm keep their plugins, below their prefix.
-const PLUGIN_FOLDERS: [&str; 3] = ["lib*/slurm", "lib/*/slurm", "lib/*/slurm-wlm"];
+const TRACE_LIMIT: Duration = Duration::from_secs(5);
 
 /// The release in the plugin's `plugin_version`, which is what Slurm compares. Outside Slurm it cannot be loaded.
 fn built_for(plugin: &Path) -> Option<(u32, u32)> {
@@ -32,20 +32,24 @@ fn commands(site: &Site) -> std::io::Result<Controller> {
     Controller::beside(slurmd.map(|slurmd| slurmd.program.as_path()), Some(&site.slurm_conf))
 }
 
+/// The plugin folder that Slurm was built with, which is also where its programs find their own library.
+fn default_folders(site: &Site) -> Option<Vec<PathBuf>> {
+    let bin = commands(site).ok()?.bin.canonicalize().ok()?;
+    let mut trace = command::new(&bin.join("scontrol"), Some(&site.slurm_conf));
+    trace.arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1");
+    let libraries = command::output(trace, TRACE_LIMIT).unwrap_or_default();
+    if let Some(folder) = libraries.split_whitespace().find_map(|word| word.strip_suffix("/libslurmfull.so")) {
+        return Some(vec![folder.into()]);
+    }
+    Some(["../lib64/slurm", "../lib/slurm"].map(|folder| bin.join(folder)).to_vec())
+}
+
 /// The file that Slurm would load for a plugin's name.
 pub fn find(site: &Site, plugin: &Path) -> Option<PathBuf> {
-    let folders: Vec<PathBuf> = match site.conf.get("PluginDir") {
+    let folders = match site.conf.get("PluginDir") {
         _ if plugin.is_absolute() => vec![PathBuf::new()],
         Some(list) => std::env::split_paths(list).collect(),
-        None => {
-            let prefix = commands(site).ok()?.bin.canonicalize().ok()?.parent()?.to_owned();
-            PLUGIN_FOLDERS
-                .iter()
-                .flat_map(|it| glob::glob(&prefix.join(it).to_string_lossy()))
-                .flatten()
-                .flatten()
-                .collect()
-        }
+        None => default_folders(site)?,
     };
     folders.into_iter().map(|folder| folder.join(plugin)).find(|path| path.is_file())
 }
