@@ -16,8 +16,10 @@ tar -czf "$top/SOURCES/gpu-mode-$version.tar.gz" --owner=0 --group=0 --transform
 # Fetching the crates takes a while, so it is done once for each Cargo.lock.
 vendored=$CARGO_TARGET_DIR/vendor-$(cksum <Cargo.lock | cut -d' ' -f1).tar.gz
 if [[ ! -e $vendored ]]; then
-    "${CARGO:-cargo}" vendor --locked --quiet "$top/vendor"
-    tar -C "$top" -czf "$top/vendor.tar.gz" --owner=0 --group=0 vendor
+    "${CARGO:-cargo}" vendor --locked --quiet "$top/vendor" >/dev/null
+    mkdir "$top/.cargo"
+    printf '%s\n' '[source]' 'crates-io.replace-with = "vendored"' 'vendored.directory = "vendor"' >"$top/.cargo/config.toml"
+    tar -C "$top" -czf "$top/vendor.tar.gz" --owner=0 --group=0 vendor .cargo
     mv "$top/vendor.tar.gz" "$vendored"
 fi
 cp "$vendored" "$top/SOURCES/gpu-mode-$version-vendor.tar.gz"

@@ -55,15 +55,6 @@ nothing until plugstack.conf includes it.
 
 %prep
 %setup -q -n gpu-mode-%{upstream_version} -a 1
-mkdir -p .cargo
-cat >.cargo/config.toml <<'END'
-[source.crates-io]
-replace-with = "vendored"
-[source.vendored]
-directory = "vendor"
-[net]
-offline = true
-END
 
 %build
 make all %{make_variables}

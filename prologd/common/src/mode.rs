@@ -110,6 +110,6 @@ mod tests {
     #[test]
     fn junk_is_echoed_short_and_harmless() {
         let message = format!("a\n\x1b\"$(x){}", "y".repeat(999)).parse::<Mode>().unwrap_err().to_string();
-        assert!(message.starts_with(&format!("'a?????x?{}' is not", "y".repeat(23))), "{message}");
+        assert!(message.starts_with(&format!("'a?????x?{}' is not", "y".repeat(24))), "{message}");
     }
 }

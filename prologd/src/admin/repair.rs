@@ -11,6 +11,7 @@ use super::{Outcome, Output, admin_name, say, warn};
 use crate::allocation::Allocation;
 use crate::audit::{self, Record};
 use crate::client::Control;
+use crate::gpu::Position;
 use crate::ledger::{Ledger, Phase, RunId};
 use crate::protocol::{Reconcile, Request};
 use crate::slurm::controller::Controller;
@@ -42,10 +43,24 @@ pub fn jobs_here() -> io::Result<Vec<u32>> {
     Controller::of(&node)?.jobs_on(&node.name)
 }
 
-/// The whole GPUs that the controller has given to no job.
+/// The whole GPUs that no job has, and that are never shared.
 pub fn idle_here() -> io::Result<Allocation> {
     let node = Node::current(&stored_node()?.slurm_conf, true).map_err(io::Error::other)?;
-    let positions = Controller::of(&node)?.idle_positions(&node)?;
+    let controller = Controller::of(&node)?;
+    // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no positions.
+    let mut taken = node.layout.shareable.clone();
+    for job_id in controller.jobs_on(&node.name)? {
+        taken.extend(match Jobs::default().read(job_id).filter(|verdict| verdict.exact || node.is_ordinary()) {
+            Some(verdict) => node.allocation_of(&verdict).map_err(io::Error::other)?.positions,
+            None => match controller.job_gres(job_id, &node.name) {
+                Ok(gres) => gres.gpus,
+                // The job is just starting or ending, or its text hides its GPUs. It may have any of them.
+                Err(_) => return Ok(Allocation::default()),
+            },
+        });
+    }
+    let whole = (0..).map(Position).zip(&node.layout.devices).filter(|(_, device)| device.is_whole());
+    let positions = whole.map(|(position, _)| position).filter(|position| !taken.contains(position)).collect();
     Ok(Allocation { layout: node.layout, positions, ..Allocation::default() })
 }
 

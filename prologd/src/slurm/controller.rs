@@ -8,7 +8,6 @@ use super::command;
 use super::job_gres::{self, JobGres};
 use super::node::Node;
 use crate::config::Config;
-use crate::gpu::Position;
 
 /// Slurm's commands retry for minutes if they are left to.
 const LIMIT: Duration = Duration::from_secs(20);
@@ -103,29 +102,10 @@ impl Controller {
         Ok(jobs)
     }
 
-    /// One of sinfo's fields for a node.
-    fn node_field(&self, node: &str, field: &str) -> io::Result<String> {
-        let format = format!("--Format=NodeList:0|,{field}:0");
-        let output = self.run("sinfo", &["--noheader", "--all", "--Node", &format, "--nodes", node])?;
-        let value = output.lines().find_map(|line| line.strip_prefix(node)?.strip_prefix('|'));
-        value
-            .map(|value| value.trim().to_owned())
-            .ok_or_else(|| io::Error::other(format!("sinfo does not list {node}")))
-    }
-
-    /// The whole NVIDIA GPUs that no job has, and that are never shared.
-    pub fn idle_positions(&self, node: &Node) -> io::Result<Vec<Position>> {
-        let used = job_gres::parse_gres(&self.node_field(&node.name, "GresUsed")?).map_err(io::Error::other)?;
-        let whole = (0..).map(Position).zip(&node.layout.devices).filter(|(_, device)| device.is_whole());
-        Ok(whole
-            .map(|(at, _)| at)
-            .filter(|at| !used.gpus.contains(at) && !node.layout.shareable.contains(at))
-            .collect())
-    }
-
     /// Drains a node with our reason, unless it has one. Slurm's own "Prolog error" then leaves ours in place.
     pub fn drain(&self, node: &str, reason: &str) -> io::Result<()> {
-        if self.node_field(node, "Reason")? == "none" {
+        let now = self.run("sinfo", &["--noheader", "--all", "--Node", "--format=reason %E", "--nodes", node])?;
+        if now.lines().any(|line| line.trim_end() == "reason none") {
             self.run("scontrol", &["update", &format!("NodeName={node}"), "State=DRAIN", &format!("Reason={reason}")])?;
         }
         Ok(())

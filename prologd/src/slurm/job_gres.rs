@@ -17,8 +17,8 @@ pub struct JobGres {
 
 const IMITATED: &str = "the job's name, comment or command line imitates the output of scontrol; change that text";
 
-/// Reads `gpu:a100:2(IDX:0-1),shard:1(1/4)`, as a job or a node has it.
-pub fn parse_gres(text: &str) -> Result<JobGres, String> {
+/// Reads `gpu:a100:2(IDX:0-1),shard:1(1/4)`.
+fn parse_gres(text: &str) -> Result<JobGres, String> {
     let not_understood = || format!("Slurm's GRES text is not understood: {text:.120}");
     let mut gres = JobGres::default();
     for item in hostlist::split(text).filter(|item| !item.is_empty()) {

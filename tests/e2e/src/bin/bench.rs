@@ -1,0 +1,200 @@
+//! `make bench`: each figure is a ratio of things measured side by side in this run. docs/performance.md has the method.
+
+use std::io::{BufWriter, Write};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use e2e::{Cluster, Node, Release, Spec, release_argument, staged, wait_until};
+
+const ATTACH_MS: f64 = 200.0;
+
+/// Hooks for job `$1` on GPUs `$2`: ours, and what a site would write instead.
+const HOOKS: &str = r#"
+    export SLURM_JOB_UID=1000 SLURMD_NODENAME=n1 SPANK_GPU_MODE=p2p
+    ours() { export SLURM_JOB_ID=$1 SLURM_JOB_GPUS=$2; gpu-mode prolog && gpu-mode epilog; }
+    script() { export SLURM_JOB_GPUS=$2; /etc/slurm/prolog.sh && /etc/slurm/epilog.sh; }
+    many() { for gpu in {0..15}; do ours $((gpu + 1)) $gpu & done; wait; }
+"#;
+
+fn row(measure: &str, seen: String, figure: f64, goal: Option<f64>) {
+    let verdict = goal.map_or("-".into(), |goal| format!("{goal}: {}", if figure <= goal { "met" } else { "MISSED" }));
+    println!("| {measure} | {seen} | {figure:.2} | {verdict} |");
+}
+
+/// The median milliseconds of each command. They take turns, in alternating order, after one round to warm up.
+fn race<const N: usize>(node: Node<'_>, setup: &str, commands: [&str; N], rounds: usize) -> [f64; N] {
+    let timed = |(at, command): (usize, &&str)| {
+        format!("t=$EPOCHREALTIME; {command} >/dev/null || exit; echo {at} $((${{EPOCHREALTIME/./}} - ${{t/./}}))\n")
+    };
+    let (forth, back): (String, String) =
+        (commands.iter().enumerate().map(timed).collect(), commands.iter().enumerate().rev().map(timed).collect());
+    let script = format!("{setup}\n{{ {forth} }} >/dev/null\nfor _ in {{1..{}}}; do {forth}{back} done", rounds / 2);
+    let output = node.root(&script).ok().text;
+    std::array::from_fn(|at| {
+        let times = output.lines().filter_map(|line| line.strip_prefix(&format!("{at} "))?.parse().ok());
+        let mut times: Vec<u64> = times.collect();
+        times.sort();
+        times[times.len() / 2] as f64 / 1000.0
+    })
+}
+
+fn with_scripts(release: Release, gpus: u32) -> Cluster {
+    let script = |mode| format!("#!/bin/sh\n/usr/local/bin/nvidia-smi -i \"$SLURM_JOB_GPUS\" -c {mode}\n");
+    let spec = Spec::new(release).minors(0..gpus).file("/etc/slurm/prolog.sh", &script("DEFAULT"));
+    spec.file("/etc/slurm/epilog.sh", &script("EXCLUSIVE_PROCESS")).start()
+}
+
+fn hooks(release: Release) {
+    let cluster = with_scripts(release, 8);
+    let node = cluster.n1();
+    let both = |gpus: &str, rounds| {
+        let before = node.sets().len();
+        let times = race(node, HOOKS, [&format!("ours 1 {gpus}"), &format!("script 1 {gpus}")], rounds);
+        assert_eq!(node.sets().len() - before, 2 * (rounds + 1) * gpus.split(',').count());
+        times
+    };
+    for (count, gpus) in [(4, "0,1,2,3"), (8, "0,1,2,3,4,5,6,7")] {
+        let [ours, script] = both(gpus, 300);
+        row(
+            &format!("Prolog plus epilog, {count} GPUs, to the script"),
+            format!("{ours:.1} ms, {script:.1} ms"),
+            ours / script,
+            Some(1.0),
+        );
+    }
+    node.switch("attach-ms", &ATTACH_MS.to_string());
+    for (count, gpus) in [(1, "0"), (8, "0,1,2,3,4,5,6,7")] {
+        let [ours, script] = both(gpus, 4);
+        let measure = format!("Slow attach, {count} of 8 GPUs");
+        row(
+            &format!("{measure}, each session to one attach"),
+            format!("{:.0} ms", ours / 2.0),
+            ours / 2.0 / ATTACH_MS,
+            Some(1.3),
+        );
+        row(&format!("{measure}, to the script"), format!("{ours:.0} ms, {script:.0} ms"), ours / script, Some(1.0));
+    }
+
+    let cluster = with_scripts(release, 16);
+    cluster.n1().switch("attach-ms", &ATTACH_MS.to_string());
+    let [many, one] = race(cluster.n1(), HOOKS, ["many", "ours 1 0"], 10);
+    assert_eq!(cluster.n1().sets().len(), 2 * 11 * 17);
+    row("Slow attach, 16 jobs at once to one", format!("{many:.0} ms, {one:.0} ms"), many / one, Some(2.0));
+}
+
+fn daemon_status(node: Node<'_>, field: &str, files: &str) -> f64 {
+    let sum =
+        format!("cat /proc/$(</run/prologd.started)/{files} | awk '/{field}/ {{ sum += $2 }} END {{ print sum }}'");
+    node.root(&sum).ok().text.parse().unwrap()
+}
+
+fn jobs(release: Release) {
+    let cluster = Spec::new(release).start();
+    let node = cluster.n1();
+    for (measure, option, goal) in [
+        ("with a mode", "--gpu-mode=p2p", 2.0),
+        ("with none", "", 0.0),
+        ("persistence mode off", "--gpu-mode=p2p", 4.0),
+    ] {
+        if goal == 4.0 {
+            node.switch("0.no-persistence", "");
+        }
+        let before = node.sessions();
+        cluster.submit(&format!("-n8 --gres=gpu:2 {option}"), "srun true; srun true").completes();
+        row(&format!("NVML sessions of a job, {measure}"), "-".into(), (node.sessions() - before) as f64, Some(goal));
+    }
+
+    let held =
+        ["--gpu-mode=p2p", ""].map(|option| cluster.submit(&format!("-n8 --gres=gpu:2 {option}"), "sleep 999").id);
+    wait_until("both jobs", || node.modes() == "DDEE" && cluster.job(held[1]).field("State") == "RUNNING");
+    let [with, without] = [(held[0], "SLURM_SPANK_GPU_MODE=p2p"), (held[1], "")]
+        .map(|(id, mode)| format!("SLURM_JOB_ID={id} {mode} srun --overlap -n8 true"));
+    let [with, without] = race(node, "", [&with, &without], 300);
+    row("An 8-task step, with a mode to without", format!("{with:.1} ms, {without:.1} ms"), with / without, Some(1.02));
+    cluster.root("scancel -u alice").ok();
+    cluster.wait_until_idle();
+
+    // Two configurations that differ only in the plugin.
+    cluster.root("cp -r /etc/slurm /work/with; cp -r /etc/slurm /work/without; : >/work/without/plugstack.conf").ok();
+    let [with, without] =
+        ["with", "without"].map(|it| format!("SLURM_CONF=/work/{it}/slurm.conf sbatch -H --wrap true"));
+    let [with, without] = race(node, "", [&with, &without], 600);
+    row("sbatch, with the plugin to without", format!("{with:.2} ms, {without:.2} ms"), with / without, Some(1.05));
+
+    row("Idle daemon, resident MB", "-".into(), daemon_status(node, "VmRSS", "status") * 1024.0 / 1e6, Some(5.0));
+    let switches = || daemon_status(node, "ctxt_switches", "task/*/status");
+    let before = switches();
+    std::thread::sleep(Duration::from_secs(10));
+    row("Idle daemon, wake-ups in 10 s", "-".into(), switches() - before, Some(0.0));
+}
+
+/// n1 has no plugin. Without Alloc, srun waits for the prolog itself instead of polling for its end.
+fn slurms_own_charge(release: Release) {
+    let spec = Spec::new(release).two_nodes().set("PrologFlags", "");
+    let cluster = spec.prepare("on n1 mount -t tmpfs tmpfs /usr/share/gpu-mode").start();
+    let rounds = 100;
+    let [with, without] = race(cluster.n1(), "", ["srun -Q -w n2 true", "srun -Q -w n1 true"], rounds);
+    row(
+        "A CPU job's srun, with a SPANK prolog to without",
+        format!("{with:.1} ms, {without:.1} ms"),
+        with / without,
+        None,
+    );
+    cluster.wait_until_idle();
+    let [with, without] = ["n2", "n1"].map(|name| {
+        let ticks =
+            cluster.node(name).root("awk '{ print $14 + $15 + $16 + $17 }' /proc/$(</run/slurmd.pid)/stat").ok().text;
+        ticks.parse::<f64>().unwrap() * 10.0 / (rounds + 1) as f64
+    });
+    row("slurmd's CPU time for that job", format!("{with:.1} ms, {without:.1} ms"), with / without, None);
+}
+
+/// The seconds and the peak kB of `audit --check` over a log of this length.
+fn search(release: Release, records: u32) -> (f64, f64) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut out = BufWriter::new(&log);
+    for number in 0..records {
+        let (event, before, after) = if number % 2 == 0 {
+            ("apply", "exclusive_process", "default")
+        } else {
+            ("restore", "default", "exclusive_process")
+        };
+        let (job, time) = (
+            number / 2,
+            format!("2026-01-01T00:{:02}:{:02}.{:03}Z", number / 60_000, number / 1000 % 60, number % 1000),
+        );
+        let gpu = serde_json::json!({"uuid": e2e::uuid("n1", job as usize % 8), "minor": job % 8, "pci": "00000000:10:00.0", "before": before, "after": after});
+        let head = format!(r#""v":1,"time":"{time}","event":"{event}","result":"ok","node":"n1","job_id":{job}"#);
+        writeln!(out, r#"{{{head},"uid":1000,"user":"alice","mode":"p2p","source":"option","gpus":[{gpu}]}}"#).unwrap();
+    }
+    out.flush().unwrap();
+    let (start, mut peak) = (Instant::now(), 0.0);
+    let mut command = Command::new(staged(release).join("usr/bin/gpu-mode"));
+    let mut child = command.args(["audit", "--check"]).arg(log.path()).stderr(Stdio::null()).spawn().unwrap();
+    while child.try_wait().unwrap().is_none() {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+        peak = status
+            .split_once("VmHWM:")
+            .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok())
+            .unwrap_or(peak);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    assert!(child.wait().unwrap().success());
+    (start.elapsed().as_secs_f64(), peak)
+}
+
+fn main() {
+    let release = release_argument();
+    println!("Slurm {release}, simulated driver\n\n| Measure | Seen | Figure | Goal |\n|---|---|---|---|");
+    hooks(release);
+    jobs(release);
+    slurms_own_charge(release);
+    let (small, large) = (search(release, 100_000), search(release, 1_000_000));
+    row(
+        "Audit search time, 1,000,000 records to 100,000",
+        format!("{:.2} s, {:.2} s", large.0, small.0),
+        large.0 / small.0,
+        None,
+    );
+    row("Audit search memory, the same", format!("{} kB, {} kB", large.1, small.1), large.1 / small.1, None);
+}
