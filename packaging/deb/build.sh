@@ -47,7 +47,7 @@ package "$top/programs" gpu-mode "$version" "MIT OR Apache-2.0" <<END
 Depends: $libc
 Description: per-job NVIDIA GPU compute modes for Slurm: daemon and command
  prologd sets the compute mode of a Slurm job's GPUs, puts it back afterwards
- and keeps an audit log. Install this package on GPU nodes.
+ and keeps an audit log. Install this package on compute nodes.
 END
 
 make -s install-plugin PREFIX=/usr DESTDIR="$top/plugin" GLIBC="$GLIBC"

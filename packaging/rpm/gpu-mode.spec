@@ -37,7 +37,7 @@ BuildRequires:  slurm-devel
 %description
 prologd sets the compute mode of a Slurm job's GPUs, puts it back afterwards
 and keeps an audit log. The gpu-mode command is Slurm's hook and the admin's
-tool. Install this package on GPU nodes.
+tool. Install this package on compute nodes.
 
 %package %{spank}
 Version:        %{upstream_version}+slurm%{slurm_release}

@@ -33,8 +33,10 @@ fn public_command() -> Command {
         .subcommands(public)
 }
 
+type Section = fn(&Man, &mut dyn std::io::Write) -> std::io::Result<()>;
+
 /// Some sections of a page, without the preamble that the generator puts before each.
-fn sections(man: &Man, render: &[fn(&Man, &mut dyn std::io::Write) -> std::io::Result<()>]) -> String {
+fn sections(man: &Man, render: &[Section]) -> String {
     let mut roff = Vec::new();
     render.iter().for_each(|section| section(man, &mut roff).unwrap());
     let roff = String::from_utf8(roff).unwrap().replace("\\*(Aq", "\\(aq");

@@ -25,13 +25,20 @@ pub enum Ending {
 
 /// Runs a hook with the part of Slurm's environment that it needs.
 pub fn run_hook(args: &Args, words: &[&str], limit: Duration) -> Ending {
-    let passed = PROLOG_VARIABLES.iter().filter_map(|name| CString::new(format!("{name}={}", variable(name)?)).ok());
+    let passed = PROLOG_VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", variable(name)?)));
     run(args, words, &passed.collect::<Vec<_>>(), limit)
 }
 
-/// Runs the helper, and once more if a signal ended it: all that it does is idempotent.
-pub fn run(args: &Args, words: &[&str], environment: &[CString], limit: Duration) -> Ending {
-    let words: Vec<CString> = [&*args.helper].iter().chain(words).filter_map(|word| CString::new(*word).ok()).collect();
+pub fn run(args: &Args, words: &[&str], environment: &[String], limit: Duration) -> Ending {
+    run_program(&[&[&*args.helper], words].concat(), environment, limit)
+}
+
+/// Runs a program, and once more if a signal ended it: all that the helper does is idempotent.
+pub fn run_program(words: &[&str], environment: &[String], limit: Duration) -> Ending {
+    let program = words.first().copied().unwrap_or_default();
+    let c_string = |text: &str| CString::new(text).unwrap_or_default();
+    let words: Vec<CString> = words.iter().map(|word| c_string(word)).collect();
+    let environment: &Vec<CString> = &environment.iter().map(|entry| c_string(entry)).collect();
     let deadline = Instant::now() + limit;
     let result = match run_once(&words, environment, deadline) {
         Ok((None, _)) => run_once(&words, environment, deadline),
@@ -44,7 +51,7 @@ pub fn run(args: &Args, words: &[&str], environment: &[CString], limit: Duration
         Ok((None, _)) => "was killed".to_owned(),
         Err(error) => format!("cannot run: {error}"),
     };
-    Ending::Broken(format!("the helper {} {fault}; tell your admin", args.helper))
+    Ending::Broken(format!("the helper {program} {fault}; tell your admin"))
 }
 
 fn run_once(words: &[CString], environment: &[CString], deadline: Instant) -> io::Result<(Option<i32>, String)> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::text::message;
 use gpu_mode_common::verdict::{Outcome, Verdict, variable};
 use gpu_mode_common::{NODE_FILE, RUN_DIR};
 
@@ -13,6 +14,7 @@ use crate::{Failed, HookResult, host};
 
 /// How long slurmd's start may be held up. Past it, the first job's prolog captures the GRES list instead.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(45);
+const START_LIMIT: Duration = Duration::from_secs(5);
 
 /// Puts on record what the helper could not.
 pub fn report(job_id: u32, text: &str) {
@@ -35,6 +37,22 @@ pub fn slurmd_starts(args: &Args) {
     }
 }
 
+/// Leaves a process behind, in a session of its own, since slurmd kills the hook's process group.
+fn end_job_soon(jobs: &Jobs, verdict: &Verdict, cause: &str) {
+    let slurmstepd = std::env::current_exe().unwrap_or_default();
+    let folder = slurmstepd.parent().unwrap_or(&slurmstepd).to_string_lossy();
+    let (target, file) = (verdict.het_leader.unwrap_or(verdict.job_id).to_string(), jobs.path(verdict.job_id, ""));
+    let start =
+        ["/usr/bin/setsid", "/bin/sh", "-c", "/bin/sh -c \"$0\" - \"$@\" >/dev/null &", include_str!("end_job.sh")];
+    let (file, line) = (file.to_string_lossy(), message(&verdict.node, cause));
+    let words = [&start[..], &[&folder, &target, &file, &line]].concat();
+    helper::run_program(
+        &words,
+        &[format!("SLURM_CONF={}", verdict.slurm_conf), "PATH=/usr/bin:/bin".to_owned()],
+        START_LIMIT,
+    );
+}
+
 pub fn prolog(args: &Args) -> HookResult {
     let Some(fresh) = Verdict::from_prolog(variable).filter(|_| !args.disabled) else { return Ok(()) };
     let jobs = Jobs::default();
@@ -54,6 +72,9 @@ pub fn prolog(args: &Args) -> HookResult {
     if verdict.outcome == Outcome::Pending {
         verdict.go_without(cause);
         let _ = jobs.write(&verdict);
+    }
+    if let Outcome::Refused(cause) = &verdict.outcome {
+        end_job_soon(&jobs, &verdict, cause);
     }
     Ok(())
 }

@@ -21,6 +21,15 @@ struct Wishes {
     step: Option<String>,
 }
 
+impl Wishes {
+    /// A mode that is wished for and is not the job's. The job's variable counts only if the prolog may have missed
+    /// it: in a heterogeneous job it can be another component's.
+    fn unmet(&self, verdict: &Verdict) -> Option<&str> {
+        let wishes = [self.job.as_deref().filter(|_| verdict.hearsay), self.step.as_deref()];
+        wishes.into_iter().flatten().find(|wish| !wish.parse::<Mode>().is_ok_and(|mode| Some(mode) == verdict.named))
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 enum Decision {
     Run,
@@ -32,11 +41,10 @@ fn decide(verdict: Option<&Verdict>, wishes: &Wishes, step_id: u32) -> Decision 
     let Some(verdict) = verdict else {
         return if wishes.job.is_some() || wishes.step.is_some() { Decision::AskHelper } else { Decision::Run };
     };
-    let has_step_mode = |value: &String| value.parse::<Mode>().is_ok_and(|mode| Some(mode) == verdict.named);
     match (&verdict.outcome, &verdict.refused_step) {
         (Outcome::Refused(cause), _) => Decision::Refuse(cause.clone()),
         (Outcome::Pending, _) if verdict.named.is_some() => Decision::AskHelper,
-        _ if wishes.step.as_ref().is_none_or(has_step_mode) => Decision::Run,
+        _ if wishes.unmet(verdict).is_none() => Decision::Run,
         (_, Some((step, cause))) if *step == step_id => Decision::Refuse(cause.clone()),
         _ => Decision::AskHelper,
     }
@@ -52,28 +60,28 @@ fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<
         }
         std::thread::sleep(LOCK_RETRY);
     }
-    let look = || {
+    let [job_id, step_id, uid] = [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
+    let job_mode = wishes.job.as_deref().unwrap_or_default();
+    // A step can bring its job's mode and name one too, so the helper may be needed for each.
+    for helper_runs_left in [2, 1, 0] {
         let verdict = jobs.read(task.job_id);
         match decide(verdict.as_ref(), wishes, task.step_id) {
-            Decision::Run => Some(Ok(verdict)),
-            Decision::Refuse(cause) => Some(Err(cause)),
-            Decision::AskHelper => None,
+            Decision::Run => return Ok(verdict),
+            Decision::Refuse(cause) => return Err(cause),
+            Decision::AskHelper if helper_runs_left == 0 => break,
+            Decision::AskHelper => {}
         }
-    };
-    if let Some(settled) = look() {
-        return settled;
+        let wish = verdict.as_ref().and_then(|verdict| wishes.unmet(verdict)).unwrap_or_default();
+        match helper::run(args, &["step", "--", &job_id, &step_id, &uid, job_mode, wish], &[], helper::JOB_LIMIT) {
+            Ending::Done(cause) if cause.is_empty() => {}
+            Ending::Done(cause) | Ending::NodeFault(cause) => return Err(cause),
+            Ending::Broken(cause) => {
+                node::report(task.job_id, &format!("refused: {cause}"));
+                return Err(cause);
+            }
+        }
     }
-    let [job_id, step_id, uid] = [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
-    let [job_mode, step_mode] = [&wishes.job, &wishes.step].map(|mode| mode.as_deref().unwrap_or_default());
-    let ending =
-        helper::run(args, &["step", "--", &job_id, &step_id, &uid, job_mode, step_mode], &[], helper::JOB_LIMIT);
-    look().unwrap_or_else(|| match ending {
-        Ending::Done(cause) | Ending::NodeFault(cause) => Err(cause),
-        Ending::Broken(cause) => {
-            node::report(task.job_id, &format!("refused: {cause}"));
-            Err(cause)
-        }
-    })
+    Err("the helper did not settle this step's mode; tell your admin".to_owned())
 }
 
 pub fn start(spank: &Spank, args: &Args) -> HookResult {
@@ -135,6 +143,7 @@ mod tests {
             (step_refused(4), None, Some("p2p"), Refuse("no".into())),
             (step_refused(3), None, Some("p2p"), AskHelper),
             (step_refused(4), None, None, Run),
+            (Some(Verdict { hearsay: true, ..Verdict::default() }), Some("p2p"), None, AskHelper),
         ] {
             let wishes = Wishes { job: job.map(Into::into), step: step.map(Into::into) };
             assert_eq!(decide(verdict.as_ref(), &wishes, 4), expected, "{verdict:?} {job:?} {step:?}");

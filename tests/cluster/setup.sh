@@ -8,7 +8,7 @@ cache=$1
 shift
 
 declare -A suites=([22.05]=bookworm [24.11]=trixie [26.05]=forky)
-host_packages=(binutils debian-archive-keyring dpkg-dev gcc git iproute2 libclang-dev mmdebstrap python3-venv rpm
+host_packages=(binutils debian-archive-keyring dpkg-dev g++ git iproute2 libclang-dev mmdebstrap python3-venv rpm
     shellcheck)
 root_packages=slurmd,slurmctld,slurm-client,libslurm-dev,munge,procps,mount,iproute2,socat,logrotate,rpm,systemd
 
@@ -45,7 +45,7 @@ make_root() {
         --aptopt='Acquire::Check-Valid-Until "false"' --dpkgopt='path-exclude=/usr/share/doc/*' \
         --chrooted-customize-hook="$unpack" "${suites[$release]}" "$root" >"$root.log" 2>&1 </dev/null ||
         { tail "$root.log" >&2; exit 1; }
-    chroot "$root" dpkg-query -W -f '${Version}' slurmd | grep -q "^$release" ||
+    chroot "$root" dpkg-query -W slurmd | grep -q "\s$release" ||
         { echo "Debian ${suites[$release]} no longer has Slurm $release." >&2; exit 1; }
     echo "$recipe" >"$root/.recipe"
 }

@@ -27,7 +27,8 @@ impl Jobs {
         Jobs { run_dir: run_dir.to_owned() }
     }
 
-    fn path(&self, job_id: u32, suffix: &str) -> PathBuf {
+    /// The job's verdict file, or with a suffix one of its others.
+    pub fn path(&self, job_id: u32, suffix: &str) -> PathBuf {
         self.run_dir.join(format!("jobs/{job_id}{suffix}"))
     }
 
@@ -69,8 +70,12 @@ impl Jobs {
         self.has_ended(job_id)
     }
 
-    /// Whether an epilog left its mark.
-    pub fn has_ended(&self, job_id: u32) -> bool {
+    /// Whether this node has evidence that a run is over: its epilog's mark, or the prolog of a later run.
+    pub fn is_over(&self, job_id: u32, run: u64) -> bool {
+        self.read(job_id).map_or_else(|| self.has_ended(job_id), |verdict| verdict.run != run)
+    }
+
+    fn has_ended(&self, job_id: u32) -> bool {
         self.path(job_id, ".ended").exists()
     }
 

@@ -43,6 +43,8 @@ pub struct Verdict {
     pub positions: String,
     /// The positions are known to be exactly the job's GPUs, and whole ones.
     pub exact: bool,
+    /// A step's launch may have started the prolog, and a step from outside the job does not know the job's mode.
+    pub hearsay: bool,
     /// The prolog's `CUDA_VISIBLE_DEVICES`.
     pub cuda_devices: String,
     /// The mode that the job, or one of its steps, asked for.
@@ -149,6 +151,7 @@ impl Verdict {
         put("positions", &self.positions);
         put("exact", &self.exact);
         put("cuda_devices", &self.cuda_devices);
+        put("hearsay", &self.hearsay);
         put("held", &self.held);
         self.het_leader.iter().for_each(|id| put("het_leader", id));
         self.named.iter().for_each(|mode| put("named", mode));
@@ -188,6 +191,7 @@ impl Verdict {
                 "positions" => verdict.positions = text,
                 "exact" => verdict.exact = value.parse().ok()?,
                 "cuda_devices" => verdict.cuda_devices = text,
+                "hearsay" => verdict.hearsay = value.parse().ok()?,
                 "held" => verdict.held = value.parse().ok()?,
                 "het_leader" => verdict.het_leader = Some(value.parse().ok()?),
                 "named" => verdict.named = Some(value.parse().ok()?),

@@ -13,6 +13,7 @@ use crate::audit::{self, Record};
 use crate::client::Control;
 use crate::gpu::Position;
 use crate::ledger::{Ledger, Phase, RunId};
+use crate::problem::Cause;
 use crate::protocol::{Reconcile, Request};
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
@@ -84,7 +85,7 @@ pub fn restore(restore: &Restore) -> Outcome {
     let (mut records, mut all_done) = (Vec::new(), true);
     for holding in holdings {
         let job_id = holding.job.id.job_id;
-        let is_over = holding.phase == Phase::Stuck || Jobs::default().has_ended(job_id);
+        let is_over = holding.phase == Phase::Stuck || Jobs::default().is_over(job_id, holding.job.id.run);
         match &running {
             Ok(running) if !is_over && running.contains(&job_id) => {
                 warn(&format!("job {job_id} is still running; cancel it, or add --force to change its GPUs under it"));
@@ -126,5 +127,12 @@ pub fn reconcile(output: Output) -> Outcome {
     let idle = idle.map_err(|error| unreached("no GPU is taken to be idle", error)).unwrap_or_default();
 
     let records = Control::open()?.have_done(&Request::Reconcile(Reconcile { admin, over, idle }))?;
+    // A failed restore always drains, and these had no epilog to fail.
+    if let Some(failed) = records.iter().find(|record| record.cause == Some(Cause::RestoreFailed)) {
+        let reason = failed.reason.as_deref().unwrap_or_default();
+        if let Err(error) = stored_node().and_then(|node| Controller::of(&node)?.drain(&node.name, reason)) {
+            warn(&format!("cannot drain this node: {error}"));
+        }
+    }
     Ok(report(&records, output, "nothing to do")? && reached)
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
@@ -43,16 +44,14 @@ impl Drop for Worker {
     }
 }
 
-pub fn in_worker(daemon: &Arc<Daemon>, task: impl FnOnce(&Daemon) + Send + 'static) {
+pub fn in_worker(daemon: &Arc<Daemon>, task: impl FnOnce(&Daemon) + Send + 'static) -> bool {
     *lock(&daemon.workers.count) += 1;
     let worker = Worker(daemon.clone());
     let spawned = std::thread::Builder::new().spawn(move || {
         task(&worker.0);
         worker.0.engine.publish_metrics();
     });
-    if let Err(error) = spawned {
-        tracing::error!("cannot start a thread: {error}");
-    }
+    spawned.inspect_err(|error| tracing::error!("cannot start a thread: {error}")).is_ok()
 }
 
 pub fn accept(daemon: &Arc<Daemon>, listener: &UnixListener) {
@@ -64,10 +63,12 @@ pub fn accept(daemon: &Arc<Daemon>, listener: &UnixListener) {
     // The kernel says who the peer is, whatever has become of the socket's permissions.
     if !getsockopt(&stream, PeerCredentials).is_ok_and(|peer| peer.uid() == 0) {
         turn_away(stream, "only root may use prologd's control socket");
-    } else if *lock(&daemon.workers.count) >= MAX_WORKERS {
+        return;
+    }
+    // Silence would count as a daemon that does not answer, and drain the node for a failure of our own.
+    let has_room = *lock(&daemon.workers.count) < MAX_WORKERS;
+    if !(has_room && stream.try_clone().is_ok_and(|stream| in_worker(daemon, |daemon| converse(daemon, stream)))) {
         turn_away(stream, "prologd has too many requests in hand; try again");
-    } else {
-        in_worker(daemon, |daemon| converse(daemon, stream));
     }
 }
 
@@ -119,7 +120,9 @@ fn converse(daemon: &Daemon, stream: UnixStream) {
         match channel.receive(if selftest.is_some() { TRIAL_LIMIT } else { REQUEST_LIMIT }) {
             Ok(request) => {
                 applied |= matches!(request, Request::Apply(_));
-                let _ = channel.send(&answer(daemon, request, &mut selftest).unwrap_or_else(Reply::Error));
+                let answered = catch_unwind(AssertUnwindSafe(|| answer(daemon, request, &mut selftest)));
+                let crashed = |_| Err(Cause::Internal.says("prologd failed on this request; tell your admin"));
+                let _ = channel.send(&answered.unwrap_or_else(crashed).unwrap_or_else(Reply::Error));
             }
             Err(error) => {
                 let _ = channel.send(&Reply::Error(Cause::Internal.says(format!("bad request: {error}"))));

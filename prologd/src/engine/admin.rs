@@ -74,7 +74,7 @@ impl Engine {
         }
         let grant = Grant { mode: trial.mode, source: Source::Admin };
         let readings = work.read_all(&[gpu])?;
-        work.settle(&Wish { job, grant, part: None, shareable: false, baseline: None }, &readings)?;
+        work.settle(&Wish { job, grant, part: None, shareable: &[], baseline: None }, &readings)?;
         Ok(work.records)
     }
 
@@ -90,7 +90,7 @@ impl Work<'_> {
 
     fn mend(&mut self, holding: Holding) -> Result<(), Problem> {
         let Holding { job, grant, gpus, phase: Phase::Held, .. } = &holding else { return Err(apply::ended()) };
-        let wish = Wish { job, grant: *grant, part: None, shareable: false, baseline: None };
+        let wish = Wish { job, grant: *grant, part: None, shareable: &[], baseline: None };
         let readings = self.read_all(&gpus.iter().map(|gpu| &gpu.id).collect::<Vec<_>>());
         readings.and_then(|now| self.settle(&wish, &now)).inspect_err(|it| self.audit_denial(job, Some(*grant), it))
     }

@@ -33,7 +33,7 @@ impl Engine {
     }
 
     /// Whether the job's prolog or step still waits for an answer. A request can outlive the hook that sent it.
-    fn is_awaited(&self, id: RunId) -> bool {
+    pub(super) fn is_awaited(&self, id: RunId) -> bool {
         let verdict = self.jobs.read(id.job_id).filter(|verdict| verdict.run == id.run);
         id.is_admin() || verdict.is_some_and(|verdict| !matches!(verdict.outcome, Outcome::Refused(_)))
     }
@@ -73,13 +73,15 @@ impl Work<'_> {
         };
 
         let Some(grant) = *wanted else {
-            // The job asked for nothing, so whatever goes wrong here is not its concern.
-            if self.engine.finds_leftovers(job, allocation)
-                && let Ok(mut located) = self.locate(allocation, false)
-            {
-                let _ = self.reclaim_for(job, allocation.part, &mut located.readings);
+            if !self.engine.finds_leftovers(job, allocation) {
+                return Ok(Vec::new());
             }
-            return Ok(Vec::new());
+            let located = self.locate(allocation, false);
+            return match located.and_then(|mut it| self.reclaim_for(job, allocation.part, &mut it.readings)) {
+                Err(problem) if problem.cause.is_node_fault(false) => Err(problem),
+                Err(problem) => Ok(vec![format!("an earlier job's mode may still be on this job's GPUs: {problem}")]),
+                Ok(()) => Ok(Vec::new()),
+            };
         };
         // A step that names the default in force only makes it the job's own, which costs no NVML session.
         if let Some(earlier) = earlier.filter(|it| it.grant.mode == grant.mode && it.grant != grant) {
@@ -92,9 +94,13 @@ impl Work<'_> {
             return self.engine.promise(unchanged).map(|()| Vec::new());
         }
 
-        let shareable = allocation.positions.iter().any(|position| allocation.layout.shareable.contains(position));
-        let wish = Wish { job, grant, part: allocation.part, shareable, baseline: self.config.policy.baseline };
-        let mut located = self.locate(allocation, shareable || grant.mode == Mode::Exclusive)?;
+        let layout = &allocation.layout;
+        let mut located = self.locate(allocation, !layout.shareable.is_empty() || grant.mode == Mode::Exclusive)?;
+        let inventory = self.engine.inventory().unwrap_or_default();
+        let shareable = layout.shareable.iter().flat_map(|at| layout.gpu_at(*at, &inventory));
+        let shareable: Vec<_> = shareable.map(|gpu| gpu.id.uuid.clone()).collect();
+        let baseline = self.config.policy.baseline;
+        let wish = Wish { job, grant, part: allocation.part, shareable: &shareable, baseline };
         if !grant.source.is_named() && located.readings.iter().any(|reading| reading.mig) {
             *wanted = None;
             return Ok(Vec::new());

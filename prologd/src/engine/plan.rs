@@ -2,6 +2,7 @@
 
 use crate::Mode;
 use crate::allocation::Part;
+use crate::gpu::Uuid;
 use crate::ledger::{HeldGpu, Holding, Job, Ledger, Phase};
 use crate::nvml::Reading;
 use crate::policy::{Grant, Source};
@@ -15,7 +16,7 @@ pub struct Wish<'a> {
     pub grant: Grant,
     pub part: Option<Part>,
     /// Slurm may have put shards or `gres/mps` jobs on these GPUs too.
-    pub shareable: bool,
+    pub shareable: &'a [Uuid],
     pub baseline: Option<Mode>,
 }
 
@@ -44,7 +45,9 @@ fn check(ledger: &Ledger, wish: &Wish<'_>, reading: &Reading) -> Result<(), Prob
         return Ok(());
     }
     let first_change = changes && ledger.get(wish.job.id).is_none();
-    let in_use = wish.shareable && first_change && reading.processes.as_ref().is_some_and(|all| !all.is_empty());
+    let in_use = wish.shareable.contains(&gpu.uuid)
+        && first_change
+        && reading.processes.as_ref().is_some_and(|all| !all.is_empty());
     if in_use || others.any(|other| !other.guest || changes) {
         return Err(Cause::SharedGpu.says(format!("{gpu} is also in use by another job; try again later")));
     }
@@ -63,7 +66,7 @@ pub fn holding(ledger: &Ledger, wish: &Wish<'_>, readings: &[Reading]) -> Result
     }
     let hold = |reading: &Reading| {
         let id = &reading.gpu.id;
-        let shared = wish.part.is_some() || reading.mig || ledger.on(&id.uuid).any(|other| other.guest);
+        let shared = wish.part.is_some() || reading.mig || wish.shareable.contains(&id.uuid);
         let restore_to = wish.baseline.filter(|_| !shared).unwrap_or(reading.mode);
         let new = HeldGpu { id: id.clone(), found: reading.mode, restore_to };
         earlier.and_then(|earlier| earlier.gpu(&id.uuid)).cloned().unwrap_or(new)
@@ -123,7 +126,7 @@ mod tests {
     }
 
     fn wish(job: &Job, mode: Mode, part: Option<Part>) -> Wish<'_> {
-        Wish { job, grant: Grant { mode, source: Source::Option }, part, shareable: false, baseline: None }
+        Wish { job, grant: Grant { mode, source: Source::Option }, part, shareable: &[], baseline: None }
     }
 
     fn gpu(mode: Mode) -> [Reading; 1] {

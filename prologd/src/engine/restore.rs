@@ -2,15 +2,19 @@
 
 use super::claims::Key;
 use super::drive::Move;
-use super::{Engine, Work, plan};
+use super::{Engine, Work, apply, plan};
 use crate::allocation::Part;
 use crate::audit::{Event, GpuChange, Outcome, Record};
-use crate::gpu::Uuid;
+use crate::gpu::{GpuId, Uuid};
 use crate::ledger::{HeldGpu, Holding, Job, Phase, RunId};
 use crate::nvml::Reading;
 use crate::policy::Source;
 use crate::problem::{Cause, Problem};
 use crate::util::lock;
+
+fn cannot_restore(gpu: &GpuId, problem: &Problem) -> Problem {
+    Cause::RestoreFailed.says(format!("cannot restore {gpu}: {problem}"))
+}
 
 impl Engine {
     /// Puts back what a job id holds, for its epilog or for an admin. Returns the audit records.
@@ -70,9 +74,8 @@ impl Engine {
         records
     }
 
-    /// Whether this node has evidence that the run is over: its epilog's mark, or the prolog of a later run.
     pub(super) fn is_over(&self, id: RunId) -> bool {
-        self.jobs.read(id.job_id).map_or_else(|| self.jobs.has_ended(id.job_id), |verdict| verdict.run != id.run)
+        self.jobs.is_over(id.job_id, id.run)
     }
 
     fn clear_marks(&self) {
@@ -134,6 +137,10 @@ impl Work<'_> {
         part: Option<Part>,
         readings: &mut [Reading],
     ) -> Result<(), Problem> {
+        // The request of a job that is itself over is no evidence against the GPU's next owner.
+        if !self.engine.is_awaited(job.id) {
+            return Err(apply::ended());
+        }
         let uuids: Vec<Uuid> = readings.iter().map(|reading| reading.gpu.id.uuid.clone()).collect();
         let mut stale = self.engine.ledger().holdings;
         stale.retain(|other| other.job.id != job.id && uuids.iter().any(|uuid| other.gpu(uuid).is_some()));
@@ -141,7 +148,7 @@ impl Work<'_> {
         for other in &stale {
             for moved in self.give_back(other, |uuid| uuids.contains(uuid), Event::Reclaim) {
                 if let Some(problem) = moved.problem {
-                    return Err(problem);
+                    return Err(cannot_restore(&moved.gpu, &problem));
                 }
                 let same = readings.iter_mut().filter(|reading| reading.gpu.id.uuid == moved.gpu.uuid);
                 same.for_each(|reading| reading.mode = moved.after.unwrap_or(reading.mode));
@@ -182,7 +189,7 @@ impl Work<'_> {
                 ..GpuChange::new(&moved.gpu, before, moved.after)
             });
             if let Some(problem) = moved.problem.as_ref().filter(|_| record.result == Outcome::Ok) {
-                record = record.failed(&Cause::RestoreFailed.says(format!("cannot restore {}: {problem}", moved.gpu)));
+                record = record.failed(&cannot_restore(&moved.gpu, problem));
             }
         }
         if holding.guest {
@@ -195,7 +202,10 @@ impl Work<'_> {
         }
         let failed = record.result != Outcome::Ok;
         let done: Vec<Uuid> = record.gpus.iter().filter(|gpu| !gpu.pending).map(|gpu| gpu.uuid.clone()).collect();
-        self.audit(record);
+        // An idle GPU that declines the baseline would otherwise add a record at every reconcile.
+        if event != Event::Drift || failed || record.gpus.iter().any(|gpu| gpu.before != gpu.after) {
+            self.audit(record);
+        }
         edit(&|now| {
             now.gpus.retain(|gpu| !done.contains(&gpu.id.uuid));
             if failed && now.gpus.iter().all(|gpu| chosen(&gpu.id.uuid)) {

@@ -10,7 +10,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::text::{message, printable};
+use gpu_mode_common::text::message;
 use gpu_mode_common::verdict::Verdict;
 
 use super::Ending;
@@ -49,7 +49,7 @@ fn comment(controller: &Controller, address: &str, line: &str) -> io::Result<Str
 /// Gives the drain that the failing hook is about to cause a reason that an admin can act on.
 pub fn drain(job: &Verdict, problem: &Problem) {
     let result = controller(&job.slurm_conf).and_then(|controller| {
-        controller.drain(&job.node, &printable(&format!("gpu-mode: {problem}")))?;
+        controller.drain(&job.node, &problem.text)?;
         comment(&controller, &controller.address(job.job_id)?, &message(&job.node, &problem.text))
     });
     if let Err(error) = result {

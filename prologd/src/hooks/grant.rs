@@ -45,11 +45,6 @@ fn groups_of(verdict: &Verdict) -> Vec<String> {
 
 /// The job's GPUs by the controller's word, for nodes on which the prolog's environment can be wrong.
 fn ask_controller(node: &Node, verdict: &mut Verdict) -> Result<Allocation, Problem> {
-    if !node.prolog_at_allocation && verdict.het_leader.is_some() && verdict.named.is_some() {
-        return Err(
-            Cause::Uncertain.says("heterogeneous jobs can name a mode only with PrologFlags=Alloc; tell your admin")
-        );
-    }
     let gres = Controller::of(node)?.job_gres(verdict.job_id, &verdict.node).map_err(uncertain)?;
     let Some(part) = gres.part else {
         let positions = join(&gres.gpus, ",");
@@ -107,6 +102,17 @@ impl Attempt<'_> {
         let grace = if asked.is_some() { RESTART_GRACE } else { Duration::ZERO };
         let greet = || client::persist(grace, || Control::open()?.greeting());
         verdict.exact |= node.is_ordinary();
+        verdict.hearsay = !node.prolog_at_allocation && verdict.het_leader.is_none();
+        // A step then starts a later component's prolog, with the first component's mode or none.
+        if !node.prolog_at_allocation && verdict.het_leader.is_some() {
+            let limit =
+                "heterogeneous jobs can name a mode only with PrologFlags=Alloc; tell your admin if you need one";
+            if verdict.named.is_some() {
+                return Err(Cause::Uncertain.says(limit));
+            } else if verdict.het_leader != Some(verdict.job_id) && in_prolog && verdict.notices.is_empty() {
+                verdict.notices.push(format!("any --gpu-mode of this component was not applied: {limit}"));
+            }
+        }
 
         let has_nvidia = node.layout.devices.iter().any(|device| *device != Device::Foreign);
         let allocation = if verdict.exact || !has_nvidia {

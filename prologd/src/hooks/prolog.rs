@@ -49,7 +49,9 @@ pub fn run(fail_job: Option<bool>) -> Ending {
     let stored = jobs.write(&verdict);
 
     match result {
-        Err(problem) if problem.cause.is_node_fault(asked.is_some()) && !fail_job => {
+        Err(problem)
+            if problem.cause.is_node_fault(asked.is_some()) && (!fail_job || problem.cause == Cause::RestoreFailed) =>
+        {
             aftermath::drain(&verdict, &problem);
             Ending::NodeFault(problem)
         }

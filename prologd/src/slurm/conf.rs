@@ -76,12 +76,10 @@ impl Conf {
         items.any(|item| wanted.iter().any(|name| item.eq_ignore_ascii_case(name)))
     }
 
-    /// Whether the prolog runs on all of a job's nodes when it is allocated. Most flags imply `Alloc`.
+    /// Whether the prolog runs on all of a job's nodes when it is allocated. These imply `Alloc` in every release;
+    /// `DeferBatch` does not in 22.05 and 24.11.
     pub fn prolog_at_allocation(&self) -> bool {
-        self.lists(
-            "PrologFlags",
-            &["Alloc", "Contain", "DeferBatch", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11"],
-        )
+        self.lists("PrologFlags", &["Alloc", "Contain", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11"])
     }
 
     pub fn confines_devices(&self, cgroup: &Conf) -> bool {
@@ -110,6 +108,8 @@ mod tests {
         assert!(!conf.confines_devices(&Conf::beside(&path, "cgroup.conf").unwrap()));
         write("cgroup.conf", "ConstrainDevices=\"Yes\"");
         assert!(conf.confines_devices(&Conf::beside(&path, "cgroup.conf").unwrap()));
+        write("hpc.conf", "PrologFlags=DeferBatch");
+        assert!(!Conf::read(&path).unwrap().prolog_at_allocation());
         write("hpc.conf", "include slurm.conf");
         assert!(Conf::read(&path).is_err());
     }

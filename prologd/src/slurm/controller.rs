@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpu_mode_common::text::printable;
+
 use super::command;
 use super::job_gres::{self, JobGres};
 use super::node::Node;
@@ -106,7 +108,15 @@ impl Controller {
     pub fn drain(&self, node: &str, reason: &str) -> io::Result<()> {
         let now = self.run("sinfo", &["--noheader", "--all", "--Node", "--format=reason %E", "--nodes", node])?;
         if now.lines().any(|line| line.trim_end() == "reason none") {
-            self.run("scontrol", &["update", &format!("NodeName={node}"), "State=DRAIN", &format!("Reason={reason}")])?;
+            self.run(
+                "scontrol",
+                &[
+                    "update",
+                    &format!("NodeName={node}"),
+                    "State=DRAIN",
+                    &printable(&format!("Reason=gpu-mode: {reason}")),
+                ],
+            )?;
         }
         Ok(())
     }

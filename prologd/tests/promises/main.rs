@@ -171,6 +171,15 @@ impl Node {
         }
     }
 
+    /// The request of a job whose epilog has run, as one that waited in a stopped daemon's socket.
+    fn ask_too_late(&mut self) {
+        let is_revoked = |id: &RunId| self.jobs.read(id.job_id).is_none_or(|verdict| verdict.run != id.run);
+        let Some(id) = self.over.iter().copied().rfind(is_revoked) else { return };
+        let (job, asked) = (Job { id, ..Job::default() }, Some(Grant { mode: Mode::P2p, source: Source::Option }));
+        let request = Apply { job, groups: Vec::new(), asked, allocation: allocation(&MINORS[..2]) };
+        self.daemon(|engine| engine.apply(&request));
+    }
+
     fn reconcile(&mut self) {
         let idle: Vec<u32> =
             MINORS.into_iter().filter(|minor| self.running.values().all(|it| !it.minors.contains(minor))).collect();
@@ -194,6 +203,7 @@ impl Node {
             (6, _) => self.world.state().faults[gpu] = self.rng.choice(FAULTS),
             (7, _) => self.world.state().faults.fill(None),
             (8, _) => self.reconcile(),
+            (10, _) => self.ask_too_late(),
             (9, _) => self.engine = None,
             _ => self.start_job(),
         }

@@ -13,6 +13,7 @@ scenarios![
     a_hook_that_times_out_is_undone_once_the_daemon_is_done,
     a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next,
     a_requeue_whose_epilog_never_ran_starts_afresh,
+    a_reclaim_that_fails_drains_too,
     an_epilog_without_a_helper_leaves_its_mark,
     a_site_prolog_that_resets_the_mode_is_mended,
 ];
@@ -171,6 +172,20 @@ fn a_requeue_whose_epilog_never_ran_starts_afresh(release: Release) {
     assert_eq!(cluster.n1().modes(), "EEEE");
     job.go().completes();
     cluster.assert_clean();
+}
+
+fn a_reclaim_that_fails_drains_too(release: Release) {
+    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    let node = cluster.n1();
+    let dead = cluster.submit(P2P, "hold").held();
+    without_epilog(&cluster, || drop(dead.go().completes()));
+    node.switch("0.ignore-set", "");
+    node.root("gpu-mode reconcile").fails();
+    node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+    node.resume();
+    let heir = cluster.submit("--gres=gpu:1", "echo ran");
+    node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+    heir.output().is("");
 }
 
 fn an_epilog_without_a_helper_leaves_its_mark(release: Release) {

@@ -44,7 +44,7 @@ fn p2p_changes_exactly_the_jobs_gpus_and_puts_them_back(release: Release) {
         "uid": 1000, "user": "alice", "account": "chem", "partition": "gpu", "mode": "p2p", "source": "option",
         "gpus": [gpu(1), gpu(2)]});
     assert_eq!(record, expected);
-    cluster.wait_for_syslog(&node.read("/var/log/gpu-mode/audit.jsonl").lines().last().unwrap().to_owned());
+    cluster.wait_for_syslog(node.read("/var/log/gpu-mode/audit.jsonl").lines().last().unwrap());
 }
 
 fn exclusive_returns_each_gpu_to_its_own_mode(release: Release) {

@@ -153,7 +153,9 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
     let cluster = machine(release);
     install_rpms(&cluster);
     switch_on(&cluster);
-    let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "hold; modes").held();
+    // It starts no program while the C library is being replaced under it.
+    let job =
+        cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "mkfifo gate; : >held-$SLURM_JOB_ID; read <gate; modes").held();
     cluster
         .root("rpm -U slurm-26.05*.rpm")
         .fails()
@@ -167,7 +169,8 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
     cluster.root("systemctl start slurmctld slurmd && sbatch -V").ok().has("26.05");
     wait_until("doctor", || cluster.root("gpu-mode doctor").text.contains("errors: 0, warnings: 0"));
     cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DDDE");
-    job.go().completes().is("DDEE");
+    cluster.user("echo >gate").ok();
+    job.completes().is("DDEE");
     cluster.assert_clean();
 }
 

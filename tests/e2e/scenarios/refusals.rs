@@ -13,6 +13,7 @@ scenarios![
     a_driver_that_forgets_is_not_believed,
     a_broken_helper_drains_nothing,
     a_refusal_on_a_node_with_no_task_ends_the_job,
+    a_missing_helper_ends_the_job_too,
     a_refused_salloc_is_told_and_ended,
     a_refusal_spares_the_rest_of_the_array,
     a_refused_component_ends_its_heterogeneous_job,
@@ -166,6 +167,19 @@ fn a_refusal_on_a_node_with_no_task_ends_the_job(release: Release) {
     let comment = job.field("admin_comment");
     assert!(comment.starts_with("site gpu-mode: n2: GPU 0") && comment.contains("NOT_SUPPORTED"), "{comment}");
     job.output().has("gpu-mode: n2: GPU 0");
+    cluster.assert_clean();
+}
+
+fn a_missing_helper_ends_the_job_too(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let array = cluster.submit("--array=1-2 -N2 --gres=gpu:4 --gpu-mode=p2p", "hold");
+    let first = cluster.job(array.id + 1).held();
+    cluster.node("n2").root("mount --bind /dev/null /usr/bin/gpu-mode").ok();
+    first.go().completes();
+    assert_eq!(array.end(), "CANCELLED");
+    assert!(array.field("admin_comment").starts_with("gpu-mode: n2: the helper /usr/bin/gpu-mode cannot run"));
+    assert!(!first.field("admin_comment").contains("gpu-mode"));
+    cluster.node("n2").root("umount /usr/bin/gpu-mode; gpu-mode reconcile").ok();
     cluster.assert_clean();
 }
 

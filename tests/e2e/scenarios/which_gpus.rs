@@ -12,6 +12,7 @@ scenarios![
     an_unconfined_subset_is_refused_where_the_readings_differ,
     two_types_in_any_order_are_all_set,
     without_alloc_a_step_on_one_node_sets_that_nodes_gpus,
+    without_alloc_a_lost_mode_is_never_silent,
     a_shard_gets_only_the_mode_in_force,
     mps_gets_only_the_mode_in_force,
     mig_is_refused_and_a_whole_gpu_beside_it_works,
@@ -117,11 +118,23 @@ fn two_types_in_any_order_are_all_set(release: Release) {
 }
 
 fn without_alloc_a_step_on_one_node_sets_that_nodes_gpus(release: Release) {
-    let cluster = Spec::new(release).two_nodes().set("PrologFlags", "").start();
+    let cluster =
+        Spec::new(release).two_nodes().set("PrologFlags", if release == "22.05" { "DeferBatch" } else { "" }).start();
     let neighbour = cluster.submit("-w n1 --gres=gpu:2", "hold").held();
     cluster.submit("-N2 --gres=gpu:2 --gpu-mode=p2p", "srun -N1 -n1 -w n2 modes; modes").completes().is("DDEE\nEEDD");
     cluster.user("salloc -N2 --gres=gpu:2 --gpu-mode=p2p srun -N1 -n1 -w n2 modes").ok().is("DDEE");
     neighbour.go().completes();
+    cluster.assert_clean();
+}
+
+fn without_alloc_a_lost_mode_is_never_silent(release: Release) {
+    let cluster = Spec::new(release).two_nodes().set("PrologFlags", "").start();
+    let job = cluster.submit("-N2 --gres=gpu:2 --gpu-mode=p2p", "hold; srun -N1 -n1 -w n2 modes").held();
+    cluster.user("srun --jobid=1 -N1 -n1 -w n2 true").ok();
+    job.go().completes().is("DDEE");
+
+    let script = "#SBATCH -w n1\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=p2p\nsrun --het-group=1 true";
+    cluster.submit("", script).completes().has("n2: any --gpu-mode of this component");
     cluster.assert_clean();
 }
 
@@ -139,6 +152,8 @@ fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str
     cluster.submit(&format!("--gres={name}:10 --gpu-mode=exclusive"), show).completes().is("exclusive EEEE");
     cluster.wait_until_idle();
     cluster.n1().root("gpu-mode reconcile").ok();
+    assert_eq!(cluster.n1().modes(), "DDEE");
+    cluster.submit("--gres=gpu:4", show).completes().is("p2p DDDD");
     assert_eq!(cluster.n1().modes(), "DDEE");
 }
 

@@ -9,7 +9,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, 7, "n1");
     let (name, comment) = text.split_once('\0').unwrap_or((text, ""));
     let show = |state: &str, row: &str| {
-        format!("JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-2]\n{row}   Comment={comment}\n")
+        format!(
+            "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-2]\n{row}   Comment={comment}\n"
+        )
     };
     if let Ok(gres) = parse(&show("RUNNING", "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:2-3)\n"), 7, "n1") {
         assert_eq!((gres.gpus, gres.part), (vec![Position(2), Position(3)], None));

@@ -82,7 +82,7 @@ pub fn check_ledger(report: &mut Report) {
         if holding.phase == Phase::Stuck {
             let fix = format!("see `gpu-mode audit --job {job_id}`, reset the GPU, then run `gpu-mode reconcile`");
             report.error("ledger", format!("the GPUs of job {job_id} could not be restored"), fix);
-        } else if is_gone || Jobs::default().has_ended(job_id) {
+        } else if is_gone || Jobs::default().is_over(job_id, holding.job.id.run) {
             report.warning("ledger", format!("job {job_id} is over but still holds GPUs"), "gpu-mode reconcile");
         }
     }

@@ -39,7 +39,7 @@ fn check_flags(site: &Site, report: &mut Report) {
         report.warning(
             "prolog-flags",
             "without Alloc, nodes reached only by ssh or mpirun get no mode",
-            add("Alloc,DeferBatch"),
+            add(if conf.lists("PrologFlags", &["DeferBatch"]) { "Alloc" } else { "Alloc,DeferBatch" }),
         );
     } else if conf.lists("PrologFlags", &["NoHold"]) {
         report.warning(

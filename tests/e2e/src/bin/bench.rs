@@ -104,14 +104,14 @@ fn jobs(release: Release) {
         row(&format!("NVML sessions of a job, {measure}"), "-".into(), (node.sessions() - before) as f64, Some(goal));
     }
 
-    let held =
-        ["--gpu-mode=p2p", ""].map(|option| cluster.submit(&format!("-n8 --gres=gpu:2 {option}"), "sleep 999").id);
+    let held = ["--gpu-mode=p2p", ""]
+        .map(|option| cluster.submit_as("root", &format!("-n8 --gres=gpu:2 {option}"), "sleep 999").id);
     wait_until("both jobs", || node.modes() == "DDEE" && cluster.job(held[1]).field("State") == "RUNNING");
     let [with, without] = [(held[0], "SLURM_SPANK_GPU_MODE=p2p"), (held[1], "")]
         .map(|(id, mode)| format!("SLURM_JOB_ID={id} {mode} srun --overlap -n8 true"));
     let [with, without] = race(node, "", [&with, &without], 300);
     row("An 8-task step, with a mode to without", format!("{with:.1} ms, {without:.1} ms"), with / without, Some(1.02));
-    cluster.root("scancel -u alice").ok();
+    cluster.root("scancel -u root").ok();
     cluster.wait_until_idle();
 
     // Two configurations that differ only in the plugin.
