@@ -84,7 +84,10 @@ impl Work<'_> {
             };
         };
         // A step that names the default in force only makes it the job's own, which costs no NVML session.
-        if let Some(earlier) = earlier.filter(|it| it.grant.mode == grant.mode && it.grant != grant) {
+        // The verdict says whether it is in force: after a failed step, the ledger only says that it should be.
+        let in_force = || self.engine.jobs.read(job.id.job_id).and_then(|verdict| verdict.in_force);
+        let is_default = |has: Grant| has.mode == grant.mode && has != grant && in_force() == Some(grant.mode);
+        if let Some(earlier) = earlier.filter(|earlier| is_default(earlier.grant)) {
             let _gpus = self.claim(Key::gpus(earlier.gpus.iter().map(|gpu| &gpu.id)))?;
             let unchanged = |ledger: &mut Ledger| {
                 ledger.get(job.id).filter(|now| **now == earlier && now.phase == Phase::Held).ok_or_else(ended)?;
@@ -170,8 +173,9 @@ impl Work<'_> {
         for gpu in &holding.gpus {
             let undo = undone.iter().find(|moved| moved.gpu.uuid == gpu.id.uuid);
             let after = if holding.guest { Some(gpu.found) } else { undo.and_then(|moved| moved.after) };
-            let before = attempt(gpu).or(undo).map_or(after, |moved| moved.before);
             let pending = after != Some(way_back(gpu));
+            let first_seen = attempt(gpu).or(undo.filter(|_| !pending));
+            let before = first_seen.map_or(Some(way_back(gpu)), |moved| moved.before);
             changes.push(GpuChange { pending, ..GpuChange::new(&gpu.id, before, after) });
             if pending {
                 left.push(HeldGpu { restore_to: gpu.found, ..gpu.clone() });

@@ -88,7 +88,8 @@ pub fn run(step: &Step) -> Ending {
             jobs.retell(step.job_id);
         }
         Err(problem) => {
-            if problem.cause.is_node_fault(false) {
+            // After these, it is not known whether a default is still in force.
+            if problem.cause.is_node_fault(true) || problem.cause == Cause::Internal {
                 verdict.in_force = None;
             }
             (verdict.notices, verdict.refused_step) = (told, Some((step.step_id, problem.text)));
