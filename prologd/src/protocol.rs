@@ -9,7 +9,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::Mode;
@@ -171,11 +171,14 @@ pub fn encode<T: Serialize>(body: &T) -> io::Result<Vec<u8>> {
 }
 
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
-    let Envelope { v, body: serde::de::IgnoredAny } = serde_json::from_slice(line).map_err(invalid)?;
-    if v != VERSION {
-        return Err(invalid(format!("protocol version {v} is not {VERSION}; restart prologd after an upgrade")));
+    let (version, body) = match serde_json::from_slice::<Envelope<T>>(line) {
+        Ok(Envelope { v, body }) => (v, Ok(body)),
+        Err(error) => (serde_json::from_slice::<Envelope<IgnoredAny>>(line).map_err(invalid)?.v, Err(invalid(error))),
+    };
+    if version != VERSION {
+        return Err(invalid(format!("protocol version {version} is not {VERSION}; restart prologd after an upgrade")));
     }
-    Ok(serde_json::from_slice::<Envelope<T>>(line).map_err(invalid)?.body)
+    body
 }
 
 /// One end of a connection, on which every wait has a deadline.
@@ -189,6 +192,12 @@ impl Channel {
 
     pub fn send<T: Serialize>(&mut self, body: &T) -> io::Result<()> {
         self.0.get_ref().write_all(&encode(body)?)
+    }
+
+    /// Says that nothing more will be sent, and waits for the other end to close.
+    pub fn hang_up(mut self, limit: Duration) {
+        let _ = self.0.get_ref().shutdown(std::net::Shutdown::Write);
+        let _ = self.receive::<IgnoredAny>(limit);
     }
 
     /// The limit is for the whole message, so a trickle cannot stretch it.

@@ -12,7 +12,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Reaps the child if it ends in time. A process that is stuck in the driver never does.
 pub fn exits_within(child: &mut Child, limit: Duration) -> bool {
-    let (start, mut pause) = (Instant::now(), Duration::from_micros(100));
+    let (start, mut pause) = (Instant::now(), Duration::from_micros(20));
     while matches!(child.try_wait(), Ok(None)) {
         if start.elapsed() > limit {
             return false;

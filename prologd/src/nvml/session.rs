@@ -145,8 +145,8 @@ impl Session for ChildSession<'_> {
 
     fn close(&mut self) {
         if let Some(Running { mut child, channel, .. }) = self.running.take() {
-            drop(channel);
-            if !exits_within(&mut child, EXIT_LIMIT.min(self.limit)) {
+            channel.hang_up(EXIT_LIMIT.min(self.limit));
+            if !exits_within(&mut child, KILL_LIMIT) {
                 self.kill(child, false);
             }
         }

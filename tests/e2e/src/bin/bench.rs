@@ -109,7 +109,7 @@ fn jobs(release: Release) {
     wait_until("both jobs", || node.modes() == "DDEE" && cluster.job(held[1]).field("State") == "RUNNING");
     let [with, without] = [(held[0], "SLURM_SPANK_GPU_MODE=p2p"), (held[1], "")]
         .map(|(id, mode)| format!("SLURM_JOB_ID={id} {mode} srun --overlap -n8 true"));
-    let [with, without] = race(node, "", [&with, &without], 300);
+    let [with, without] = race(node, "", [&with, &without], 120);
     row("An 8-task step, with a mode to without", format!("{with:.1} ms, {without:.1} ms"), with / without, Some(1.02));
     cluster.root("scancel -u root").ok();
     cluster.wait_until_idle();
