@@ -57,6 +57,9 @@ nothing until plugstack.conf includes it.
 %setup -q -n gpu-mode-%{upstream_version} -a 1
 
 %build
+%if 0%{!?slurm_prefix:1}
+[ %{slurm_soname} != libslurm.so.unknown ] || { echo "libslurm.so is missing; install slurm-devel" >&2; exit 1; }
+%endif
 make all %{make_variables}
 mkdir -p target/scriptlets
 {

@@ -8,6 +8,7 @@ scenarios![
     spellings_and_variables_give_the_mode,
     a_job_submitted_by_a_job_does_not_inherit,
     junk_on_the_node_changes_and_drains_nothing,
+    scrontab_refuses_the_option_and_works_without_it,
     a_mode_without_a_gpu_is_a_notice,
     a_step_may_name_a_mode_which_the_job_then_keeps,
     a_step_that_contradicts_its_job_is_refused,
@@ -99,6 +100,16 @@ fn junk_on_the_node_changes_and_drains_nothing(release: Release) {
     assert_eq!(cluster.n1().story(1), ["refuse refused"]);
     cluster.submit(r"--gres=gpu:4 --gpu-mode=p2p --comment=$'caf\xe9\xff' -J $'\xfe'", "modes").completes().is("DDDD");
     cluster.assert_clean();
+}
+
+fn scrontab_refuses_the_option_and_works_without_it(release: Release) {
+    let cluster = Spec::new(release).set("ScronParameters", "enable").start();
+    let install =
+        |option| cluster.user(&format!("printf '#SCRON --gres=gpu:1 {option}\\n0 0 1 1 * true\\n' | scrontab -"));
+    install("--gpu-mode=p2p").fails().has("gpu-mode");
+    cluster.user("squeue -h").is("");
+    install("").ok().is("");
+    cluster.user("squeue -h -o %T").is("PENDING");
 }
 
 fn a_mode_without_a_gpu_is_a_notice(release: Release) {

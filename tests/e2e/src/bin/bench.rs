@@ -4,7 +4,7 @@ use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use e2e::{Cluster, Node, Release, Spec, release_argument, staged, wait_until};
+use e2e::{Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged, wait_until};
 
 const ATTACH_MS: f64 = 200.0;
 
@@ -62,6 +62,14 @@ fn hooks(release: Release) {
             Some(1.0),
         );
     }
+    let starts = "{ for _ in 1 2; do gpu-mode --version; prologd --version; done; }";
+    let [starts, script] = race(node, HOOKS, [starts, "script 1 0,1,2,3"], 300);
+    row(
+        "Only starting our four processes, to the script",
+        format!("{starts:.1} ms, {script:.1} ms"),
+        starts / script,
+        None,
+    );
     node.switch("attach-ms", &ATTACH_MS.to_string());
     for (count, gpus) in [(1, "0"), (8, "0,1,2,3,4,5,6,7")] {
         let [ours, script] = both(gpus, 4);
@@ -114,12 +122,20 @@ fn jobs(release: Release) {
     cluster.root("scancel -u root").ok();
     cluster.wait_until_idle();
 
-    // Two configurations that differ only in the plugin.
-    cluster.root("cp -r /etc/slurm /work/with; cp -r /etc/slurm /work/without; : >/work/without/plugstack.conf").ok();
-    let [with, without] =
-        ["with", "without"].map(|it| format!("SLURM_CONF=/work/{it}/slurm.conf sbatch -H --wrap true"));
-    let [with, without] = race(node, "", [&with, &without], 600);
+    // Configurations that differ only in the plugin. The third is the least that any plugin can cost.
+    let empty = "const char plugin_name[] = \"e\", plugin_type[] = \"spank\"; int slurm_spank_init() { return 0; }";
+    let version = format!("{}/usr/include/slurm/slurm_version.h", root(release).display());
+    let compile = format!("gcc -O2 -shared -fPIC -include {version} -xc - -o {}", staged("empty.so").display());
+    host(&format!("echo '{empty} const int plugin_version = SLURM_VERSION_NUMBER;' | {compile}")).ok();
+    std::fs::copy(staged("empty.so"), cluster.path(&format!("{}/empty.so", plugin_dir()))).unwrap();
+    let lines = ["include /usr/share/gpu-mode/*.conf", "", "required empty.so"];
+    let [with, without, empty] = [0, 1, 2].map(|at| {
+        cluster.root(&format!("cp -r /etc/slurm /work/{at}; echo '{}' >/work/{at}/plugstack.conf", lines[at])).ok();
+        format!("SLURM_CONF=/work/{at}/slurm.conf sbatch -H --wrap true")
+    });
+    let [with, without, empty] = race(node, "", [&with, &without, &empty], 600);
     row("sbatch, with the plugin to without", format!("{with:.2} ms, {without:.2} ms"), with / without, Some(1.05));
+    row("sbatch, with an empty C plugin to without", format!("{empty:.2} ms"), empty / without, None);
 
     row("Idle daemon, resident MB", "-".into(), daemon_status(node, "VmRSS", "status") * 1024.0 / 1e6, Some(5.0));
     let switches = || daemon_status(node, "ctxt_switches", "task/*/status");
