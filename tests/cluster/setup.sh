@@ -24,15 +24,16 @@ install_host_packages() {
 }
 
 # Runs inside the new root. These packages are unpacked, not installed: they would pull in a driver or a service.
+# The rest of /tmp is mmdebstrap's: without its apt configuration there, it would clean the host's apt instead.
 # shellcheck disable=SC2016
 unpack='
-    cd /tmp
+    mkdir /tmp/fetched && cd /tmp/fetched
     apt-get download nvidia-smi prometheus || true
     apt-get download slurm-wlm-nvml-plugin || true
     for deb in *.deb; do dpkg-deb -x "$deb" unpacked; done
     find unpacked -type f \( -name nvidia-smi -o -name promtool \) -perm -100 -exec cp {} /usr/local/bin \;
     find unpacked -name gpu_nvml.so -exec cp {} /usr/lib/*/slurm-wlm \;
-    rm -rf /tmp/*'
+    rm -r /tmp/fetched'
 
 make_root() {
     local release=$1 root=$cache/$1 recipe
