@@ -1,6 +1,6 @@
 //! The option, its variables and its older name, on jobs and on steps.
 
-use e2e::{Release, Spec, host, plugin_dir, staged};
+use e2e::{Release, Spec, host, plugin_dir, root, skip, staged};
 
 scenarios![
     the_plugin_is_small_and_exports_only_its_hooks,
@@ -103,6 +103,9 @@ fn junk_on_the_node_changes_and_drains_nothing(release: Release) {
 }
 
 fn scrontab_refuses_the_option_and_works_without_it(release: Release) {
+    if !root(release).join("usr/bin/scrontab").exists() {
+        skip("Debian has no scrontab for this release");
+    }
     let cluster = Spec::new(release).set("ScronParameters", "enable").start();
     let install =
         |option| cluster.user(&format!("printf '#SCRON --gres=gpu:1 {option}\\n0 0 1 1 * true\\n' | scrontab -"));
