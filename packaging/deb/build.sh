@@ -39,7 +39,7 @@ printf '%s\n' /etc/gpu-mode/prologd.toml /etc/logrotate.d/gpu-mode >"$top/progra
 # shellcheck disable=SC2016
 {
     script "$top/programs/DEBIAN/postinst" '[ "$1" != configure ] || after_install' packaging/scriptlets/systemd.sh
-    script "$top/programs/DEBIAN/prerm" '[ "$1" != remove ] || { refuse_if_needed "" disabled=yes && before_removal; }' \
+    script "$top/programs/DEBIAN/prerm" '[ "$1" != remove ] || { refuse_if_needed programs && before_removal; }' \
         packaging/scriptlets/*.sh
     script "$top/programs/DEBIAN/postrm" '[ ! -d /run/systemd/system ] || systemctl daemon-reload || :'
 }
@@ -64,7 +64,7 @@ else
     relations="Depends: $libc, libslurm${api:?libslurm.so was not found} | libslurm${api}t64 | slurm-smd (>= $slurm)
 Breaks: slurm-smd (>= $slurm.999), slurm-wlm-basic-plugins (>= $slurm.999), slurm-wlm-basic-plugins (<< $slurm)"
 fi
-script "$top/plugin/DEBIAN/prerm" "[ \"\$1\" != remove ] || refuse_if_needed '$SLURM_PREFIX' none" packaging/scriptlets/guard.sh
+script "$top/plugin/DEBIAN/prerm" "[ \"\$1\" != remove ] || refuse_if_needed plugin '$SLURM_PREFIX'" packaging/scriptlets/guard.sh
 package "$top/plugin" "$name" "$version+slurm$slurm" \
     "GPL-2.0-or-later, as it is compiled with Slurm's headers. Its source is MIT OR Apache-2.0." <<END
 $relations

@@ -64,11 +64,11 @@ make all %{make_variables}
 mkdir -p target/scriptlets
 {
     cat packaging/scriptlets/guard.sh
-    echo '[ "$1" != 0 ] || refuse_if_needed "%{?slurm_prefix}" none'
+    echo '[ "$1" != 0 ] || refuse_if_needed plugin "%{?slurm_prefix}"'
 } >target/scriptlets/spank-preun
 {
     cat packaging/scriptlets/guard.sh packaging/scriptlets/systemd.sh
-    echo '[ "$1" != 0 ] || { refuse_if_needed "" disabled=yes && before_removal; }'
+    echo '[ "$1" != 0 ] || { refuse_if_needed programs && before_removal; }'
 } >target/scriptlets/preun
 {
     cat packaging/scriptlets/systemd.sh

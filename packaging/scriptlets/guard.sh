@@ -13,24 +13,43 @@ requiring_files() (
     done
 )
 
-# refuse_if_needed SLURM_PREFIX HARMLESS_ARGUMENT: fails, with the way out, if removal would hurt a job.
+# values KEY_PATTERN FILE: prints the values of a key of slurm.conf.
+values() {
+    sed -En "s/^[[:space:]]*($1)[[:space:]]*=[[:space:]]*([^[:space:]#]*).*/\2/Ip" "$2" 2>/dev/null
+}
+
+# refuse_if_needed plugin|programs [SLURM_PREFIX]: fails, with the way out, if removing that package would hurt a job.
 refuse_if_needed() {
-    # A Slurm under a prefix that is gone needs its plugin no more.
-    [ -z "$1" ] || [ -e "$1/bin/sbatch" ] || [ -e "$1/sbin/slurmd" ] || return 0
-    for conf in "${SLURM_CONF:-}" "$1/etc/slurm.conf" /etc/slurm/slurm.conf /run/slurm/conf/slurm.conf; do
+    prefix=${2:-} refused=0 harmless=none
+    # A Slurm under a prefix that is gone needs its plugin no more. The folder itself is still there, with the plugin
+    # in it, unless RPM hides it from this script, as it may /home and /tmp.
+    [ ! -d "$prefix" ] || [ -e "$prefix/bin/sbatch" ] || [ -e "$prefix/sbin/slurmd" ] || return 0
+    running=$(sed -n 's/.*"slurm_conf":"\([^"]*\)".*/\1/p' /run/gpu-mode/node.json 2>/dev/null)
+    for conf in "${SLURM_CONF:-}" "$prefix/etc/slurm.conf" "$running" /usr/local/etc/slurm.conf \
+        /run/slurm/conf/slurm.conf /etc/slurm/slurm.conf; do
         [ ! -f "$conf" ] || break
     done
-    [ -f "$conf" ] || conf=/etc/slurm/slurm.conf
-    stack=$(sed -n 's/^[[:space:]]*PlugStackConfig[[:space:]]*=[[:space:]]*\([^[:space:]#]*\).*/\1/Ip' "$conf" 2>/dev/null | tail -n 1)
+    stack=$(values PlugStackConfig "$conf" | tail -n 1)
     stack=${stack:-$(dirname "$conf")/plugstack.conf}
-    refused=0
+
     if grep -qs '"job_id"' /run/gpu-mode/ledger.json; then
-        echo "gpu-mode: a job holds GPUs that must be put back. Wait for it, or run: gpu-mode restore --all --force" >&2
-        refused=1
+        refuse "a job holds GPUs that must be put back. Wait for it, or run: gpu-mode restore --all --force"
     fi
-    if [ -n "$(requiring_files "$stack" "$2")" ]; then
-        echo "gpu-mode: Slurm still requires the plugin. Take its line, or its include, out of $stack and restart slurmd." >&2
-        refused=1
+    if [ "$1" = programs ]; then
+        harmless=disabled=yes
+        for script in $(values 'Prolog|Epilog' "$conf"); do
+            if grep -Eqs '^[^#]*gpu-mode[/ ](prolog|epilog)' "$script"; then
+                refuse "$script, named in $conf, calls gpu-mode and would drain this node. Take that call out."
+            fi
+        done
+    fi
+    if [ -n "$(requiring_files "$stack" "$harmless")" ]; then
+        refuse "Slurm still requires the plugin. Take its line, or its include, out of $stack and restart slurmd.${prefix:+ If the Slurm in $prefix is no longer used, remove that instead.}"
     fi
     return $refused
+}
+
+refuse() {
+    echo "gpu-mode: $1" >&2
+    refused=1
 }

@@ -44,13 +44,15 @@ pub fn jobs_here() -> io::Result<Vec<u32>> {
     Controller::of(&node)?.jobs_on(&node.name)
 }
 
-/// The whole GPUs that no job has, and that are never shared.
+/// The whole GPUs that no job has, even in part.
 pub fn idle_here() -> io::Result<Allocation> {
     let node = Node::current(&stored_node()?.slurm_conf, true).map_err(io::Error::other)?;
     let controller = Controller::of(&node)?;
     // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no positions.
-    let mut taken = node.layout.shareable.clone();
-    for job_id in controller.jobs_on(&node.name)? {
+    let jobs = controller.jobs_on(&node.name)?;
+    // Nor does the controller say which GPU a share is on.
+    let mut taken = if jobs.is_empty() { Vec::new() } else { node.layout.shareable.clone() };
+    for job_id in jobs {
         taken.extend(match Jobs::default().read(job_id).filter(|verdict| verdict.exact || node.is_ordinary()) {
             Some(verdict) => node.allocation_of(&verdict).map_err(io::Error::other)?.positions,
             None => match controller.job_gres(job_id, &node.name) {
@@ -124,7 +126,8 @@ pub fn reconcile(output: Output) -> Outcome {
         }
     }
     let idle = if has_baseline { idle_here() } else { Ok(Allocation::default()) };
-    let idle = idle.map_err(|error| unreached("no GPU is taken to be idle", error)).unwrap_or_default();
+    let mut idle = idle.map_err(|error| unreached("no GPU is taken to be idle", error)).unwrap_or_default();
+    idle.positions.retain(|position| !idle.layout.shareable.contains(position));
 
     let records = Control::open()?.have_done(&Request::Reconcile(Reconcile { admin, over, idle }))?;
     // A failed restore always drains, and these had no epilog to fail.

@@ -1,6 +1,6 @@
 //! Each of `gpu-mode doctor`'s findings, provoked. Those about faults are provoked by the tests of those faults.
 
-use e2e::{Cluster, RELEASES, Release, Spec, plugin_dir, staged, uuid};
+use e2e::{Cluster, RELEASES, Release, Spec, plugin_dir, staged, uuid, wait_until};
 
 use crate::crashes::without_epilog;
 
@@ -37,6 +37,11 @@ fn a_correct_cluster_is_clean_and_shows_its_map(release: Release) {
     cluster.root("gpu-mode doctor").ok().has("errors: 0, warnings: 0").has("checked as a login node");
     cluster.user("gpu-mode doctor").ok().has("that needs root");
     cluster.root("SLURM_CONF=/nowhere gpu-mode doctor").fails().has("/nowhere");
+    cluster
+        .root("mv /etc/slurm/slurm.conf /work; gpu-mode doctor")
+        .fails()
+        .has("none of the usual places")
+        .has("SLURM_CONF=");
 }
 
 fn plugstack_mistakes_are_found(release: Release) {
@@ -83,6 +88,8 @@ fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
     without_epilog(&cluster, || cluster.n1().restart_slurmd());
     finds(&cluster, "", "error", "has not loaded the plugin", "restart slurmd");
     cluster.n1().restart_slurmd();
+    finds(&cluster, "echo junk >/etc/slurm/gres.conf", "error", "slurmd", "`slurmd -G`");
+    finds(&cluster, "mv /usr/bin/scontrol /work", "error", "scontrol is not beside slurmd", "set slurm_prefix");
     finds(&cluster, "stop slurmd", "error", "slurmd is not running", "start slurmd");
 }
 
@@ -140,4 +147,16 @@ fn daemon_log_and_ledger_findings(release: Release) {
     );
     finds(&cluster, "mount -t tmpfs -o mode=750 tmpfs /var/log/gpu-mode", "warning", "lost at a reboot", "audit_path");
     finds(&cluster, "stop prologd", "error", "prologd does not answer", "systemctl enable --now prologd");
+    finds(&cluster, "echo junk >/run/gpu-mode/ledger.json", "error", "ledger.json", "restart prologd");
+
+    // An older daemon, played back from what this one says.
+    cluster.n1().start_daemon();
+    let record = r#"echo '{"v":1,"body":"status"}' | socat -t 9 - UNIX-CONNECT:/run/gpu-mode/control.sock"#;
+    cluster.n1().root(&format!(r#"{record} | sed 's/"version":"[^"]*"/"version":"0.0.1"/' >said; stop prologd"#)).ok();
+    cluster
+        .n1()
+        .root("start socat UNIX-LISTEN:/run/gpu-mode/control.sock,fork,unlink-early SYSTEM:'cat said; cat'")
+        .ok();
+    wait_until("the older daemon", || cluster.n1().root("gpu-mode status").code == 0);
+    finds(&cluster, "", "warning", "is still version 0.0.1", "restart prologd");
 }

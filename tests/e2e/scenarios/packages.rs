@@ -25,6 +25,10 @@ fn slurm_of(release: Release) -> String {
     format!("SLURM_INCLUDE_DIR={}/usr/include SLURM_PLUGIN_DIR={}", root(release).display(), plugin_dir())
 }
 
+fn prefix(release: Release) -> String {
+    format!("/opt/slurm-{release}")
+}
+
 /// The folder of all the packages, which are built once.
 static BUILT: LazyLock<String> = LazyLock::new(|| {
     let out = format!("{}/packages", target_dir().display());
@@ -37,10 +41,12 @@ static BUILT: LazyLock<String> = LazyLock::new(|| {
     ))
     .ok();
     for release in ["24.11", "26.05"] {
-        let (prefix, root) = (format!("{out}/opt/{release}"), root(release).display().to_string());
-        let lay_out =
-            format!("mkdir -p {prefix}/lib; ln -s {root}/usr/include {prefix}; touch {prefix}/lib/libslurm.so");
-        host(&format!("{lay_out}; make -s rpm deb SLURM_PREFIX={prefix} DIST={out}/prefixed")).ok();
+        let (prefix, include) = (prefix(release), root(release).join("usr/include"));
+        let slurm = format!(
+            "SLURM_PREFIX={prefix} SLURM_INCLUDE_DIR={} SLURM_PLUGIN_DIR={prefix}/lib/slurm",
+            include.display()
+        );
+        host(&format!("make -s rpm deb {slurm} DIST={out}/prefixed")).ok();
     }
     // Debian's RPM database is empty, so stand-ins say what an RPM system's own packages would provide.
     let system = format!(
@@ -111,6 +117,8 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     cluster.assert_clean();
     cluster.root(remove).fails().lacks("restore --all").has("Slurm still requires the plugin");
     cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    cluster.root("echo Epilog=/usr/libexec/gpu-mode/epilog >>/etc/slurm/slurm.conf").ok();
+    cluster.root(remove).fails().has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
     cluster.root(&format!("set -e\n{}\n{remove}", documented("docs/install.md", "Remove"))).ok();
     cluster
         .root(&format!(
@@ -176,7 +184,6 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
 
 fn plugins_for_two_prefixes_install_side_by_side(release: Release) {
     let cluster = machine(release);
-    let prefix = |release| format!("{}/opt/{release}", *BUILT);
     let both = format!("ls {}/lib/slurm/gpu_mode.so {}/lib/slurm/gpu_mode.so", prefix("24.11"), prefix("26.05"));
     cluster
         .root(&format!("dpkg -i prefixed/*.deb && {both} && dpkg --purge gpu-mode{{,-spank-24.11,-spank-26.05}}"))
@@ -267,4 +274,12 @@ fn make_install_works_from_a_fresh_clone(release: Release) {
     let cluster = Spec::new(release).bare_systemd().start();
     copy_in(&cluster, &format!("{out}/root"), ".", "/");
     switch_on(&cluster);
+
+    // Under another prefix, doctor's own advice leads to a working node.
+    host(&format!("{QUICKLY}; make -C {out} install PREFIX=/usr/local DESTDIR={out}/local {}", slurm_of(release))).ok();
+    let cluster = Spec::new(release).bare_systemd().start();
+    copy_in(&cluster, &format!("{out}/local"), ".", "/");
+    cluster.root("gpu-mode doctor | sed -n 's/^ *fix: echo /echo /p' | sh && systemctl daemon-reload").ok();
+    cluster.root("systemctl start prologd && systemctl restart slurmd").ok();
+    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
 }

@@ -153,6 +153,7 @@ fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str
     cluster.wait_until_idle();
     cluster.n1().root("gpu-mode reconcile").ok();
     assert_eq!(cluster.n1().modes(), "DDEE");
+    cluster.n1().root("gpu-mode selftest --gpu 3").ok();
     cluster.submit("--gres=gpu:4", show).completes().is("p2p DDDD");
     assert_eq!(cluster.n1().modes(), "DDEE");
 }
@@ -331,5 +332,7 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
         .user("salloc --gres=gpu:1 --gpu-mode=2 bash -c 'while squeue -h -t running | grep -q .; do sleep 0.3; done'");
     assert_eq!(cluster.job(2).end(), "CANCELLED");
     cluster.n1().root("PATH=/usr/bin gpu-mode doctor").ok();
+    let damage = "sed -i s/,DeferBatch// /var/spool/slurmd-n1/conf-cache/slurm.conf";
+    cluster.n1().root(&format!("{damage}; gpu-mode doctor")).has("DeferBatch in the controller's slurm.conf");
     cluster.assert_clean();
 }

@@ -106,7 +106,22 @@ fn running_slurmd() -> Option<(u32, Slurmd)> {
     pids.filter(|pid: &u32| host(&pid.to_string()) == host("self")).find_map(|pid| Some((pid, Slurmd::at(pid)?)))
 }
 
+/// A path below the prefix that this program is installed under.
+fn installed(path: &str) -> PathBuf {
+    let program = std::env::current_exe().unwrap_or_default();
+    program.ancestors().nth(2).unwrap_or(Path::new("/usr")).join(path)
+}
+
 impl Site {
+    /// How to name a file of Slurm's in a fix. A configless node has only a copy, which its next start overwrites.
+    fn to_edit(file: &Path) -> String {
+        let is_copy = file.starts_with("/run/slurm/conf") || file.iter().any(|folder| folder == "conf-cache");
+        match file.file_name().filter(|_| is_copy) {
+            Some(name) => format!("the controller's {}", name.display()),
+            None => file.display().to_string(),
+        }
+    }
+
     fn find() -> io::Result<Site> {
         let (node, slurmd) = (Node::stored(), running_slurmd());
         let prefix = Config::load().ok().and_then(|config| config.slurm_prefix);

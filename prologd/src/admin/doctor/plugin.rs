@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use elf::{ElfBytes, endian::AnyEndian};
 
-use super::{Report, Site};
+use super::{Report, Site, installed};
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
 use crate::slurm::plugstack::{self, PLUGIN_FILE};
@@ -83,11 +83,17 @@ pub fn check(site: &Site, report: &mut Report) {
     let ours: Vec<_> = site.plugins.iter().filter(|entry| entry.is_ours()).collect();
     let Some(entry) = ours.first() else {
         let stack = plugstack::path(&site.slurm_conf, &site.conf);
-        let fix = format!("echo 'include /usr/share/gpu-mode/*.conf' >> {}", stack.display());
+        let fragments = installed("share/gpu-mode");
+        let line = if fragments.is_dir() {
+            format!("include {}/*.conf", fragments.display())
+        } else {
+            format!("required {PLUGIN_FILE}")
+        };
+        let fix = format!("echo '{line}' >> {}", Site::to_edit(&stack));
         report.error("plugin", format!("{PLUGIN_FILE} is not in {} or its includes", stack.display()), fix);
         return check_release(site, Path::new(PLUGIN_FILE), report);
     };
-    let (file, args) = (entry.file.display(), entry.args());
+    let (file, args) = (Site::to_edit(&entry.file), entry.args());
     if !entry.required {
         let fix = format!("change `optional` to `required` in {file}");
         report.error("plugin", "the plugin is optional, so Slurm runs the jobs that it refuses", fix);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Report, Site, plugin};
+use super::{Report, Site, installed, plugin};
 use crate::slurm::conf;
 
 /// The scripts that one of slurm.conf's keys names, with their code.
@@ -26,14 +26,15 @@ fn calls(line: &str, hook: &str) -> bool {
 }
 
 fn check_flags(site: &Site, report: &mut Report) {
-    let (conf, file) = (&site.conf, site.slurm_conf.display());
+    let (conf, file) = (&site.conf, Site::to_edit(&site.slurm_conf));
     let has_hook = |key, hook| scripts(site, key).iter().any(|(_, code)| calls(code, hook));
     let add = |flags: &str| {
         let all = conf.get("PrologFlags").map_or_else(|| flags.to_owned(), |old| format!("{old},{flags}"));
         format!("set PrologFlags={all} in {file} on every node, and restart slurmctld and slurmd")
     };
     if conf.lists("PrologFlags", &["RunInJob"]) && !(has_hook("Prolog", "prolog") && has_hook("Epilog", "epilog")) {
-        let fix = format!("add Prolog=/usr/libexec/gpu-mode/prolog and Epilog=/usr/libexec/gpu-mode/epilog to {file}");
+        let fix =
+            format!("add Prolog={0}/prolog and Epilog={0}/epilog to {file}", installed("libexec/gpu-mode").display());
         report.error("prolog-flags", "RunInJob skips the plugin's prolog, so jobs that name a mode are refused", fix);
     } else if !conf.prolog_at_allocation() {
         report.warning(
