@@ -332,7 +332,7 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
         .user("salloc --gres=gpu:1 --gpu-mode=2 bash -c 'while squeue -h -t running | grep -q .; do sleep 0.3; done'");
     assert_eq!(cluster.job(2).end(), "CANCELLED");
     cluster.n1().root("PATH=/usr/bin gpu-mode doctor").ok();
-    let damage = "sed -i s/,DeferBatch// /var/spool/slurmd-n1/conf-cache/slurm.conf";
+    let damage = "sed -i s/,DeferBatch// /var/spool/slurmd*/conf-cache/slurm.conf";
     cluster.n1().root(&format!("{damage}; gpu-mode doctor")).has("DeferBatch in the controller's slurm.conf");
     cluster.assert_clean();
 }
