@@ -62,12 +62,13 @@ impl Control {
     }
 
     pub fn greeting(&mut self) -> Result<Greeting, Problem> {
-        if self.greeting.is_none()
-            && let Reply::Greeting(greeting) = next_reply(&mut self.channel, GREETING_LIMIT)?
-        {
-            self.greeting = Some(greeting);
+        if let Some(greeting) = &self.greeting {
+            return Ok(greeting.clone());
         }
-        self.greeting.clone().ok_or_else(unexpected)
+        match next_reply(&mut self.channel, GREETING_LIMIT)? {
+            Reply::Greeting(greeting) => Ok(self.greeting.insert(greeting).clone()),
+            _ => Err(unexpected()),
+        }
     }
 
     /// Sends before it waits for the greeting, so a daemon that was only stopped still gets the request.

@@ -1,9 +1,24 @@
 //! Small things that several modules need.
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use gpu_mode_common::files;
+use nix::errno::Errno;
+use nix::fcntl::{Flock, FlockArg};
+
+/// Takes a lock file until the result is dropped. `None` if another process has it.
+pub fn try_lock_file(path: &Path) -> io::Result<Option<Flock<File>>> {
+    match Flock::lock(files::lock_file(path)?, FlockArg::LockExclusiveNonblock) {
+        Ok(lock) => Ok(Some(lock)),
+        Err((_, Errno::EWOULDBLOCK)) => Ok(None),
+        Err((_, errno)) => Err(files::at(path)(errno.into())),
+    }
+}
 
 /// Locks a mutex even after a panic in another request, which must not stop later restores.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

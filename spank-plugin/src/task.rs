@@ -1,5 +1,7 @@
 //! At the start of each task: lets it run, or tells the user why not. Failing here drains nothing.
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::jobs::Jobs;
@@ -50,16 +52,22 @@ fn decide(verdict: Option<&Verdict>, wishes: &Wishes, step_id: u32) -> Decision 
     }
 }
 
+/// Returns the job's lock. Where there can be none, as on a full disk, the helper is still asked, and says why.
+fn wait_for_turn(jobs: &Jobs, job_id: u32) -> Result<Option<File>, String> {
+    let Ok(file) = jobs.step_lock(job_id) else { return Ok(None) };
+    let deadline = Instant::now() + helper::JOB_LIMIT;
+    while Instant::now() < deadline {
+        match host::try_lock(&file) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(LOCK_RETRY),
+            _ => return Ok(Some(file)),
+        }
+    }
+    Err("another step of this job is still waiting for its mode; try again".to_owned())
+}
+
 /// Has the helper settle the matter. The tasks of a step queue here, and all but the first find it settled.
 fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<Option<Verdict>, String> {
-    let lock = jobs.step_lock(task.job_id);
-    let deadline = Instant::now() + helper::JOB_LIMIT;
-    while lock.as_ref().is_ok_and(|file| matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock))) {
-        if Instant::now() > deadline {
-            return Err("another step of this job is still waiting for its mode; try again".to_owned());
-        }
-        std::thread::sleep(LOCK_RETRY);
-    }
+    let _turn = wait_for_turn(jobs, task.job_id)?;
     let [job_id, step_id, uid] = [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
     let job_mode = wishes.job.as_deref().unwrap_or_default();
     // A step can bring its job's mode and name one too, so the helper may be needed for each.

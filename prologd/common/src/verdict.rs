@@ -168,7 +168,7 @@ impl Verdict {
 
     /// Reads what [`Verdict::render`] wrote. The outcome is written last, so a file cut short is `None`.
     pub fn parse(bytes: &[u8]) -> Option<Verdict> {
-        let mut lines = str::from_utf8(bytes).ok()?.strip_suffix('\n')?.split('\n');
+        let mut lines = std::str::from_utf8(bytes).ok()?.strip_suffix('\n')?.split('\n');
         if lines.next()? != HEADER {
             return None;
         }

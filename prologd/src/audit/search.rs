@@ -73,9 +73,8 @@ impl Source {
             let line = line.trim_start_matches('\u{feff}').trim();
             let bare = line.starts_with('{');
             let json = if bare { Some(line) } else { in_syslog(line) };
-            if let Some(json) = json
-                && let Ok(record) = serde_json::from_str(json)
-            {
+            let record = json.and_then(|json| serde_json::from_str(json).ok());
+            if let (Some(json), Some(record)) = (json, record) {
                 self.only_records |= bare;
                 return Some(Entry { record, json: json.to_owned() });
             }

@@ -7,16 +7,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 
 use gpu_mode_common::files;
+use nix::fcntl::Flock;
 
 use crate::protocol::{CONTROL_SOCKET, STATUS_SOCKET};
-use crate::util::run_path;
+use crate::util::{run_path, try_lock_file};
 
 const LOCK_FILE: &str = "prologd.lock";
 
 pub struct Sockets {
     pub control: UnixListener,
     pub status: UnixListener,
-    _lock: File,
+    _lock: Flock<File>,
 }
 
 #[allow(unsafe_code)]
@@ -41,9 +42,8 @@ fn listen(name: &str, mode: u32, passed: &mut Vec<UnixListener>) -> io::Result<U
 impl Sockets {
     pub fn open() -> io::Result<Sockets> {
         let path = run_path(LOCK_FILE);
-        let lock = files::lock_file(&path)?;
-        lock.try_lock()
-            .map_err(|_| io::Error::other(format!("another prologd is running and holds {}", path.display())))?;
+        let lock = try_lock_file(&path)?
+            .ok_or_else(|| io::Error::other(format!("another prologd is running and holds {}", path.display())))?;
         let mut passed = from_systemd()?;
         let control = listen(CONTROL_SOCKET, 0o600, &mut passed)?;
         control.set_nonblocking(true)?;

@@ -83,11 +83,14 @@ impl<'a> Work<'a> {
 
     pub(super) fn locate(&mut self, allocation: &Allocation, processes: bool) -> Result<Located<'a>, Problem> {
         let kept = self.engine.inventory();
-        if let Some(kept) = &kept
-            && let Ok(gpus) = allocation.resolve(kept)
-            && let Some(located) = self.confirm(&gpus, kept.0.len(), processes)?
-        {
-            return Ok(located);
+        if let Some(kept) = &kept {
+            let confirmed = match allocation.resolve(kept) {
+                Ok(gpus) => self.confirm(&gpus, kept.0.len(), processes)?,
+                Err(_) => None,
+            };
+            if let Some(located) = confirmed {
+                return Ok(located);
+            }
         }
         let fresh = self.rescan(kept.as_ref())?;
         let located = self.confirm(&allocation.resolve(&fresh)?, fresh.0.len(), processes)?;
@@ -103,9 +106,11 @@ impl<'a> Work<'a> {
         };
         let answers = self.run(&gpus.iter().map(|gpu| call(gpu)).collect::<Vec<_>>());
         let mut answers: Vec<Answer> = gpus.iter().zip(answers).map(|(gpu, answer)| of(gpu, answer)).collect();
-        if answers.contains(&Err(DriverError::NotFound))
-            && let Ok(fresh) = self.rescan(self.engine.inventory().as_ref())
-        {
+        if !answers.contains(&Err(DriverError::NotFound)) {
+            return answers;
+        }
+        let fresh = self.rescan(self.engine.inventory().as_ref());
+        if let Ok(fresh) = fresh {
             for (gpu, answer) in gpus.iter().zip(&mut answers).filter(|(_, it)| **it == Err(DriverError::NotFound)) {
                 if let Some(moved) = fresh.known().find(|known| known.id.uuid == gpu.uuid) {
                     *answer = of(gpu, self.run(&[call(&moved.id)]).pop().unwrap_or(Err(DriverError::NotFound)));

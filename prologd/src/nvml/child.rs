@@ -1,7 +1,7 @@
 //! The only code that loads NVML. It runs as `prologd --nvml-child`, with a socket to the daemon as standard input.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::files;
+use nix::fcntl::Flock;
 use nix::sys::{prctl, signal::Signal};
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, P2pCapabilitiesIndex, P2pStatus};
 use nvml_wrapper::error::NvmlError;
@@ -21,7 +21,7 @@ use super::{Answer, Call, DriverError, DriverInfo, Process, Purpose, Reading};
 use crate::Mode;
 use crate::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
 use crate::protocol::{self, Channel};
-use crate::util::{lock, run_path};
+use crate::util::{lock, run_path, try_lock_file};
 
 /// Holds one lock file for each GPU and purpose.
 pub const BUSY_DIR: &str = "busy";
@@ -49,20 +49,19 @@ impl From<NvmlError> for DriverError {
 }
 
 /// The kernel keeps this lock for as long as a call cannot be killed, whatever becomes of the daemon.
-fn occupy(purpose: Purpose, call: &Call) -> Result<File, DriverError> {
+fn occupy(purpose: Purpose, call: &Call) -> Result<Flock<File>, DriverError> {
     let name = match call {
         Call::Find(index) => index.to_string(),
         Call::Read { pci, .. } | Call::Peers { pci, .. } | Call::Set { gpu: GpuId { pci, .. }, .. } => pci.to_string(),
     };
-    let failed = |error: io::Error| DriverError::Child(error.to_string());
-    let file = files::lock_file(&run_path(BUSY_DIR).join(format!("{purpose:?}-{name}"))).map_err(failed)?;
+    let path = run_path(BUSY_DIR).join(format!("{purpose:?}-{name}"));
     let deadline = Instant::now() + LOCK_LIMIT;
     loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::Error(error)) => return Err(failed(error)),
-            Err(TryLockError::WouldBlock) if Instant::now() > deadline => return Err(DriverError::Busy),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(2)),
+        match try_lock_file(&path) {
+            Ok(Some(lock)) => return Ok(lock),
+            Err(error) => return Err(DriverError::Child(error.to_string())),
+            Ok(None) if Instant::now() > deadline => return Err(DriverError::Busy),
+            Ok(None) => std::thread::sleep(Duration::from_millis(2)),
         }
     }
 }

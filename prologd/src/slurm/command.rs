@@ -1,5 +1,6 @@
 //! Runs a Slurm program with no shell, a cleared environment, a deadline and a limit on its output.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::files;
+use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const OUTPUT_LIMIT: usize = 16 << 20;
@@ -18,7 +20,7 @@ pub fn new(program: &Path, slurm_conf: Option<&Path>) -> Command {
     command
 }
 
-fn collect(mut pipe: io::PipeReader, limit: Duration) -> io::Result<Vec<u8>> {
+fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
     let (deadline, mut output, mut chunk) = (Instant::now() + limit, Vec::new(), [0; 8192]);
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
@@ -37,11 +39,11 @@ fn collect(mut pipe: io::PipeReader, limit: Duration) -> io::Result<Vec<u8>> {
 /// What the program wrote on both its outputs, if it succeeded.
 pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
     let program = Path::new(command.get_program()).to_owned();
-    let (reader, writer) = io::pipe()?;
+    let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
     let spawned = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
     drop(command);
     let mut child = spawned.map_err(files::at(&program))?;
-    let bytes = collect(reader, limit).map_err(|error| {
+    let bytes = collect(reader.into(), limit).map_err(|error| {
         // Not waited for: `slurmd -G` may be stuck in the driver.
         let _ = child.kill();
         files::at(&program)(error)

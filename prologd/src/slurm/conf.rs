@@ -47,10 +47,8 @@ impl Conf {
             text.lines().map(|line| line.split('#').next().unwrap_or_default().trim_end()).collect();
         for line in uncommented.join("\n").replace("\\\n", "").lines() {
             let words: Vec<&str> = line.split_whitespace().collect();
-            if let [include, pattern] = words[..]
-                && include.eq_ignore_ascii_case("include")
-            {
-                let pattern = pattern.replace("%c", &self.get("ClusterName").unwrap_or_default().to_lowercase());
+            if words.len() == 2 && words[0].eq_ignore_ascii_case("include") {
+                let pattern = words[1].replace("%c", &self.get("ClusterName").unwrap_or_default().to_lowercase());
                 included(path, &pattern).iter().try_for_each(|file| self.add(file, depth))?;
                 continue;
             }

@@ -2,25 +2,38 @@
 //! sure to be safe after a fork, and keeps the plugin within its size.
 
 use std::ffi::{CString, c_char, c_int};
-use std::io::{self, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::time::Duration;
 
 pub struct Child {
     pid: libc::pid_t,
-    output: PipeReader,
+    output: File,
 }
 
 fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
     strings.iter().map(|string| string.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
 }
 
+/// The end to read from, and the end to write to.
+fn pipe() -> io::Result<(File, File)> {
+    let mut ends = [0; 2];
+    // SAFETY: `ends` has room for two descriptors.
+    let result = unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC) };
+    if result != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: both descriptors are new, and nothing else owns them.
+    Ok(unsafe { (File::from_raw_fd(ends[0]), File::from_raw_fd(ends[1])) })
+}
+
 impl Child {
     /// Runs `words` with exactly this environment. Its standard output is a pipe, and its other two are /dev/null.
     pub fn spawn(words: &[CString], environment: &[CString]) -> io::Result<Child> {
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let (output, writer) = io::pipe()?;
+        let (output, writer) = pipe()?;
         let (words, environment, mut pid) = (pointers(words), pointers(environment), 0);
         let (mut actions, mut attributes, mut mask) =
             (MaybeUninit::zeroed(), MaybeUninit::zeroed(), MaybeUninit::zeroed());

@@ -5,6 +5,9 @@
 pub mod child;
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::panic::{self, AssertUnwindSafe};
 
 use gpu_mode_common::plugin_args::Args;
@@ -127,6 +130,13 @@ pub fn set_own_variable(name: &str, value: Option<&str>) {
             None => std::env::remove_var(name),
         }
     }
+}
+
+/// Takes the file's lock, which lasts until the file is closed. Fails with `WouldBlock` if another process has it.
+pub fn try_lock(file: &File) -> io::Result<()> {
+    // SAFETY: the descriptor is open.
+    let result = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 pub fn hostname() -> String {

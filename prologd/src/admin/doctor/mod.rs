@@ -117,7 +117,7 @@ impl Site {
     fn to_edit(file: &Path) -> String {
         let is_copy = file.starts_with("/run/slurm/conf") || file.iter().any(|folder| folder == "conf-cache");
         match file.file_name().filter(|_| is_copy) {
-            Some(name) => format!("the controller's {}", name.display()),
+            Some(name) => format!("the controller's {}", name.to_string_lossy()),
             None => file.display().to_string(),
         }
     }
