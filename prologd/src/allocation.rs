@@ -80,6 +80,12 @@ impl Layout {
         device.ok_or_else(|| uncertain(format!("slurmd's GRES list has no position {position}; restart slurmd")))
     }
 
+    /// The positions of NVIDIA's GPUs that are not split with MIG.
+    pub fn whole_positions(&self) -> Vec<Position> {
+        let positions = (0..).map(Position).zip(&self.devices);
+        positions.filter(|(_, device)| device.is_whole()).map(|(position, _)| position).collect()
+    }
+
     /// The GPU of a job that has just this position.
     pub fn gpu_at<'a>(&self, position: Position, inventory: &'a Inventory) -> Result<&'a Gpu, Problem> {
         let part = matches!(self.device(position)?, Device::Mig(_)).then_some(Part::Mig);

@@ -52,6 +52,8 @@ enum Command {
     #[command(hide = true)]
     Step(hooks::step::Step),
     #[command(hide = true)]
+    UnsetGpu(hooks::unset_gpu::UnsetGpu),
+    #[command(hide = true)]
     EndJob(hooks::aftermath::EndJob),
     #[command(hide = true)]
     CudaProbe,
@@ -65,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Epilog => return hooks::fenced(hooks::epilog::run),
         Command::Capture => return hooks::fenced(hooks::capture),
         Command::Step(step) => return hooks::fenced(|| hooks::step::run(&step)),
+        Command::UnsetGpu(found) => return hooks::fenced(|| hooks::unset_gpu::run(&found)),
         Command::EndJob(job) => return hooks::fenced(|| job.run()),
         Command::Status(output) => admin::status::run(output),
         Command::Doctor(output) => admin::doctor::run(output),

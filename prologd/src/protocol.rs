@@ -82,6 +82,8 @@ pub enum Request {
         job_id: u32,
         admin: Option<String>,
     },
+    /// Puts back the GPUs of a job that is still running, because they turned out not to be its own.
+    Release(RunId),
     /// A refusal that the helper made itself.
     Record(Record),
     Reconcile(Reconcile),
@@ -96,6 +98,9 @@ pub struct Applied {
     pub problem: Option<Problem>,
     /// The ledger has something under this job id.
     pub held: bool,
+    /// The GPUs that have the mode. The first release's daemon does not say.
+    #[serde(default)]
+    pub minors: Option<Vec<Minor>>,
 }
 
 /// One GPU in `gpu-mode status --json`. What the caller may not know is null.

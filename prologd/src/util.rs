@@ -42,9 +42,12 @@ pub fn run_path(name: &str) -> PathBuf {
     Path::new(gpu_mode_common::RUN_DIR).join(name)
 }
 
+pub fn hostname() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 pub fn short_hostname() -> String {
-    let name = nix::unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+    hostname().split('.').next().unwrap_or_default().to_owned()
 }
 
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

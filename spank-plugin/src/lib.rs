@@ -2,10 +2,12 @@
 //!
 //! It is a guest in every `sbatch`, `srun`, `slurmd` and `slurmstepd`, so it does little: [`submit`] checks the
 //! option and hands it to Slurm, [`node`] starts the helper in the prolog and epilog, and [`task`] lets a task start
-//! or tells it why not. [`host`] holds the entry points and all unsafe code.
+//! or tells it why not. [`listing`] makes a second line in plugstack.conf harmless, and [`host`] holds the entry
+//! points and all unsafe code.
 
 mod helper;
 mod host;
+mod listing;
 mod node;
 mod submit;
 mod task;

@@ -15,6 +15,9 @@ use crate::{Failed, HookResult, host};
 /// How long slurmd's start may be held up. Past it, the first job's prolog captures the GRES list instead.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(45);
 const START_LIMIT: Duration = Duration::from_secs(5);
+/// Starts the script `$0` outside slurmd's cgroup, where with v2 it would keep systemd from restarting slurmd 26.05.
+const IN_BACKGROUND: &str = r#"procs=/sys/fs/cgroup/cgroup.procs; [ ! -e $procs ] || echo $$ >$procs
+/bin/sh -c "$0" - "$@" >/dev/null &"#;
 
 /// Puts on record what the helper could not.
 pub fn report(job_id: u32, text: &str) {
@@ -42,8 +45,7 @@ fn end_job_soon(jobs: &Jobs, verdict: &Verdict, cause: &str) {
     let slurmstepd = std::env::current_exe().unwrap_or_default();
     let folder = slurmstepd.parent().unwrap_or(&slurmstepd).to_string_lossy();
     let (target, file) = (verdict.het_leader.unwrap_or(verdict.job_id).to_string(), jobs.path(verdict.job_id, ""));
-    let start =
-        ["/usr/bin/setsid", "/bin/sh", "-c", "/bin/sh -c \"$0\" - \"$@\" >/dev/null &", include_str!("end_job.sh")];
+    let start = ["/usr/bin/setsid", "/bin/sh", "-c", IN_BACKGROUND, include_str!("end_job.sh")];
     let (file, line) = (file.to_string_lossy(), message(&verdict.node, cause));
     let words = [&start[..], &[&folder, &target, &file, &line]].concat();
     helper::run_program(

@@ -10,7 +10,7 @@ use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::verdict::variable;
 
 use crate::host::{self, Context, Spank};
-use crate::{Failed, HookResult};
+use crate::{Failed, HookResult, listing};
 
 /// The job's mode in its own environment. Slurm derives the name from [`JOB_CONTROL_NAME`].
 pub const JOB_VARIABLE: &str = "SLURM_SPANK_GPU_MODE";
@@ -68,6 +68,13 @@ pub fn offer_options(spank: &Spank, args: &Args) {
     }
 }
 
+pub fn command_starts(spank: &Spank, args: &Args) {
+    let is_first = listing::is_first_to_start();
+    if is_first {
+        offer_options(spank, args);
+    }
+}
+
 pub fn option_given(option: c_int, value: &str) -> HookResult {
     if program_is("scrontab") {
         return Err(fail("scrontab cannot pass this option on; submit with sbatch, or ask for a site default"));
@@ -120,6 +127,10 @@ fn name_step_mode(mode: Option<Mode>, in_job: bool) -> HookResult {
 pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     let context = host::context();
     if !matches!(context, Context::Allocator | Context::Srun) {
+        return Ok(());
+    }
+    let is_first = listing::is_first_after_options();
+    if !is_first {
         return Ok(());
     }
     forget_slurms_copies(spank);

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
+use gpu_mode_common::device_check::unset_gpu_cause;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::mode::Mode;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::{Outcome, Verdict};
+use gpu_mode_common::verdict::{Outcome, Verdict, default_missed};
 
 use crate::helper::{self, Ending};
 use crate::host::{self, Spank, Task};
@@ -92,9 +93,25 @@ fn ask_helper(jobs: &Jobs, args: &Args, task: &Task, wishes: &Wishes) -> Result<
     Err("the helper did not settle this step's mode; tell your admin".to_owned())
 }
 
+/// Stops a task that can open a GPU which was not set for its job. With a default, it runs and is told of no mode.
+fn check_devices(jobs: &Jobs, args: &Args, task: &Task, verdict: Verdict) -> Result<Verdict, String> {
+    let unset_gpu = verdict.device_check.as_ref().and_then(|check| check.unset_gpu(host::access_to_gpu));
+    let Some(minor) = unset_gpu else { return Ok(verdict) };
+    let cause = unset_gpu_cause(minor);
+    // The helper puts this on record and has the GPUs put back. The task's own fate does not depend on that.
+    let _turn = wait_for_turn(jobs, task.job_id)?;
+    let [job_id, step_id, minor] = [task.job_id, task.step_id, minor].map(|number| number.to_string());
+    if let Ending::Broken(why) = helper::run(args, &["unset-gpu", &job_id, &step_id, &minor], &[], helper::JOB_LIMIT) {
+        node::report(task.job_id, &format!("{cause}; {why}"));
+    }
+    match verdict.named {
+        Some(_) => Err(cause),
+        None => Ok(Verdict { in_force: None, notices: vec![default_missed(&cause)], ..verdict }),
+    }
+}
+
 pub fn start(spank: &Spank, args: &Args) -> HookResult {
     let wishes = Wishes { job: spank.task_variable(JOB_VARIABLE), step: spank.task_variable(STEP_VARIABLE) };
-    spank.set_task_variable(STEP_VARIABLE, None);
     let task = spank.task().ok_or(Failed)?;
     let jobs = Jobs::default();
     let verdict = jobs.read(task.job_id);
@@ -111,14 +128,16 @@ pub fn start(spank: &Spank, args: &Args) -> HookResult {
         }
         Decision::AskHelper => ask_helper(&jobs, args, &task, &wishes),
     };
-    let verdict = admitted.map_err(|cause| {
+    let checked = admitted.and_then(|verdict| check_devices(&jobs, args, &task, verdict.unwrap_or_default()));
+    let verdict = checked.map_err(|cause| {
         if task.local_id == 0 {
             host::tell_user(&message(&node, &cause));
         }
         Failed
     })?;
 
-    let verdict = verdict.unwrap_or_default();
+    // Not before now, so that a second line in plugstack.conf cannot admit a task that an optional one refused.
+    spank.set_task_variable(STEP_VARIABLE, None);
     spank.set_task_variable(IN_FORCE_VARIABLE, verdict.in_force.map(Mode::name));
     if !verdict.notices.is_empty() && jobs.first_to_tell(task.job_id) {
         verdict.notices.iter().for_each(|notice| host::tell_user(&message(&node, notice)));

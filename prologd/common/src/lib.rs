@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod device_check;
 pub mod files;
 pub mod jobs;
 pub mod mode;

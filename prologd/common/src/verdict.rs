@@ -5,6 +5,7 @@
 use std::fmt::Write;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use crate::device_check::DeviceCheck;
 use crate::mode::Mode;
 use crate::text::printable;
 
@@ -51,6 +52,8 @@ pub struct Verdict {
     pub named: Option<Mode>,
     /// The mode that the job's GPUs were verified to be in.
     pub in_force: Option<Mode>,
+    /// What each task checks before it starts. The first release wrote none.
+    pub device_check: Option<DeviceCheck>,
     /// The daemon may hold GPUs for this job id, so the epilog must tell it.
     pub held: bool,
     pub outcome: Outcome,
@@ -81,6 +84,11 @@ pub const PROLOG_VARIABLES: [&str; 15] = [
 /// A variable of this process, which need not be UTF-8. An empty one counts as absent.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// The notice for a job that runs without the mode that the site would have given it.
+pub fn default_missed(cause: &str) -> String {
+    format!("the site's default mode was not set: {cause}")
 }
 
 /// A value for [`Verdict::run`] that no earlier run on this node had.
@@ -124,10 +132,12 @@ impl Verdict {
     /// Records that no mode could be given. Only a job that asked for one is stopped by that.
     pub fn go_without(&mut self, cause: String) {
         self.in_force = None;
-        if self.named.is_some() {
-            self.outcome = Outcome::Refused(cause);
-        } else if self.outcome == Outcome::Pending {
-            self.outcome = Outcome::Run;
+        self.device_check = None;
+        match (&self.outcome, self.named) {
+            // The first cause is the one that explains the others.
+            (Outcome::Refused(_), _) => {}
+            (_, Some(_)) => self.outcome = Outcome::Refused(cause),
+            (_, None) => self.outcome = Outcome::Run,
         }
     }
 
@@ -156,6 +166,7 @@ impl Verdict {
         self.het_leader.iter().for_each(|id| put("het_leader", id));
         self.named.iter().for_each(|mode| put("named", mode));
         self.in_force.iter().for_each(|mode| put("in_force", mode));
+        self.device_check.iter().for_each(|check| put("device_check", check));
         self.notices.iter().for_each(|notice| put("notice", notice));
         self.refused_step.iter().for_each(|(step, cause)| put("refused_step", &format_args!("{step} {cause}")));
         match &self.outcome {
@@ -196,6 +207,7 @@ impl Verdict {
                 "het_leader" => verdict.het_leader = Some(value.parse().ok()?),
                 "named" => verdict.named = Some(value.parse().ok()?),
                 "in_force" => verdict.in_force = Some(value.parse().ok()?),
+                "device_check" => verdict.device_check = Some(DeviceCheck::parse(value)?),
                 "notice" => verdict.notices.push(text),
                 "refused_step" => {
                     let (step, cause) = text.split_once(' ')?;
@@ -233,6 +245,7 @@ mod tests {
         verdict.notices = vec!["a=b".into(), "c".into()];
         verdict.refused_step = Some((3, "no, not here".into()));
         verdict.in_force = Some(Mode::P2p);
+        verdict.device_check = DeviceCheck::parse("0,1//3");
         assert_eq!(Verdict::parse(verdict.render().as_bytes()), Some(verdict));
     }
 

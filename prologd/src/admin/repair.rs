@@ -11,11 +11,12 @@ use super::{Outcome, Output, admin_name, say, warn};
 use crate::allocation::Allocation;
 use crate::audit::{self, Record};
 use crate::client::Control;
-use crate::gpu::Position;
 use crate::ledger::{Ledger, Phase, RunId};
 use crate::problem::Cause;
 use crate::protocol::{Reconcile, Request};
+use crate::slurm::capture;
 use crate::slurm::controller::Controller;
+use crate::slurm::job_gres::JobGres;
 use crate::slurm::node::Node;
 
 #[derive(clap::Args)]
@@ -38,32 +39,42 @@ fn stored_node() -> io::Result<Node> {
     Node::stored().ok_or_else(|| io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`"))
 }
 
+/// Finishes the capture of a `slurmd -F` before its first job, so that no later edit of Slurm's files is in the way.
+fn complete_capture() {
+    let Some(stored) = Node::stored().filter(|node| node.known_name().is_none()) else { return };
+    if let Err(problem) = capture::for_admin(&stored) {
+        warn(&problem.text);
+    }
+}
+
 /// The jobs that the controller has on this node.
 pub fn jobs_here() -> io::Result<Vec<u32>> {
-    let node = stored_node()?;
+    let node = capture::completed(&stored_node()?).map_err(io::Error::other)?;
     Controller::of(&node)?.jobs_on(&node.name)
 }
 
 /// The whole GPUs that no job has, even in part.
 pub fn idle_here() -> io::Result<Allocation> {
-    let node = Node::current(&stored_node()?.slurm_conf, true).map_err(io::Error::other)?;
+    let node = capture::for_admin(&stored_node()?).map_err(io::Error::other)?;
     let controller = Controller::of(&node)?;
     // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no positions.
     let jobs = controller.jobs_on(&node.name)?;
-    // Nor does the controller say which GPU a share is on.
-    let mut taken = if jobs.is_empty() { Vec::new() } else { node.layout.shareable.clone() };
+    if node.no_consume && !jobs.is_empty() {
+        return Ok(Allocation::default());
+    }
+    let mut taken = Vec::new();
     for job_id in jobs {
         taken.extend(match Jobs::default().read(job_id).filter(|verdict| verdict.exact || node.is_ordinary()) {
             Some(verdict) => node.allocation_of(&verdict).map_err(io::Error::other)?.positions,
             None => match controller.job_gres(job_id, &node.name) {
-                Ok(gres) => gres.gpus,
-                // The job is just starting or ending, or its text hides its GPUs. It may have any of them.
-                Err(_) => return Ok(Allocation::default()),
+                Ok(JobGres { gpus, part: None }) => gpus,
+                // The job has a share, is just starting or ending, or its text hides its GPUs. It may be on any.
+                _ => return Ok(Allocation::default()),
             },
         });
     }
-    let whole = (0..).map(Position).zip(&node.layout.devices).filter(|(_, device)| device.is_whole());
-    let positions = whole.map(|(position, _)| position).filter(|position| !taken.contains(position)).collect();
+    let mut positions = node.layout.whole_positions();
+    positions.retain(|position| !taken.contains(position));
     Ok(Allocation { layout: node.layout, positions, ..Allocation::default() })
 }
 
@@ -105,6 +116,7 @@ pub fn restore(restore: &Restore) -> Outcome {
 
 pub fn reconcile(output: Output) -> Outcome {
     let admin = admin_name()?;
+    complete_capture();
     // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken for one that is over.
     let mut over: Vec<RunId> = Jobs::default().live().iter().map(RunId::of).collect();
     over.extend(Ledger::load(Path::new(RUN_DIR))?.holdings.iter().map(|holding| holding.job.id));

@@ -98,6 +98,7 @@ fn answer(daemon: &Daemon, request: Request, selftest: &mut Option<Job>) -> Resu
     Ok(match request {
         Request::Apply(apply) => Reply::Applied(engine.apply(&apply)),
         Request::Restore { job_id, admin } => Reply::Done(engine.restore(job_id, admin.as_deref())?),
+        Request::Release(id) => Reply::Done(engine.release(id)),
         Request::Record(record) => {
             engine.record(&record);
             Reply::Done(vec![record])
@@ -132,7 +133,7 @@ fn converse(daemon: &Daemon, stream: UnixStream) {
     }
     drop(channel);
     if let Some(job) = selftest {
-        daemon.engine.end_trial(&job);
+        daemon.engine.release(job.id);
     }
     if applied {
         daemon.engine.tidy();

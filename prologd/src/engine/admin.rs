@@ -77,10 +77,6 @@ impl Engine {
         work.settle(&Wish { job, grant, part: None, shareable: &[], baseline: None }, &readings)?;
         Ok(work.records)
     }
-
-    pub fn end_trial(&self, job: &Job) {
-        self.each(&[job.id], |work, id| work.release(id, Event::Restore));
-    }
 }
 
 impl Work<'_> {

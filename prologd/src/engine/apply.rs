@@ -28,7 +28,10 @@ impl Engine {
                 applied.problem = Some(problem);
             }
         }
-        applied.held = lock(&self.ledger).holdings.iter().any(|held| held.job.id.job_id == request.job.id.job_id);
+        let ledger = lock(&self.ledger);
+        applied.held = ledger.holdings.iter().any(|held| held.job.id.job_id == request.job.id.job_id);
+        let holding = ledger.get(request.job.id).filter(|_| applied.grant.is_some());
+        applied.minors = holding.map(|holding| holding.gpus.iter().map(|gpu| gpu.id.minor).collect());
         applied
     }
 

@@ -136,7 +136,8 @@ impl Engine {
     }
 
     fn node_name(&self) -> String {
-        Node::load(&self.run_dir).map_or_else(short_hostname, |node| node.name)
+        let node = Node::load(&self.run_dir);
+        node.as_ref().and_then(Node::known_name).map_or_else(short_hostname, str::to_owned)
     }
 
     /// Stands where a job would for what an admin, or the daemon itself, does.

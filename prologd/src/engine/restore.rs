@@ -30,6 +30,11 @@ impl Engine {
         Ok(work.records)
     }
 
+    /// Puts back what one run holds, although its job goes on. Returns the audit records.
+    pub fn release(&self, id: RunId) -> Vec<Record> {
+        self.each(&[id], |work, id| work.release(id, Event::Restore))
+    }
+
     /// Finishes what an earlier daemon left: applies cut short, and jobs that ended while it was away.
     pub fn recover(&self) {
         self.each(&self.select(|holding| holding.phase != Phase::Held || self.is_over(holding.job.id)), |work, id| {

@@ -3,7 +3,8 @@
 //! Failing tasks is not enough on a node where none may ever start, as with `salloc` and ssh, or mpirun. So a refused
 //! job is also cancelled, after a moment in which a task that does start can print the reason.
 
-use std::io;
+use std::fs::OpenOptions;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
@@ -28,7 +29,7 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(4);
 
 fn controller(slurm_conf: &str) -> io::Result<Controller> {
     let slurm_conf = Some(Path::new(slurm_conf)).filter(|path| path.is_absolute());
-    Controller::beside(Node::stored().as_ref().map(|node| node.slurmd.program.as_path()), slurm_conf)
+    Controller::beside(Node::stored().as_ref().map(|node| &node.slurmd), slurm_conf)
 }
 
 fn complain(job_id: u32, what: &str, error: &io::Error) {
@@ -78,9 +79,17 @@ pub fn end_job_soon(verdict: &Verdict, problem: &Problem, has_verdict: bool) {
     // slurmd kills the hook's process group, and waits for everyone who holds its output open.
     std::os::unix::process::CommandExt::process_group(&mut command, 0);
     let spawned = command.env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-    if let Err(error) = spawned {
-        complain(verdict.job_id, "cancel the refused job", &error);
+    match spawned {
+        Ok(child) => move_to_root_cgroup(child.id()),
+        Err(error) => complain(verdict.job_id, "cancel the refused job", &error),
     }
+}
+
+/// With cgroup v2, systemd cannot start slurmd 26.05 again while any process is left in its cgroup. With v1 there is
+/// no such file, and no such trouble.
+fn move_to_root_cgroup(pid: u32) {
+    let file = OpenOptions::new().write(true).open("/sys/fs/cgroup/cgroup.procs");
+    let _ = file.and_then(|mut file| file.write_all(pid.to_string().as_bytes()));
 }
 
 impl EndJob {

@@ -18,6 +18,7 @@ use crate::problem::{Cause, Problem};
 use crate::protocol::{Applied, Apply, Reply, Request};
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
+use crate::slurm::{capture, devices};
 use crate::util::join;
 use crate::{Mode, logging};
 
@@ -54,17 +55,18 @@ fn ask_controller(node: &Node, verdict: &mut Verdict) -> Result<Allocation, Prob
         verdict.exact = true;
         return node.allocation_of(verdict);
     };
-    // The controller does not say which GPU a share is on. Unless the prolog can be believed, it may be on any.
+    // The controller does not say which GPU a share is on. Unless the prolog can be believed, it may be on any: even
+    // where gres.conf shares only some GPUs, the controller can spread the shares over all.
     let mut allocation = node.allocation_of(verdict)?;
-    let is_shareable = allocation.positions.iter().all(|at| node.layout.shareable.contains(at));
-    if !node.prolog_at_allocation || allocation.positions.is_empty() || !is_shareable {
-        (allocation.positions, allocation.uuids) = (node.layout.shareable.clone(), Vec::new());
+    if !node.prolog_at_allocation || allocation.positions.is_empty() {
+        (allocation.positions, allocation.uuids) = (node.layout.whole_positions(), Vec::new());
     }
     Ok(Allocation { part: allocation.part.or(Some(part)), ..allocation })
 }
 
+/// Lets a job that named a mode run with no GPU set.
 fn notice(text: String) -> Applied {
-    Applied { notices: vec![text], ..Applied::default() }
+    Applied { notices: vec![text], minors: Some(Vec::new()), ..Applied::default() }
 }
 
 /// The answer for a job that has no NVIDIA GPU here, which needs no daemon.
@@ -94,11 +96,29 @@ pub struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
+    fn is_in_prolog(&self) -> bool {
+        self.asked.is_none_or(|asked| asked.source != Source::Step)
+    }
+
     fn obtain(&mut self, has_default: &mut Option<bool>) -> Result<Applied, Problem> {
-        let (verdict, asked) = (&mut *self.verdict, self.asked);
         Jobs::default().prepare()?;
-        let in_prolog = asked.is_none_or(|asked| asked.source != Source::Step);
-        let node = Node::current(Path::new(&verdict.slurm_conf), in_prolog)?;
+        let verdict = &*self.verdict;
+        let node = if self.is_in_prolog() {
+            capture::for_prolog(Path::new(&verdict.slurm_conf), &verdict.node)?
+        } else {
+            capture::for_step(&verdict.node)?
+        };
+        node.check_consumable()?;
+        let applied = self.obtain_on(&node, has_default)?;
+        if let Some(minors) = &applied.minors {
+            self.verdict.device_check = Some(node.device_check(minors, &devices::present()));
+        }
+        Ok(applied)
+    }
+
+    fn obtain_on(&mut self, node: &Node, has_default: &mut Option<bool>) -> Result<Applied, Problem> {
+        let in_prolog = self.is_in_prolog();
+        let (verdict, asked) = (&mut *self.verdict, self.asked);
         let grace = if asked.is_some() { RESTART_GRACE } else { Duration::ZERO };
         let greet = || client::persist(grace, || Control::open()?.greeting());
         verdict.exact |= node.is_ordinary();
@@ -118,7 +138,7 @@ impl Attempt<'_> {
         let allocation = if verdict.exact || !has_nvidia {
             node.allocation_of(verdict)?
         } else if asked.is_some() || *has_default.insert(greet()?.has_default) {
-            ask_controller(&node, verdict)?
+            ask_controller(node, verdict)?
         } else {
             return Ok(Applied::default());
         };

@@ -7,9 +7,10 @@ pub mod epilog;
 mod grant;
 pub mod prolog;
 pub mod step;
+pub mod unset_gpu;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
 use gpu_mode_common::EXIT_NODE_FAULT;
@@ -17,8 +18,8 @@ use gpu_mode_common::text::printable;
 use gpu_mode_common::verdict::variable;
 
 use crate::problem::{Cause, Problem};
-use crate::slurm::node::Node;
-use crate::slurm::slurmd::Slurmd;
+use crate::slurm::capture;
+use crate::slurm::slurmd::Process;
 
 /// How a hook ended.
 pub enum Ending {
@@ -54,10 +55,10 @@ fn crashed() -> Problem {
 
 /// Records what the slurmd that is starting knows of this node.
 pub fn capture() -> Ending {
-    let (Some((_, slurmd)), Some(slurm_conf)) = (Slurmd::ancestor(), variable("SLURM_CONF")) else {
+    let (Some(slurmd), Some(slurm_conf)) = (Process::ancestor(), variable("SLURM_CONF")) else {
         return Ending::Trouble(Cause::Internal.says("the GRES list is captured by slurmd itself, when it starts"));
     };
-    match Node::read(slurmd, &PathBuf::from(slurm_conf)).and_then(|node| Ok(node.store()?)) {
+    match capture::at_start(&slurmd, Path::new(&slurm_conf)) {
         Ok(()) => Ending::Done,
         Err(problem) => Ending::Trouble(problem),
     }

@@ -1,7 +1,7 @@
 //! `gpu-mode prolog`: gets the job its mode, and writes the verdict that its tasks will read.
 
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::verdict::{Outcome, Verdict, variable};
+use gpu_mode_common::verdict::{Outcome, Verdict, default_missed, variable};
 
 use super::grant::{self, Attempt};
 use super::{Ending, aftermath};
@@ -43,7 +43,7 @@ pub fn run(fail_job: Option<bool>) -> Ending {
         Ok(()) => verdict.outcome = Outcome::Run,
         Err(problem) => {
             verdict.go_without(problem.text.clone());
-            verdict.notices = vec![format!("the site's default mode was not set: {problem}")];
+            verdict.notices = vec![default_missed(&problem.text)];
         }
     }
     let stored = jobs.write(&verdict);

@@ -41,7 +41,7 @@ fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
         uid: step.uid,
         user: User::from_uid(Uid::from_raw(step.uid)).ok().flatten().map(|user| user.name).unwrap_or_default(),
         slurm_conf: node.as_ref().map(|node| node.slurm_conf.to_string_lossy().into_owned()).unwrap_or_default(),
-        node: node.map_or_else(short_hostname, |node| node.name),
+        node: node.as_ref().and_then(Node::known_name).map_or_else(short_hostname, str::to_owned),
         named: job_mode,
         ..Verdict::default()
     });
@@ -90,7 +90,7 @@ pub fn run(step: &Step) -> Ending {
         Err(problem) => {
             // After these, it is not known whether a default is still in force.
             if problem.cause.is_node_fault(true) || problem.cause == Cause::Internal {
-                verdict.in_force = None;
+                (verdict.in_force, verdict.device_check) = (None, None);
             }
             (verdict.notices, verdict.refused_step) = (told, Some((step.step_id, problem.text)));
         }

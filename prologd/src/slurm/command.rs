@@ -13,10 +13,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const OUTPUT_LIMIT: usize = 16 << 20;
 
-/// Without `slurm_conf`, the program finds its configuration by itself.
-pub fn new(program: &Path, slurm_conf: Option<&Path>) -> Command {
+/// Without `slurm_conf`, the program finds its configuration by itself. `library_path` is slurmd's.
+pub fn new(program: &Path, slurm_conf: Option<&Path>, library_path: Option<&str>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().envs(slurm_conf.map(|path| ("SLURM_CONF", path)));
+    command.envs(library_path.map(|path| ("LD_LIBRARY_PATH", path)));
     command
 }
 

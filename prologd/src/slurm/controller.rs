@@ -1,15 +1,19 @@
 //! The questions and orders that go to the Slurm controller.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use gpu_mode_common::text::printable;
 
-use super::command;
 use super::job_gres::{self, JobGres};
 use super::node::Node;
+use super::slurmd::Slurmd;
+use super::{command, hostlist};
 use crate::config::Config;
+use crate::util::{hostname, short_hostname};
 
 /// Slurm's commands retry for minutes if they are left to.
 const LIMIT: Duration = Duration::from_secs(20);
@@ -34,11 +38,14 @@ pub struct Controller {
     /// The folder of `scontrol` and its siblings.
     pub bin: PathBuf,
     slurm_conf: Option<PathBuf>,
+    library_path: Option<String>,
 }
 
 impl Controller {
     /// The commands under `slurm_prefix`, or else beside this slurmd, or else on `PATH`.
-    pub fn beside(slurmd: Option<&Path>, slurm_conf: Option<&Path>) -> io::Result<Controller> {
+    pub fn beside(slurmd: Option<&Slurmd>, slurm_conf: Option<&Path>) -> io::Result<Controller> {
+        let library_path = slurmd.and_then(|slurmd| slurmd.library_path.clone());
+        let slurmd = slurmd.map(|slurmd| slurmd.program.as_path());
         let prefix = Config::load().ok().and_then(|config| config.slurm_prefix);
         let mut folders: Vec<PathBuf> = prefix.iter().map(|prefix| prefix.join("bin")).collect();
         folders.extend(slurmd.iter().flat_map(|path| path.ancestors().skip(1).take(2)).map(|up| up.join("bin")));
@@ -48,23 +55,38 @@ impl Controller {
         let bin = folders.into_iter().find(|folder| folder.join("scontrol").is_file());
         let bin =
             bin.ok_or_else(|| io::Error::other("scontrol is not beside slurmd; set slurm_prefix in prologd.toml"))?;
-        Ok(Controller { bin, slurm_conf: slurm_conf.map(Path::to_owned) })
+        Ok(Controller { bin, slurm_conf: slurm_conf.map(Path::to_owned), library_path })
     }
 
     pub fn of(node: &Node) -> io::Result<Controller> {
-        Controller::beside(Some(&node.slurmd.program), Some(&node.slurm_conf))
+        Controller::beside(Some(&node.slurmd), Some(&node.slurm_conf))
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        command::new(&self.bin.join(program), self.slurm_conf.as_deref(), self.library_path.as_deref())
     }
 
     pub fn run(&self, program: &str, words: &[&str]) -> io::Result<String> {
-        let mut command = command::new(&self.bin.join(program), self.slurm_conf.as_deref());
+        let mut command = self.command(program);
         command.args(words);
         command::output(command, LIMIT)
     }
 
-    /// This host's name in slurm.conf. The controller is not asked.
-    pub fn own_node_name(&self) -> Option<String> {
-        let output = self.run("scontrol", &["show", "aliases"]).ok()?;
-        Some(output.lines().last()?.split(' ').next()?.to_owned()).filter(|name| !name.is_empty())
+    /// The node that the controller made of this host's `slurmd -F`.
+    pub fn name_of_this_host(&self) -> io::Result<String> {
+        let output = self.run("sinfo", &["--noheader", "--all", "--Node", "--format=node %N %n"])?;
+        let own_names = [hostname(), short_hostname()];
+        let mut nodes = BTreeSet::new();
+        for line in output.lines() {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["node", node, host] if own_names.iter().any(|own| own == host) => nodes.insert(node),
+                _ => continue,
+            };
+        }
+        match Vec::from_iter(nodes)[..] {
+            [node] => Ok(node.to_owned()),
+            _ => Err(io::Error::other(format!("the controller does not have one node on the host {}", own_names[0]))),
+        }
     }
 
     /// How to name exactly this job. One element of an array, and the leader of a heterogeneous job, have an id that
@@ -87,26 +109,31 @@ impl Controller {
         job_gres::parse(&output, job_id, node)
     }
 
-    /// The jobs that are, or may still be, on a node.
+    /// The jobs that are, or may still be, on a node. squeue's own `--nodelist` is no use: it takes a name for that of
+    /// another node's host if there is one, and `localhost` for this host's.
     pub fn jobs_on(&self, node: &str) -> io::Result<Vec<u32>> {
-        let words = ["--noheader", "--all", "--states=all", "--format=job %A %T", "--nodelist", node];
-        let output = self.run("squeue", &words)?;
+        let output = self.run("squeue", &["--noheader", "--all", "--states=all", "--format=job %A %T %N"])?;
         let mut jobs = Vec::new();
         for line in output.lines() {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
-                ["job", _, state] if ENDED_STATES.contains(&state) => {}
-                ["job", id, _] => jobs.push(id.parse().map_err(io::Error::other)?),
-                // An empty list ends every job, so an error must not be taken for one.
+                ["job", _, state, ..] if ENDED_STATES.contains(&state) => {}
+                ["job", _, _, nodes] if hostlist::contains(nodes, node) == Some(false) => {}
+                ["job", id, _, _] => jobs.push(id.parse().map_err(io::Error::other)?),
                 _ if line.contains("error: Invalid") => return Err(io::Error::other(format!("squeue: {line:.200}"))),
                 _ => {}
             }
+        }
+        // An empty list ends every job, so it must not come of a wrong name. This fails for a node that is not known.
+        if jobs.is_empty() {
+            self.run("scontrol", &["--all", "show", &format!("node={node}")])?;
         }
         Ok(jobs)
     }
 
     /// Drains a node with our reason, unless it has one. Slurm's own "Prolog error" then leaves ours in place.
     pub fn drain(&self, node: &str, reason: &str) -> io::Result<()> {
-        let now = self.run("sinfo", &["--noheader", "--all", "--Node", "--format=reason %E", "--nodes", node])?;
+        let now =
+            self.run("sinfo", &["--noheader", "--all", "--Node", "--format=reason %E", &format!("--nodes={node}")])?;
         if now.lines().any(|line| line.trim_end() == "reason none") {
             self.run(
                 "scontrol",

@@ -6,13 +6,12 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use serde::{Deserialize, Serialize};
 
+use super::devices::FIRST_CONTROL_MINOR;
 use super::hostlist;
 use crate::allocation::{Device, Layout};
 use crate::gpu::{Minor, Position};
 
 const NVIDIA_MAJOR: u64 = 195;
-/// Minors from here on are control devices.
-const FIRST_CONTROL_MINOR: u32 = 254;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GresList {

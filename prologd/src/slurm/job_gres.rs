@@ -17,11 +17,24 @@ pub struct JobGres {
 
 const IMITATED: &str = "the job's name, comment or command line imitates the output of scontrol; change that text";
 
+/// Splits at the commas that stand outside parentheses.
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0usize;
+    list.split(move |c| {
+        match c {
+            '(' => depth += 1,
+            ')' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        c == ',' && depth == 0
+    })
+}
+
 /// Reads `gpu:a100:2(IDX:0-1),shard:1(1/4)`.
 fn parse_gres(text: &str) -> Result<JobGres, String> {
     let not_understood = || format!("Slurm's GRES text is not understood: {text:.120}");
     let mut gres = JobGres::default();
-    for item in hostlist::split(text).filter(|item| !item.is_empty()) {
+    for item in items(text).filter(|item| !item.is_empty()) {
         let head = item.split("(IDX:").next().unwrap_or_default();
         match head.split([':', '(']).next().unwrap_or_default() {
             "shard" => gres.part = Some(Part::Shard),
@@ -53,7 +66,7 @@ pub fn parse(output: &str, job_id: u32, node: &str) -> Result<JobGres, String> {
     // One state line also proves that this is one job. Only a job that runs here is sure to have a row of its own.
     let [state] = lines("JobState=").collect::<Vec<_>>()[..] else { return Err(IMITATED.to_owned()) };
     let is_running = ["RUNNING ", "CONFIGURING ", "SUSPENDED "].iter().any(|name| state.starts_with(name));
-    let is_here = |list: &str| hostlist::expand(list.split(' ').next()?).map(|all| all.iter().any(|name| name == node));
+    let is_here = |list: &str| hostlist::contains(list.split(' ').next()?, node);
     let [nodes] = lines("NodeList=").collect::<Vec<_>>()[..] else { return Err(IMITATED.to_owned()) };
     if !output.contains(&format!("JobId={job_id} ")) || !is_running || is_here(nodes) != Some(true) {
         return Err("the controller does not have the job running here".to_owned());

@@ -1,33 +1,29 @@
-//! What the running slurmd knows of this node. It is captured when slurmd starts, because the files on disk may
-//! change afterwards while slurmd goes on with what it read.
+//! What the running slurmd knows of this node, as [`capture`](super::capture) stores it in `node.json`.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
 
+use gpu_mode_common::device_check::DeviceCheck;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::verdict::Verdict;
 use gpu_mode_common::{NODE_FILE, RUN_DIR, files};
 use serde::{Deserialize, Serialize};
 
-use super::conf::Conf;
-use super::controller::Controller;
 use super::gres_list::GresList;
-use super::slurmd::{self, Slurmd};
-use super::{hostlist, plugstack};
+use super::hostlist;
+use super::release::Release;
+use super::slurmd::Slurmd;
 use crate::allocation::{Allocation, Device, Layout, Part, uncertain};
-use crate::gpu::{Position, Uuid};
+use crate::gpu::{Minor, Position, Uuid};
 use crate::problem::Problem;
-use crate::util::{run_path, short_hostname};
+use crate::util::run_path;
 
-/// From this release on slurmd restarts to reload, which runs the capture again. Before, no hook tells of a reload.
-const RELOAD_RESTARTS: (u32, u32) = (23, 11);
-
+/// The fields with a default are absent from what the first release stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
+    /// Empty, as is the GRES list, while it is not known which name the controller gave a `slurmd -F`.
     pub name: String,
     pub slurmd: Slurmd,
-    pub release: (u32, u32),
+    pub release: Release,
     pub slurm_conf: PathBuf,
     pub gres: GresList,
     pub layout: Layout,
@@ -37,47 +33,25 @@ pub struct Node {
     pub disabled: bool,
     pub fail_job: bool,
     /// The configuration files, with their change times in nanoseconds.
-    stamps: Vec<(PathBuf, Option<u64>)>,
+    pub(super) stamps: Vec<(PathBuf, Option<u64>)>,
     /// The files have changed, and slurmd may or may not have reloaded them.
     pub in_doubt: bool,
+    /// The node's GPUs are `no_consume`, so Slurm keeps no job to those that its prolog is told of.
+    #[serde(default)]
+    pub no_consume: bool,
+    /// `TaskPlugin` as the files have it, to notice an edit by.
+    #[serde(default)]
+    pub(super) task_plugin: Option<String>,
+    /// The GPUs that a device cgroup denies to slurmd itself.
+    #[serde(default)]
+    pub(super) denied_to_slurmd: Option<Vec<Minor>>,
 }
 
-fn stamp(path: &Path) -> Option<u64> {
-    std::fs::metadata(path).ok().map(|metadata| metadata.ctime() as u64 * 1_000_000_000 + metadata.ctime_nsec() as u64)
-}
-
-fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
+pub fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
     uncertain(format!("{why}; an admin must restart slurmd"))
 }
 
 impl Node {
-    /// Learns what a slurmd started now would know.
-    pub fn read(slurmd: Slurmd, slurm_conf: &Path) -> Result<Node, Problem> {
-        let conf = Conf::read(slurm_conf)?;
-        let cgroup = Conf::beside(slurm_conf, "cgroup.conf")?;
-        let gres_conf = Conf::beside(slurm_conf, "gres.conf")?;
-        let files = [&conf, &cgroup, &gres_conf].into_iter().flat_map(|conf| &conf.files);
-        let stamps = files.map(|path| (path.clone(), stamp(path))).collect();
-        let gres = slurmd.gres_list(slurm_conf).map_err(restart_slurmd)?;
-        let plugins = plugstack::read(&plugstack::path(slurm_conf, &conf));
-        let args = plugins.iter().find(|entry| entry.is_ours()).map(plugstack::Entry::args);
-        let alias = || Controller::beside(Some(&slurmd.program), Some(slurm_conf)).ok()?.own_node_name();
-        Ok(Node {
-            name: slurmd.node_name().or_else(alias).unwrap_or_else(short_hostname),
-            release: slurmd::release_of(&slurmd.program, slurm_conf)?,
-            slurm_conf: slurm_conf.to_owned(),
-            layout: gres.layout(conf.confines_devices(&cgroup)),
-            prolog_at_allocation: conf.prolog_at_allocation(),
-            run_in_job: conf.lists("PrologFlags", &["RunInJob"]),
-            disabled: args.as_ref().is_some_and(|args| args.disabled),
-            fail_job: args.is_some_and(|args| args.on_node_fault == "fail-job"),
-            in_doubt: false,
-            slurmd,
-            gres,
-            stamps,
-        })
-    }
-
     pub fn store(&self) -> std::io::Result<()> {
         Jobs::default().prepare()?;
         files::replace(&run_path(NODE_FILE), &serde_json::to_vec(self)?, 0o644)
@@ -91,43 +65,16 @@ impl Node {
         Node::load(Path::new(RUN_DIR))
     }
 
-    /// Whether slurmd may have read other files than the capture did.
-    fn may_have_reloaded(&self) -> bool {
-        self.release < RELOAD_RESTARTS && self.stamps.iter().any(|(path, then)| stamp(path) != *then)
+    pub fn known_name(&self) -> Option<&str> {
+        Some(self.name.as_str()).filter(|name| !name.is_empty())
     }
 
-    pub fn same_setup(&self, other: &Node) -> bool {
-        (&self.gres, &self.layout, self.prolog_at_allocation)
-            == (&other.gres, &other.layout, other.prolog_at_allocation)
-    }
-
-    /// Captures now what was missed at slurmd's start, which is right only if no file has changed since.
-    fn capture_late(slurm_conf: &Path) -> Result<Node, Problem> {
-        let missed = || restart_slurmd("slurmd's GRES list was not captured when it started");
-        let (pid, slurmd) = Slurmd::ancestor().ok_or_else(missed)?;
-        let started = slurmd::start_time(pid).ok_or_else(missed)?;
-        let node = Node::read(slurmd, slurm_conf)?;
-        // Start times are rounded to a tick.
-        let newer = |changed: u64| UNIX_EPOCH + Duration::from_nanos(changed) > started + Duration::from_millis(20);
-        if node.stamps.iter().any(|(_, changed)| changed.is_some_and(newer)) {
-            return Err(missed());
-        }
-        let _ = node.store();
-        Ok(node)
-    }
-
-    /// The node as slurmd has it now. It is looked at again only from `outside_job`, where no cgroup hides GPUs.
-    pub fn current(slurm_conf: &Path, outside_job: bool) -> Result<Node, Problem> {
-        let Some(mut node) = Node::stored() else { return Node::capture_late(slurm_conf) };
-        if outside_job && !node.in_doubt && node.may_have_reloaded() {
-            let now = Node::read(node.slurmd.clone(), &node.slurm_conf)?;
-            node = if now.same_setup(&node) { now } else { Node { in_doubt: true, ..node } };
-            let _ = node.store();
-        }
-        if node.in_doubt {
-            return Err(restart_slurmd("the node's GPU set-up was edited after slurmd started"));
-        }
-        Ok(node)
+    /// Whether `now`, read from the files as they are, leads jobs to the same GPUs.
+    pub fn same_setup(&self, now: &Node) -> bool {
+        let same_tasks = self.task_plugin.is_none() || self.task_plugin == now.task_plugin;
+        (&self.gres, &self.layout, self.prolog_at_allocation, self.no_consume)
+            == (&now.gres, &now.layout, now.prolog_at_allocation, now.no_consume)
+            && same_tasks
     }
 
     /// Whether the prolog's environment can be believed, so that a job costs no call to the controller.
@@ -135,8 +82,20 @@ impl Node {
         self.prolog_at_allocation && self.gres.types.len() <= 1 && !self.gres.has_sharing
     }
 
+    /// Fails on a node where no job's GPUs can be known.
+    pub fn check_consumable(&self) -> Result<(), Problem> {
+        if self.no_consume {
+            return Err(uncertain(
+                "this node's GPUs are no_consume, so Slurm gives each of them to any number of jobs; an admin must \
+                 take no_consume out of the node's Gres=",
+            ));
+        }
+        Ok(())
+    }
+
     /// What the positions and UUIDs in a verdict amount to.
     pub fn allocation_of(&self, verdict: &Verdict) -> Result<Allocation, Problem> {
+        self.check_consumable()?;
         let numbers =
             if verdict.positions.is_empty() { Some(Vec::new()) } else { hostlist::numbers(&verdict.positions) };
         let numbers = numbers.ok_or_else(|| restart_slurmd("SLURM_JOB_GPUS is not understood"))?;
@@ -152,5 +111,21 @@ impl Node {
             positions,
             part: mig.then_some(Part::Mig),
         })
+    }
+
+    /// What the tasks of a job are to check, if `set` are its GPUs and the node has device files for `present`.
+    pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
+        let mut check = DeviceCheck { set: set.iter().map(|minor| minor.0).collect(), ..DeviceCheck::default() };
+        for minor in present.iter().filter(|minor| !set.contains(minor)) {
+            let is_slurms = self.layout.devices.iter().any(|device| device.minor() == Some(*minor));
+            // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's cgroups.
+            let slurmd_can_open = self.denied_to_slurmd.as_ref().is_some_and(|denied| !denied.contains(minor));
+            if is_slurms {
+                check.others.push(minor.0);
+            } else if slurmd_can_open {
+                check.outside_slurm.push(minor.0);
+            }
+        }
+        check
     }
 }

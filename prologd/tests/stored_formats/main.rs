@@ -77,7 +77,6 @@ fn a_lost_or_changed_value_is_noticed() {
 }
 
 #[test]
-#[allow(clippy::needless_update)]
 fn each_field_of_a_verdict_keeps_its_meaning() {
     let expected = Verdict {
         job_id: 1,
@@ -111,7 +110,7 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
              step, or run it as another job"
                 .into(),
         )),
-        ..Verdict::default()
+        device_check: None,
     };
     assert_eq!(Verdict::parse(sample("verdict-running").as_bytes()), Some(expected));
 }

@@ -10,6 +10,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::panic::{self, AssertUnwindSafe};
 
+use gpu_mode_common::device_check::{self, Access};
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::text::printable;
 use slurm_sys as sys;
@@ -47,7 +48,8 @@ hook!(slurm_spank_task_init_privileged, task::start, Err(Failed));
 fn init(spank: &Spank, args: &Args) -> HookResult {
     match context() {
         Context::Slurmd => node::slurmd_starts(args),
-        _ => submit::offer_options(spank, args),
+        Context::Node => submit::offer_options(spank, args),
+        Context::Allocator | Context::Srun => submit::command_starts(spank, args),
     }
     Ok(())
 }
@@ -137,6 +139,18 @@ pub fn try_lock(file: &File) -> io::Result<()> {
     // SAFETY: the descriptor is open.
     let result = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Asks the kernel, and so the device cgroup, without opening the file: the driver is not touched.
+pub fn access_to_gpu(minor: u32) -> Access {
+    let file = c_string(&device_check::device_file(minor));
+    // SAFETY: a C string that outlives the call.
+    let result = unsafe { libc::access(file.as_ptr(), libc::R_OK | libc::W_OK) };
+    match (result, io::Error::last_os_error().raw_os_error()) {
+        (0, _) => Access::Open,
+        (_, Some(libc::EPERM)) => Access::Denied,
+        _ => Access::Unknown,
+    }
 }
 
 pub fn hostname() -> String {

@@ -1,6 +1,8 @@
 //! Is the daemon up, and are its configuration, ledger and log in order?
 
 use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::{RUN_DIR, files};
@@ -13,10 +15,12 @@ use crate::client::{self, Control};
 use crate::config::{self, Config};
 use crate::ledger::{LEDGER_FILE, Ledger, Phase};
 use crate::protocol::Status;
+use crate::slurm::command;
 use crate::slurm::node::Node;
 
 /// For an error that names the command already.
 const AS_SAID: &str = "run that command";
+const SYSTEMCTL_LIMIT: Duration = Duration::from_secs(10);
 
 pub fn check_config(report: &mut Report) -> Config {
     let config = Config::load();
@@ -29,9 +33,29 @@ pub fn check_config(report: &mut Report) -> Config {
     config.unwrap_or_default()
 }
 
+/// A unit's state, such as `active`. `None` without systemd.
+fn unit_state(unit: &str) -> Option<String> {
+    Path::new("/run/systemd/system").metadata().ok()?;
+    let mut systemctl = Command::new("systemctl");
+    systemctl.args(["show", "--property=ActiveState", "--value", unit]);
+    command::output(systemctl, SYSTEMCTL_LIMIT).ok().map(|state| state.trim().to_owned())
+}
+
 pub fn check_running(report: &mut Report) -> Option<Status> {
-    let answers = Control::open().and_then(|mut daemon| Ok((daemon.greeting()?, client::status()?)));
     let start = "systemctl enable --now prologd; if that fails, see `journalctl -u prologd`";
+    // While systemd holds the sockets, a connection would start the daemon, which may then restore GPUs.
+    match (unit_state("prologd.socket").as_deref(), unit_state("prologd.service").as_deref()) {
+        (Some("active"), Some("inactive")) => {
+            report.warning("daemon", "prologd is stopped until the next request, so the GPUs were not checked", start);
+            return None;
+        }
+        (Some("active"), Some(state @ ("failed" | "activating" | "deactivating"))) => {
+            report.error("daemon", format!("prologd does not answer: its unit is {state}"), start);
+            return None;
+        }
+        _ => {}
+    }
+    let answers = Control::open().and_then(|mut daemon| Ok((daemon.greeting()?, client::status()?)));
     let (greeting, status) = answers.map_err(|problem| report.error("daemon", problem, start)).ok()?;
     if let Some(error) = greeting.reload_error {
         report.warning("daemon", format!("still has its old configuration: {error}"), "systemctl reload prologd");

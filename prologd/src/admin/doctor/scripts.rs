@@ -1,13 +1,18 @@
 //! Does Slurm run our hooks when it should, and does anything else set compute modes?
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::{Report, Site, installed, plugin};
-use crate::slurm::conf;
+use super::site::{Site, installed, to_edit};
+use super::{Report, plugin_file};
+use crate::slurm::{conf, plugstack};
+
+fn matching(pattern: &Path) -> Vec<PathBuf> {
+    plugstack::matching(Path::new("/"), &pattern.to_string_lossy()).unwrap_or_default()
+}
 
 /// The scripts that one of slurm.conf's keys names, with their code.
 fn scripts(site: &Site, key: &str) -> Vec<(PathBuf, String)> {
-    let paths = site.conf.all(key).into_iter().flat_map(|pattern| conf::included(&site.slurm_conf, pattern));
+    let paths = site.conf.all(key).into_iter().flat_map(|pattern| matching(&site.conf.path_of(pattern)));
     let code =
         |text: String| text.lines().filter(|line| !line.trim_start().starts_with('#')).collect::<Vec<_>>().join("\n");
     paths.filter_map(|path| Some((path.clone(), code(conf::read_text(&path).ok()?)))).collect()
@@ -26,7 +31,7 @@ fn calls(line: &str, hook: &str) -> bool {
 }
 
 fn check_flags(site: &Site, report: &mut Report) {
-    let (conf, file) = (&site.conf, Site::to_edit(&site.slurm_conf));
+    let (conf, file) = (&site.conf, to_edit(&site.slurm_conf));
     let has_hook = |key, hook| scripts(site, key).iter().any(|(_, code)| calls(code, hook));
     let add = |flags: &str| {
         let all = conf.get("PrologFlags").map_or_else(|| flags.to_owned(), |old| format!("{old},{flags}"));
@@ -61,16 +66,15 @@ fn check_flags(site: &Site, report: &mut Report) {
 
 fn check_rivals(site: &Site, report: &mut Report) {
     let before = report.findings.len();
-    for entry in site.plugins.iter().filter(|entry| !entry.is_ours()) {
+    for entry in site.stack.entries.iter().filter(|entry| !entry.is_ours()) {
         // The Lua plugin takes its scripts, gpu_cmode among them, as arguments.
-        let files =
-            entry.words.iter().filter(|word| word.starts_with('/')).flat_map(|it| conf::included(&entry.file, it));
+        let files = entry.words.iter().filter(|word| word.starts_with('/')).flat_map(|it| matching(Path::new(it)));
         let is_rival = |file: &PathBuf| {
             file.to_string_lossy().contains("gpu_cmode")
                 || conf::read_text(file).is_ok_and(|text| text.contains("gpu_cmode") || text.lines().any(sets_mode))
         };
         if let Some(rival) =
-            files.chain([plugin::find(site, &entry.plugin).unwrap_or(entry.plugin.clone())]).find(is_rival)
+            files.chain([plugin_file::find(site, &entry.plugin).unwrap_or(entry.plugin.clone())]).find(is_rival)
         {
             let fix = format!("take it out of {}; our gpu_cmode=yes keeps --gpu_cmode working", entry.file.display());
             report.warning("rivals", format!("the plugin {} also sets compute modes", rival.display()), fix);
