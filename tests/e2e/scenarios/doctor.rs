@@ -7,6 +7,7 @@ use crate::crashes::without_epilog;
 scenarios![
     a_correct_cluster_is_clean_and_shows_its_map,
     plugstack_mistakes_are_found,
+    a_misplaced_plugin_is_named_and_no_restart_is_advised,
     a_slurmd_that_was_not_restarted_is_found,
     prolog_flags_and_rival_scripts_are_found,
     gpu_and_driver_findings,
@@ -15,7 +16,7 @@ scenarios![
 
 /// Runs `damage` on n1, and checks that doctor then has a finding of this level whose message and fix have these parts.
 #[track_caller]
-fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &str) {
+pub fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &str) {
     cluster.n1().root(damage).ok();
     let output = cluster.n1().root("gpu-mode doctor --json");
     let report = output.json();
@@ -48,12 +49,7 @@ fn plugstack_mistakes_are_found(release: Release) {
     let cluster = Spec::new(release).start();
     let stack = |lines: &str| format!("printf '{lines}\\n' >/etc/slurm/plugstack.conf");
     for (lines, level, message, fix) in [
-        (
-            "# required gpu_mode.so",
-            "error",
-            "is not in /etc/slurm/plugstack.conf",
-            "echo 'include /usr/share/gpu-mode/",
-        ),
+        ("# required gpu_mode.so", "error", "is not in /etc/slurm/plugstack.conf", "'1i include /usr/share/gpu-mode/"),
         ("optional gpu_mode.so", "error", "is optional", "`required`"),
         ("required gpu_mode.so\\ninclude ../../usr/share/gpu-mode/*", "error", "more than once", "keep one"),
         ("required gpu_mode.so disable=yes", "error", "'disable=yes' is not understood", "disabled=yes"),
@@ -80,6 +76,24 @@ fn plugstack_mistakes_are_found(release: Release) {
     cluster.user("sbatch --wrap true").fails();
 }
 
+fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
+    let (right, wrong) = (plugin_dir(), plugin_dir().replace("slurm-wlm", "slurm"));
+    let misplace = format!("mkdir {wrong}; mv {right}/gpu_mode.so {wrong}; mv /etc/slurm/plugstack.conf /work");
+    let cluster = Spec::new(release).prepare(&misplace).start();
+    let message = format!("{wrong}/gpu_mode.so is misplaced: Slurm looks only in {right}");
+    finds(&cluster, "", "error", &message, &format!("SLURM_PLUGIN_DIR={right}"));
+    cluster.n1().root("gpu-mode doctor").lacks("start slurmd").lacks("include /usr/share");
+    finds(&cluster, "mv /work/plugstack.conf /etc/slurm", "error", &message, "cp -p");
+    cluster.user("sbatch --wrap true").fails();
+    cluster.n1().root("gpu-mode doctor").lacks("start slurmd");
+
+    cluster.n1().root("gpu-mode doctor | sed -n 's/^ *fix: \\(cp .*\\), and .*/\\1/p' | sh").ok();
+    cluster.n1().restart_slurmd();
+    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    finds(&cluster, "chmod 640 /etc/slurm/plugstack.conf", "warning", "cannot be read by every user", "chmod a+r");
+    cluster.user("sbatch --wrap true").fails();
+}
+
 fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
     let cluster = Spec::new(release).start();
     let replace = format!("cd {}; cp gpu_mode.so new; mv new gpu_mode.so", plugin_dir());
@@ -88,7 +102,14 @@ fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
     without_epilog(&cluster, || cluster.n1().restart_slurmd());
     finds(&cluster, "", "error", "has not loaded the plugin", "restart slurmd");
     cluster.n1().restart_slurmd();
-    finds(&cluster, "echo junk >/etc/slurm/gres.conf", "error", "slurmd", "`slurmd -G`");
+    finds(&cluster, "echo junk >/etc/slurm/gres.conf", "error", "gres.conf line 1", "correct that");
+    finds(
+        &cluster,
+        "echo Name=nothing File=/x >/etc/slurm/gres.conf; echo Junk=1 >>/etc/slurm/gres.conf",
+        "error",
+        "gres.conf",
+        "correct that",
+    );
     finds(&cluster, "mv /usr/bin/scontrol /work", "error", "scontrol is not beside slurmd", "set slurm_prefix");
     finds(&cluster, "stop slurmd", "error", "slurmd is not running", "start slurmd");
 }

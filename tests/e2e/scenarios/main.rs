@@ -20,13 +20,17 @@ macro_rules! scenarios {
 mod commands;
 mod crashes;
 mod damage;
+mod defence;
 mod doctor;
+mod harmless;
 mod jobs;
 mod option;
 mod packages;
 mod policy;
 mod refusals;
 mod selftest;
+mod sites;
+mod slurms_files;
 mod which_gpus;
 
 /// Tests that run on every release.
@@ -40,6 +44,10 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("policy", policy::ALL),
     ("commands", commands::ALL),
     ("doctor", doctor::ALL),
+    ("harmless", harmless::ALL),
+    ("sites", sites::ALL),
+    ("slurms_files", slurms_files::ALL),
+    ("defence", defence::ALL),
 ];
 
 /// Tests that build packages, which takes minutes, or to which Slurm's release makes no difference.

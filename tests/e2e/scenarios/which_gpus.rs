@@ -138,7 +138,7 @@ fn without_alloc_a_lost_mode_is_never_silent(release: Release) {
     cluster.assert_clean();
 }
 
-/// GPUs 2 and 3 can be shared, and the baseline is p2p, which no share may get.
+/// gres.conf shares GPUs 2 and 3, though Slurm puts the first share on GPU 0. No share may get the baseline, p2p.
 fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str) {
     let gres_conf = format!("Name=gpu File=/dev/nvidia[0-3]\nName={name} Count=200 File=/dev/nvidia[2-3]");
     let spec =
@@ -146,7 +146,7 @@ fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str
     let cluster = spec.start();
     expect(&cluster, "--gres=gpu:1", "DEEE");
     cluster.n1().reconfigure("baseline = 'p2p'");
-    cluster.submit(&format!("--gres={name}:10 --gpu-mode=p2p"), "echo ran").is_refused(cause).has("GPU 2");
+    cluster.submit(&format!("--gres={name}:10 --gpu-mode=p2p"), "echo ran").is_refused(cause).has("GPU 0");
     let show = "echo ${SLURM_JOB_GPU_MODE-none} $(modes)";
     cluster.submit(&format!("--gres={name}:10"), show).completes().is("none EEEE");
     cluster.submit(&format!("--gres={name}:10 --gpu-mode=exclusive"), show).completes().is("exclusive EEEE");
