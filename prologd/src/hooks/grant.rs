@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::{NODE_FILE, RUN_DIR};
 use nix::unistd::{Gid, Group, getgrouplist};
 
 use crate::allocation::{Allocation, Device, uncertain};
 use crate::audit::Record;
 use crate::client::{self, Control};
 use crate::config::Config;
-use crate::ledger::Job;
+use crate::ledger::{Job, Ledger};
 use crate::policy::{Facts, Grant, Source};
 use crate::problem::{Cause, Problem};
 use crate::protocol::{Applied, Apply, Reply, Request};
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
 use crate::slurm::{capture, devices};
-use crate::util::join;
+use crate::util::{join, run_path};
 use crate::{Mode, logging};
 
 /// How long a job that named a mode waits for a daemon that is restarting, before that counts as a node fault.
@@ -102,6 +103,10 @@ impl Attempt<'_> {
 
     fn obtain(&mut self, has_default: &mut Option<bool>) -> Result<Applied, Problem> {
         Jobs::default().prepare()?;
+        let is_needless = self.asked.is_none() && self.would_capture_in_vain();
+        if is_needless {
+            return Ok(Applied::default());
+        }
         let verdict = &*self.verdict;
         let node = if self.is_in_prolog() {
             capture::for_prolog(Path::new(&verdict.slurm_conf), &verdict.node)?
@@ -158,6 +163,13 @@ impl Attempt<'_> {
         };
         verdict.held = applied.held;
         Ok(applied)
+    }
+
+    /// Whether a missing capture is of no use to this job, which names no mode: it has no default, and no GPU is left
+    /// changed. Such a job is not to wait for a `slurmd -G` that may fail, or hang, for every job anew.
+    fn would_capture_in_vain(&self) -> bool {
+        let holds_nothing = || Ledger::load(Path::new(RUN_DIR)).is_ok_and(|ledger| ledger.holdings.is_empty());
+        !run_path(NODE_FILE).exists() && holds_nothing() && !self.misses_default()
     }
 
     /// Whether the job would have had a default, as far as the file on disk tells.

@@ -35,6 +35,10 @@ fn edited() -> Problem {
     restart_slurmd("the node's GPU set-up was edited after slurmd started")
 }
 
+fn not_captured() -> Problem {
+    restart_slurmd("slurmd's GRES list was not captured when it started")
+}
+
 fn running_slurmd() -> Result<Process, Problem> {
     Process::running().ok_or_else(|| restart_slurmd("slurmd is not running"))
 }
@@ -119,13 +123,12 @@ pub fn at_start(process: &Process, slurm_conf: &Path) -> Result<(), Problem> {
 
 /// Captures in a prolog what was missed at slurmd's start, which is right only if no file has changed since.
 fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
-    let missed = || restart_slurmd("slurmd's GRES list was not captured when it started");
-    let process = Process::ancestor().ok_or_else(missed)?;
-    let started = process.start_time().ok_or_else(missed)?;
+    let process = Process::ancestor().ok_or_else(not_captured)?;
+    let started = process.start_time().ok_or_else(not_captured)?;
     let node = read_as_child(&process, slurm_conf, name)?;
     let is_newer = |changed: u64| UNIX_EPOCH + Duration::from_nanos(changed) > started + START_TIME_ERROR;
     if node.stamps.iter().any(|(_, changed)| changed.is_some_and(is_newer)) {
-        return Err(missed());
+        return Err(not_captured());
     }
     Ok(node)
 }
@@ -139,17 +142,17 @@ fn would_miss_gpus(stored: &Node) -> io::Result<bool> {
 
 /// Finishes the capture of a `slurmd -F`, now that its name is known.
 fn with_gres_of(stored: &Node, name: &str) -> Result<Node, Problem> {
+    let was_edited = files_changed(stored);
+    if was_edited {
+        return Err(edited());
+    }
     let is_partly_blind = would_miss_gpus(stored)?;
     if is_partly_blind {
         return Err(uncertain(
             "this node's GPUs cannot be listed from inside a job; an admin must run `gpu-mode reconcile`",
         ));
     }
-    let node = read_again(stored, Some(name))?;
-    if node.stamps != stored.stamps {
-        return Err(edited());
-    }
-    Ok(node)
+    read_again(stored, Some(name))
 }
 
 /// Brings the capture into line with the name that slurmd itself gave a prolog.
@@ -198,10 +201,12 @@ pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
     certain(node)
 }
 
-/// The node for a step. Nothing is read again there, since the job's cgroup hides GPUs.
+/// The node for a step. A list that is stored is not read again there, since the job's cgroup hides GPUs.
 pub fn for_step(name: &str) -> Result<Node, Problem> {
-    let stored = Node::stored().filter(|node| node.known_name().is_some());
-    let node = stored.ok_or_else(|| restart_slurmd("slurmd's GRES list was not captured when it started"))?;
+    let stored = Node::stored().ok_or_else(not_captured)?;
+    // A `slurmd -F` has restarted under this job.
+    let node = if stored.known_name().is_none() { with_gres_of(&stored, name)? } else { stored.clone() };
+    keep(&node, Some(&stored));
     if node.slurmd.options().has("N") && node.name != name {
         return Err(uncertain("another slurmd shares this host; name the mode on the job, not on the step"));
     }

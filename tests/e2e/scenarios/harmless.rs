@@ -9,6 +9,7 @@ scenarios![
     doctor_changes_nothing,
     slurmd_g_cannot_write_to_the_node,
     a_slurmd_that_may_not_mount_is_served,
+    a_job_without_a_mode_does_not_wait_for_a_capture,
     a_plugin_that_is_listed_twice_sets_the_mode_once,
     the_readmes_edits_can_be_repeated_and_come_first,
 ];
@@ -86,6 +87,15 @@ fn a_slurmd_that_may_not_mount_is_served(release: Release) {
     cluster.submit(P2P, "modes").completes().is("DEEE");
     cluster.n1().root("ls /run | grep gpu-mode").is("gpu-mode");
     cluster.assert_clean();
+}
+
+fn a_job_without_a_mode_does_not_wait_for_a_capture(release: Release) {
+    let cluster = Spec::new(release).start();
+    cluster.n1().root("rm /run/gpu-mode/node.json").ok();
+    cluster.submit("--gres=gpu:1", "echo ran").completes().is("ran");
+    assert_eq!(cluster.n1().read("/run/gpu-mode/node.json"), "");
+    cluster.n1().reconfigure("baseline = 'p2p'");
+    cluster.submit("--gres=gpu:1", "modes").completes().is("DEEE");
 }
 
 fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {

@@ -63,7 +63,15 @@ fn future_node(release: Release) -> Spec {
 }
 
 fn a_future_node_gets_its_name_from_the_first_job(release: Release) {
-    jobs_and_admins_are_served(&start_with(&future_node(release), "start slurmd -D -F"), "f2", "EEDE");
+    let cluster = start_with(&future_node(release), "start slurmd -D -F");
+    jobs_and_admins_are_served(&cluster, "f2", "EEDE");
+
+    // A restart forgets the name, and a step of a job from before brings it back.
+    let job = cluster.submit("--gres=gpu:1", "hold; srun --gpu-mode=p2p modes").held();
+    cluster.n1().root("stop slurmd; : >/var/log/slurmd.out; start slurmd -D -F").ok();
+    wait_until("slurmd", || cluster.n1().read("/var/log/slurmd.out").contains("started on"));
+    job.go().completes().is("D");
+    cluster.assert_clean();
 }
 
 fn a_future_node_is_known_to_admins_before_any_job(release: Release) {
