@@ -8,13 +8,21 @@ cache=$1
 shift
 
 declare -A suites=([22.05]=bookworm [24.11]=trixie [26.05]=forky)
-host_packages=(binutils debian-archive-keyring dpkg-dev g++ git iproute2 libclang-dev mmdebstrap python3-venv rpm
-    shellcheck)
-root_packages=slurmd,slurmctld,slurm-client,libslurm-dev,munge,procps,mount,iproute2,socat,logrotate,rpm,systemd
+host_packages=(binutils debian-archive-keyring dpkg-dev e2fsprogs g++ git iproute2 kmod libclang-dev mmdebstrap
+    python3-venv rpm shellcheck)
+every_root=(slurmd slurmctld slurm-client libslurm-dev munge procps mount iproute2 socat logrotate rpm systemd dbus kmod
+    openssh-server openssh-client)
+# Tests that one release is enough for run on 24.11.
+declare -A extra_packages=([24.11]="dnf patchelf openmpi-bin libpam-slurm-adopt")
+
+require_debian() {
+    grep -sqx ID=debian /etc/os-release && return
+    echo "The test cluster needs a Debian host; run it in a Debian virtual machine." >&2
+    exit 1
+}
 
 install_host_packages() {
     local package missing=()
-    command -v apt-get >/dev/null || { echo "The test cluster needs a Debian or Ubuntu host." >&2; exit 1; }
     for package in "${host_packages[@]}"; do
         [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *"ok installed" ]] || missing+=("$package")
     done
@@ -36,13 +44,14 @@ unpack='
     rm -r /tmp/fetched'
 
 make_root() {
-    local release=$1 root=$cache/$1 recipe
-    recipe=$(cksum <<<"$root_packages$unpack")
+    local release=$1 root=$cache/$1 packages recipe
+    packages="${every_root[*]} ${extra_packages[$release]-}"
+    recipe=$(cksum <<<"$packages$unpack")
     [[ $(cat "$root/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
     echo "Fetching Slurm $release (Debian ${suites[$release]}) into $root"
     rm -rf --one-file-system "$root"
     # The index of a testing suite may be past its date. Its signature is still checked.
-    mmdebstrap --variant=apt --components=main,contrib,non-free --include="$root_packages" \
+    mmdebstrap --variant=apt --components=main,contrib,non-free --include="$packages" \
         --aptopt='Acquire::Check-Valid-Until "false"' --dpkgopt='path-exclude=/usr/share/doc/*' \
         --chrooted-customize-hook="$unpack" "${suites[$release]}" "$root" >"$root.log" 2>&1 </dev/null ||
         { tail "$root.log" >&2; exit 1; }
@@ -51,6 +60,7 @@ make_root() {
     echo "$recipe" >"$root/.recipe"
 }
 
+require_debian
 install_host_packages
 mkdir -p "$cache"
 makers=()
