@@ -1,6 +1,7 @@
 //! Just enough of CUDA's driver API to show what a compute mode does to a process.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 
 use crate::state::{self, Gpu};
 
@@ -16,12 +17,17 @@ pub fn devices() -> Vec<Gpu> {
     list.split(',').map_while(find).cloned().collect()
 }
 
+fn try_lock(file: &File, kind: libc::c_int) -> bool {
+    // SAFETY: the descriptor is open.
+    unsafe { libc::flock(file.as_raw_fd(), kind | libc::LOCK_NB) == 0 }
+}
+
 /// Makes a context, which is a lock that lasts as long as the process.
 pub fn open(gpu: &Gpu) -> bool {
     let Ok(context) = File::open(state::path(&format!("{}.mode", gpu.uuid))) else { return false };
     let admitted = match gpu.mode() {
-        0 => context.try_lock_shared().is_ok(),
-        3 => context.try_lock().is_ok(),
+        0 => try_lock(&context, libc::LOCK_SH),
+        3 => try_lock(&context, libc::LOCK_EX),
         _ => false,
     };
     std::mem::forget(context);
