@@ -12,15 +12,22 @@ headers = SLURM_INCLUDE_DIR=$(GPU_MODE_TEST_CACHE)/$(1)/usr/include
 # For cargo commands over the whole workspace, which includes the plugin.
 any_headers = $(call headers,$(firstword $(RELEASES)))
 as_root = --config 'target."cfg(all())".runner = ["sh", "-c", "exec $(subst ",\",$(sudo)) \"$$@\"", "-"]'
-scripts = .ci/run spank-plugin/src/end_job.sh $(wildcard packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh)
+scripts = .ci/run spank-plugin/src/end_job.sh \
+	$(wildcard packaging/*.sh packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh)
 
-.PHONY: roots stage simulator lint test test-unit test-e2e demo demo-shell bench soak fuzz generated
+.PHONY: roots machines stage fill-stage simulator lint test test-unit test-e2e test-aarch64 guest-program
+.PHONY: demo demo-shell bench soak fuzz generated
 
 roots:
 	$(sudo) tests/cluster/setup.sh $(GPU_MODE_TEST_CACHE) $(RELEASES)
 
+machines: roots
+	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE) $(shell uname -m) $(RELEASES)
+
 # What the cluster runs is what `make install` installs, linked as the packages are.
-stage: roots
+stage: roots fill-stage
+
+fill-stage:
 	rm -rf $(stage)
 	$(foreach release,$(RELEASES),$(MAKE) -s install GLIBC=$(OLDEST_GLIBC) PREFIX=/usr DESTDIR=$(stage)/$(release) \
 		$(call headers,$(release)) SLURM_PLUGIN_DIR=/usr/lib/$(multiarch)/slurm-wlm &&) true
@@ -38,14 +45,32 @@ lint: roots
 	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --locked -- -D warnings
 	shellcheck --external-sources $(scripts)
 
-test: lint test-unit test-e2e
+# The end-to-end tests come last, because they end with the list of what was skipped.
+test: lint test-unit
+	@$(MAKE) --no-print-directory test-e2e
 
 test-unit: roots
 	$(any_headers) $(CARGO) test --workspace --exclude e2e --locked
 
 # ONLY=text runs the tests with that in their name.
-test-e2e: stage
+test-e2e: stage machines
 	$(CARGO) test $(as_root) -p e2e --locked -- $(ONLY)
+
+# The cgroup v2 tests on an emulated aarch64 machine. All that is for that machine is in folders named aarch64.
+test-aarch64: roots
+	$(sudo) tests/cluster/setup-aarch64.sh $(GPU_MODE_TEST_CACHE)/aarch64
+	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE)/aarch64 aarch64 24.11
+	tests/cluster/with-aarch64-rust.sh $(CARGO_TARGET_DIR)/aarch64-rust $(MAKE) fill-stage guest-program RELEASES=24.11 \
+		GLIBC=$(OLDEST_GLIBC) triple=aarch64-unknown-linux-gnu multiarch=aarch64-linux-gnu zig=$(zig) \
+		CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/aarch64 GPU_MODE_TEST_CACHE=$(GPU_MODE_TEST_CACHE)/aarch64
+	GPU_MODE_TEST_ARCH=aarch64 $(CARGO) test $(as_root) -p e2e --locked --test scenarios -- \
+		$(or $(ONLY),cgroup_v2::) --skip ::22.05 --skip ::26.05
+
+# The test program for another machine. Only cargo's messages say which file that is.
+guest-program: | $(tools)
+	$(zigbuild) --locked -p e2e --test scenarios --message-format=json-render-diagnostics >$(CARGO_TARGET_DIR)/built.json
+	cp "$$(sed -n 's/.*"executable":"\([^"]*scenarios-[^"]*\)".*/\1/p' $(CARGO_TARGET_DIR)/built.json)" \
+		$(CARGO_TARGET_DIR)/scenarios
 
 demo demo-shell bench soak:
 	@$(MAKE) -s stage RELEASES=$(SLURM)
@@ -57,3 +82,5 @@ fuzz:
 # Rewrites the man pages and the bash completion from the programs' own help.
 generated:
 	REWRITE=1 $(CARGO) test -p prologd --test generated
+
+-include tests/packages.mk

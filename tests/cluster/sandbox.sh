@@ -8,7 +8,7 @@ set -euo pipefail
 
 # Makes the machine's files, and becomes its first process.
 build() {
-    local root=$1 scratch=$2 init=$3 new=$2/root layer minor
+    local root=$1 scratch=$2 init=$3 new=$2/root layer
     shift 3
     mount -t tmpfs -o mode=755 tmpfs "$scratch"
     mkdir "$scratch"/{upper,work,root}
@@ -17,19 +17,12 @@ build() {
 
     mount -t tmpfs -o mode=755 tmpfs "$new/dev"
     cp -a /dev/{null,zero,full,random,urandom,tty} "$new/dev"
-    mkdir -m 1777 "$new/dev/shm" && mkdir -m 777 "$new/work"
-    mkdir "$new/dev/"{pts,dri,nvidia-caps} "$new/host"
+    mkdir -m 1777 "$new/dev/shm"
+    mkdir "$new/dev/pts" "$new/host"
     mount -t devpts -o newinstance,ptmxmode=666 devpts "$new/dev/pts"
     ln -s pts/ptmx "$new/dev/ptmx"
     ln -s /proc/self/fd "$new/dev/fd"
     ln -s fd/0 "$new/dev/stdin" && ln -s fd/1 "$new/dev/stdout" && ln -s fd/2 "$new/dev/stderr"
-    # Nothing opens these: Slurm and the simulator only look at them. The second kind is not NVIDIA's.
-    for minor in {0..15}; do mknod -m 666 "$new/dev/nvidia$minor" c 195 "$minor"; done
-    for minor in {0..3}; do
-        mknod -m 666 "$new/dev/dri/renderD$((128 + minor))" c 226 $((128 + minor))
-        mknod -m 666 "$new/dev/nvidia-caps/nvidia-cap$minor" c 240 "$minor"
-    done
-    mknod -m 666 "$new/dev/nvidiactl" c 195 255
 
     # The host's /proc still gives this process's id on the host.
     local pid
@@ -37,9 +30,6 @@ build() {
     mount -t proc proc "$new/proc"
     mount --bind -o ro "$new/proc/sys" "$new/proc/sys"
     mount -t sysfs -o ro sysfs "$new/sys"
-    ip link set lo up
-    # With 127.0.0.1 alone, all of Slurm's address look-ups fail.
-    ip address add 127.0.0.2/8 dev lo
     cd "$new"
     pivot_root . host
     exec env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin /usr/local/bin/boot "$init" "$pid"

@@ -5,12 +5,16 @@ use e2e::{Release, Spec, documented, uuid, wait_until};
 use crate::crashes::without_epilog;
 
 scenarios![
-    status_marks_your_gpus_and_hides_the_jobs_of_others,
-    restore_needs_force_while_the_job_runs,
-    reconcile_reclaims_mends_and_levels,
-    reconcile_reclaims_nothing_without_the_controller,
-    promtool_accepts_the_metrics,
-    the_user_guides_scripts_run,
+    each_release: [
+        restore_needs_force_while_the_job_runs,
+        reconcile_reclaims_mends_and_levels,
+        reconcile_reclaims_nothing_without_the_controller,
+    ],
+    one_release: [
+        status_marks_your_gpus_and_hides_the_jobs_of_others,
+        promtool_accepts_the_metrics,
+        the_user_guides_scripts_run,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
@@ -117,7 +121,7 @@ fn promtool_accepts_the_metrics(release: Release) {
 /// AMBER, nccl-tests and MATLAB are stood in for by a program that opens all the job's GPUs in every rank.
 fn the_user_guides_scripts_run(release: Release) {
     let programs = "for name in pmemd.cuda.MPI all_reduce_perf my_app; do ln -s open-gpus /usr/local/bin/$name; done";
-    let cluster = Spec::new(release).two_nodes().prepare(programs).start();
+    let cluster = Spec::new(release).two_nodes().ready_for_open_mpi().prepare(programs).start();
     let guide = |heading| documented("docs/user-guide.md", heading);
     for (heading, ranks) in [("Multi-GPU AMBER", 2), ("NCCL over two nodes with mpirun", 8)] {
         assert_eq!(cluster.submit("", &guide(heading)).completes().text.matches("opened").count(), ranks);

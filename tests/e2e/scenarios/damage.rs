@@ -3,15 +3,19 @@
 use e2e::{Cluster, Release, Spec, wait_until};
 
 scenarios![
-    a_hang_ends_at_the_deadline_and_spares_other_gpus,
-    a_call_that_cannot_be_killed_keeps_its_gpu_across_restarts,
-    starts_that_cannot_be_killed_do_not_pile_up,
-    a_lost_gpu_does_not_affect_jobs_on_the_others,
-    a_full_or_read_only_log_disk_blocks_nothing,
-    a_full_state_folder_refuses_changes_but_restores,
-    a_corrupt_ledger_is_kept_and_reported,
-    a_second_daemon_and_loose_permissions_are_refused,
-    users_and_bad_clients_get_nothing_and_block_nobody,
+    each_release: [
+        a_hang_ends_at_the_deadline_and_spares_other_gpus,
+        a_lost_gpu_does_not_affect_jobs_on_the_others,
+        a_full_state_folder_refuses_changes_but_restores,
+    ],
+    one_release: [
+        a_call_that_cannot_be_killed_keeps_its_gpu_across_restarts,
+        starts_that_cannot_be_killed_do_not_pile_up,
+        a_full_or_read_only_log_disk_blocks_nothing,
+        a_corrupt_ledger_is_kept_and_reported,
+        a_second_daemon_and_loose_permissions_are_refused,
+        users_and_bad_clients_get_nothing_and_block_nobody,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:2 --gpu-mode=p2p";

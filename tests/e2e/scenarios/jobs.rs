@@ -4,19 +4,23 @@ use e2e::{Release, Spec, uuid, wait_until};
 use serde_json::json;
 
 scenarios![
-    p2p_changes_exactly_the_jobs_gpus_and_puts_them_back,
-    exclusive_returns_each_gpu_to_its_own_mode,
-    steps_share_one_set_and_one_restore,
-    a_slow_node_is_set_before_the_script_starts,
-    salloc_has_its_mode_with_no_step,
-    srun_works_alone_on_a_terminal_and_with_no_environment,
-    each_array_element_gets_its_own_gpu,
-    each_component_of_a_heterogeneous_job_has_its_own_mode,
-    every_kind_of_end_restores,
-    a_requeue_onto_the_same_node_starts_afresh,
-    jobs_that_name_no_mode_depend_on_nothing,
-    an_idle_node_holds_no_nvml_handle,
-    a_job_costs_two_sessions_and_attaches_only_its_own_gpus,
+    each_release: [
+        p2p_changes_exactly_the_jobs_gpus_and_puts_them_back,
+        steps_share_one_set_and_one_restore,
+        a_slow_node_is_set_before_the_script_starts,
+        salloc_has_its_mode_with_no_step,
+        srun_works_alone_on_a_terminal_and_with_no_environment,
+        each_array_element_gets_its_own_gpu,
+        each_component_of_a_heterogeneous_job_has_its_own_mode,
+        every_kind_of_end_restores,
+        a_requeue_onto_the_same_node_starts_afresh,
+        jobs_that_name_no_mode_depend_on_nothing,
+        a_job_costs_two_sessions_and_attaches_only_its_own_gpus,
+    ],
+    one_release: [
+        exclusive_returns_each_gpu_to_its_own_mode,
+        an_idle_node_holds_no_nvml_handle,
+    ],
 ];
 
 fn p2p_changes_exactly_the_jobs_gpus_and_puts_them_back(release: Release) {

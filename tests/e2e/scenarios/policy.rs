@@ -3,13 +3,17 @@
 use e2e::{Release, Spec, documented};
 
 scenarios![
-    the_headline_policy_needs_no_option,
-    rules_go_by_facts_that_the_user_cannot_forge,
-    a_default_never_refuses_a_job,
-    a_step_can_replace_a_default,
-    a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one,
-    the_first_recipe_gives_p2p_to_one_account,
-    the_lua_recipe_keeps_modes_on_equipped_nodes,
+    each_release: [
+        the_headline_policy_needs_no_option,
+        rules_go_by_facts_that_the_user_cannot_forge,
+        a_step_can_replace_a_default,
+        the_first_recipe_gives_p2p_to_one_account,
+        the_lua_recipe_keeps_modes_on_equipped_nodes,
+    ],
+    one_release: [
+        a_default_never_refuses_a_job,
+        a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one,
+    ],
 ];
 
 const SHOW: &str = "echo ${SLURM_JOB_GPU_MODE-none} $(modes)";

@@ -3,21 +3,25 @@
 use e2e::{Release, Spec, wait_until};
 
 scenarios![
-    not_supported_rolls_back_and_tells_the_user,
-    an_ignored_set_rolls_back_and_drains_with_our_reason,
-    fail_job_turns_a_node_fault_into_a_refusal,
-    a_drain_never_overwrites_another_reason,
-    an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
-    a_failed_restore_always_drains,
-    each_driver_fault_has_its_own_message,
-    a_driver_that_forgets_is_not_believed,
-    a_broken_helper_drains_nothing,
-    a_refusal_on_a_node_with_no_task_ends_the_job,
-    a_missing_helper_ends_the_job_too,
-    a_refused_salloc_is_told_and_ended,
-    a_refusal_spares_the_rest_of_the_array,
-    a_refused_component_ends_its_heterogeneous_job,
-    notices_come_once_and_the_job_runs,
+    each_release: [
+        not_supported_rolls_back_and_tells_the_user,
+        an_ignored_set_rolls_back_and_drains_with_our_reason,
+        fail_job_turns_a_node_fault_into_a_refusal,
+        a_drain_never_overwrites_another_reason,
+        an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
+        a_failed_restore_always_drains,
+        a_broken_helper_drains_nothing,
+        a_refusal_on_a_node_with_no_task_ends_the_job,
+        a_missing_helper_ends_the_job_too,
+        a_refused_salloc_is_told_and_ended,
+        a_refusal_spares_the_rest_of_the_array,
+        a_refused_component_ends_its_heterogeneous_job,
+        notices_come_once_and_the_job_runs,
+    ],
+    one_release: [
+        each_driver_fault_has_its_own_message,
+        a_driver_that_forgets_is_not_believed,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:3 --gpu-mode=p2p";

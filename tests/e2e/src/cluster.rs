@@ -4,53 +4,85 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Job, Node, Output, PATIENCE, Release, Spec, repository, root, skip, staged, wait_until};
+use crate::machine::{self, Cgroups};
+use crate::spec::Platform;
+use crate::{Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged, wait_until};
 
 pub struct Cluster {
     pub release: Release,
     nodes: Vec<&'static str>,
-    sandbox: Child,
+    /// None where the cluster is the whole virtual machine.
+    sandbox: Option<Child>,
     /// The host's id for the cluster's first process.
     pid: u32,
     syslog: Arc<Mutex<String>>,
     _scratch: TempDir,
 }
 
+/// Makes the virtual machine in which this process runs the cluster's one node.
+fn settle_in_machine(release: Release, layer: &Path) {
+    let mut settle = Command::new(repository().join("tests/cluster/settle.sh"));
+    let status = settle.args([staged("tools"), staged(release)]).arg(layer).status().unwrap();
+    assert!(status.success(), "the virtual machine could not be made a node");
+}
+
+/// Returns the sandbox's keeper, and the host's id for its first process.
+fn open_sandbox(release: Release, scratch: &Path, init: &str, layers: &[PathBuf]) -> (Option<Child>, u32) {
+    let mount = scratch.join("mount");
+    fs::create_dir(&mount).unwrap();
+    let mut sandbox = Command::new(repository().join("tests/cluster/sandbox.sh"));
+    sandbox.args([root(release), mount]).arg(init).args(layers);
+    let mut sandbox = sandbox.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(sandbox.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    let pid = line.trim().strip_prefix("pid ").and_then(|pid| pid.parse().ok());
+    (Some(sandbox), pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs"))
+}
+
 impl Spec {
-    /// The machines, with no Slurm daemon running yet.
-    pub fn boot(&self) -> Cluster {
-        assert!(staged(self.release).exists(), "Slurm {} is not staged; use `make test-e2e`", self.release);
-        let scratch = tempfile::Builder::new().prefix("gpu-mode-test-").tempdir().unwrap();
-        let (mount, layer) = (scratch.path().join("mount"), scratch.path().join("layer"));
-        fs::create_dir(&mount).unwrap();
+    fn write_files(&self, layer: &Path) {
         for (path, text) in self.render() {
             let path = layer.join(&path[1..]);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let mut sandbox = Command::new(repository().join("tests/cluster/sandbox.sh"));
-        sandbox.args([root(self.release), mount]).arg(if self.systemd { "systemd" } else { "nodes" });
-        sandbox.args([layer.clone(), staged("tools")]).args((!self.systemd).then(|| staged(self.release)));
-        let mut sandbox = sandbox.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut line = String::new();
-        BufReader::new(sandbox.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let pid = line.trim().strip_prefix("pid ").and_then(|pid| pid.parse().ok());
-        let pid = pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs");
+    }
 
-        let (release, nodes) = (self.release, self.nodes.clone());
+    /// The machines, with no Slurm daemon running yet.
+    pub fn boot(&self) -> Cluster {
+        if self.platform == Platform::Machine && !machine::is_guest() {
+            machine::move_test(Cgroups::V2);
+        }
+        let release = self.release;
+        assert!(staged(release).exists(), "Slurm {release} is not staged; use `make test-e2e`");
+        let scratch = tempfile::Builder::new().prefix("gpu-mode-test-").tempdir().unwrap();
+        let layer = scratch.path().join("layer");
+        self.write_files(&layer);
+        let (sandbox, pid) = match self.platform {
+            Platform::Nodes => {
+                open_sandbox(release, scratch.path(), "nodes", &[layer, staged("tools"), staged(release)])
+            }
+            Platform::BareSystemd => open_sandbox(release, scratch.path(), "systemd", &[layer, staged("tools")]),
+            Platform::Machine => {
+                settle_in_machine(release, &layer);
+                (None, 1)
+            }
+        };
+
+        let nodes = self.nodes.clone();
         let cluster = Cluster { release, nodes, sandbox, pid, syslog: Arc::default(), _scratch: scratch };
         self.needed_hierarchies().iter().for_each(|kind| cluster.need_cgroup(kind));
-        if self.systemd {
-            wait_until("systemd", || cluster.root("systemctl is-active multi-user.target").code == 0);
-        } else {
+        if self.platform == Platform::Nodes {
             cluster.listen_to_syslog();
+        } else {
+            wait_until("systemd", || cluster.root("systemctl is-active multi-user.target").code == 0);
         }
         cluster.root(&format!("set -e\n{}", self.prepare)).ok();
         cluster
@@ -58,23 +90,32 @@ impl Spec {
 
     pub fn start(&self) -> Cluster {
         let cluster = self.boot();
-        if self.systemd {
-            cluster.root("systemctl start munge slurmctld slurmd").ok();
-        } else {
+        if self.platform == Platform::Nodes {
             cluster.root("start slurmctld -D").ok();
             cluster.nodes().filter(|_| self.daemon).for_each(|node| node.start_daemon());
             cluster.nodes().for_each(|node| drop(node.root("start slurmd -D").ok()));
+        } else {
+            cluster.root("systemctl start munge slurmctld slurmd").ok();
         }
         cluster.wait_until_idle();
+        if self.platform == Platform::Machine {
+            cluster.root(&format!("set -e\n{}", documented("README.md", "Switch it on"))).ok();
+            cluster.wait_until_idle();
+        }
         cluster
     }
 }
 
 impl Cluster {
+    /// Where the host lacks a v1 hierarchy, the test starts again in a virtual machine that has it.
     pub fn need_cgroup(&self, kind: &str) {
-        if !self.read("/etc/cgroup-hierarchies").contains(kind) {
+        if self.read("/etc/cgroup-hierarchies").contains(kind) {
+            return;
+        }
+        if kind == "unified" || machine::is_guest() {
             skip(&format!("this host has no {kind} cgroup hierarchy to spare"));
         }
+        machine::move_test(Cgroups::V1);
     }
 
     fn listen_to_syslog(&self) {
@@ -133,7 +174,7 @@ impl Cluster {
     /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence the time limit.
     pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Output {
         let mut command = self.enter();
-        command.args(["timeout", "--signal=KILL", &PATIENCE.as_secs().to_string()]).args(wrappers).arg("bash");
+        command.args(["timeout", "--signal=KILL", &patience().as_secs().to_string()]).args(wrappers).arg("bash");
         Output::of(command, script)
     }
 
@@ -203,9 +244,12 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() && std::env::var_os("CLUSTER_LOGS").is_some() {
             let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; squeue -t all; sinfo -R";
-            eprintln!("{}\n{}", self.root(logs).text, self.syslog());
+            let journal = "[ ! -d /run/systemd/system ] || journalctl --no-pager -n 80";
+            eprintln!("{}\n{}\n{}", self.root(logs).text, self.root(journal).text, self.syslog());
         }
-        drop(self.sandbox.stdin.take());
-        let _ = self.sandbox.wait();
+        if let Some(sandbox) = &mut self.sandbox {
+            drop(sandbox.stdin.take());
+            let _ = sandbox.wait();
+        }
     }
 }

@@ -3,8 +3,10 @@
 
 mod cluster;
 mod job;
+pub mod machine;
 mod node;
 mod shell;
+pub mod skips;
 mod spec;
 
 use std::path::{Path, PathBuf};
@@ -14,26 +16,35 @@ pub use cluster::Cluster;
 pub use job::Job;
 pub use node::Node;
 pub use shell::{Output, host};
+pub use skips::{Skipped, skip};
 pub use spec::{Spec, uuid};
 
 /// The Slurm releases, oldest first. They compare as text.
 pub const RELEASES: [Release; 3] = ["22.05", "24.11", "26.05"];
 pub type Release = &'static str;
 
-/// Generous, because many clusters share two cores. Nothing is asserted about speed.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Generous, because many clusters share two cores, and an emulated machine is slower still. Nothing is asserted about
+/// speed.
+fn patience() -> Duration {
+    Duration::from_secs(if machine::is_guest() { 300 } else { 60 })
+}
 
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().to_owned()
+    let built_in = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
+    std::env::var_os("GPU_MODE_TEST_REPOSITORY").map_or_else(|| built_in.to_owned(), PathBuf::from)
 }
 
 pub fn target_dir() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| repository().join("target"), PathBuf::from)
 }
 
+fn cache() -> PathBuf {
+    std::env::var_os("GPU_MODE_TEST_CACHE").unwrap_or("/var/cache/gpu-mode-test".into()).into()
+}
+
 /// The Debian root that has this release of Slurm.
 pub fn root(release: Release) -> PathBuf {
-    PathBuf::from(std::env::var_os("GPU_MODE_TEST_CACHE").unwrap_or("/var/cache/gpu-mode-test".into())).join(release)
+    cache().join(release)
 }
 
 /// What `make install` made for a release, or the test `tools`.
@@ -67,7 +78,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < patience(), "gave up waiting for {what}");
         std::thread::sleep(pause);
         pause = (pause * 3 / 2).min(Duration::from_millis(300));
     }
@@ -76,11 +87,4 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
-}
-
-/// The panic payload of a test that cannot run here.
-pub struct Skipped(pub String);
-
-pub fn skip(why: &str) -> ! {
-    std::panic::resume_unwind(Box::new(Skipped(why.to_owned())))
 }

@@ -9,6 +9,17 @@ pub fn uuid(node: &str, index: usize) -> String {
     format!("GPU-5e1a7ed0-0000-0000-{:0>4}-{index:012x}", &node[1..])
 }
 
+/// What the cluster runs on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Platform {
+    /// A sandbox with namespaces for each node.
+    Nodes,
+    /// A sandbox whose first process is systemd.
+    BareSystemd,
+    /// A whole virtual machine, with systemd and only cgroup v2.
+    Machine,
+}
+
 #[derive(Clone)]
 pub struct Spec {
     pub release: Release,
@@ -22,7 +33,7 @@ pub struct Spec {
     plugin_line: String,
     files: Vec<(String, String)>,
     pub(crate) daemon: bool,
-    pub(crate) systemd: bool,
+    pub(crate) platform: Platform,
     pub(crate) prepare: String,
 }
 
@@ -47,7 +58,7 @@ impl Spec {
             plugin_line: "include /usr/share/gpu-mode/*.conf".to_owned(),
             files: Vec::new(),
             daemon: true,
-            systemd: false,
+            platform: Platform::Nodes,
             prepare: String::new(),
         }
     }
@@ -105,24 +116,38 @@ impl Spec {
         Spec { prepare: format!("{}{script}\n", self.prepare), ..self }
     }
 
+    /// Open MPI's launcher crashes where loopback is the only network device, so this adds one that leads nowhere. It
+    /// also tells Open MPI not to bind ranks to cores, of which the nodes claim more than the host has.
+    pub fn ready_for_open_mpi(self) -> Spec {
+        self.prepare("ip link add eth0 type veth peer eth1; ip address add 192.0.2.1/24 dev eth0")
+            .prepare("ip link set eth0 up; ip link set eth1 up")
+            .prepare("mkdir .prte; echo hwloc_default_binding_policy=none >.prte/mca-params.conf")
+    }
+
     pub fn without_daemon(self) -> Spec {
         Spec { daemon: false, ..self }
     }
 
     /// One machine with systemd as its first process, and Slurm but no gpu-mode.
     pub fn bare_systemd(self) -> Spec {
-        Spec { systemd: true, plugin_line: String::new(), ..self }
+        Spec { platform: Platform::BareSystemd, plugin_line: String::new(), ..self }
             .set("SlurmUser", "slurm")
             .set("SlurmctldPidFile", "/run/slurmctld/pid")
             .set("SlurmctldHost", "n1")
             .set("PrologFlags", "")
     }
 
+    /// One virtual machine with systemd, cgroup v2 and `ConstrainDevices=yes`. gpu-mode is installed, and `start`
+    /// switches it on as the README says. A test can have only one such cluster.
+    pub fn cgroup_v2(self) -> Spec {
+        Spec { platform: Platform::Machine, ..self.bare_systemd().confined() }
+    }
+
     pub(crate) fn needed_hierarchies(&self) -> &'static [&'static str] {
-        match (self.systemd, self.confined) {
-            (true, _) => &["unified"],
-            (_, true) => &["devices", "freezer"],
-            _ => &[],
+        match self.platform {
+            Platform::BareSystemd => &["unified"],
+            Platform::Nodes if self.confined => &["devices", "freezer"],
+            Platform::Nodes | Platform::Machine => &[],
         }
     }
 
@@ -145,6 +170,7 @@ impl Spec {
         }
         conf += &format!("PartitionName=gpu Nodes=ALL Default=YES\n{}", self.extra_lines);
         let cgroup = match self.confined {
+            true if self.platform == Platform::Machine => "CgroupPlugin=cgroup/v2\nConstrainDevices=yes",
             true => "CgroupPlugin=cgroup/v1\nConstrainDevices=yes",
             false if self.release == "22.05" => "CgroupPlugin=cgroup/v1",
             false => "CgroupPlugin=disabled",

@@ -1,0 +1,49 @@
+#!/bin/bash
+# Fetches what the virtual machines need into CACHE, if it is not there yet: qemu and a kernel, and a disk that holds
+# the root of each RELEASE. Nothing is installed on the host.
+#
+# Usage, as root: setup-machine.sh CACHE x86_64|aarch64 RELEASE...
+set -euo pipefail
+cache=$1 arch=$2
+shift 2
+
+declare -A debian_arch=([x86_64]=amd64 [aarch64]=arm64)
+declare -A emulator=([x86_64]=qemu-system-x86 [aarch64]=qemu-system-arm)
+SPARE_MEGABYTES=400
+
+# Unpacks Debian's packages and those that they depend on: extract FOLDER ARCH PACKAGES
+extract() {
+    local folder=$1 recipe="$2 $3"
+    [[ $(cat "$folder/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
+    echo "Fetching $3 into $folder"
+    rm -rf --one-file-system "$folder"
+    mmdebstrap --variant=extract --arch="${debian_arch[$2]}" --include="$3" \
+        --aptopt='Acquire::Check-Valid-Until "false"' trixie "$folder" >"$folder.log" 2>&1 </dev/null ||
+        { tail "$folder.log" >&2; exit 1; }
+    echo "$recipe" >"$folder/.recipe"
+}
+
+# Runs in a mount namespace of its own, so that the root itself gets no modules.
+write_disk() {
+    local root=$1 kernel=$2 disk=$3 megabytes
+    mount --bind "$kernel/usr/lib/modules" "$root/usr/lib/modules"
+    megabytes=$(du -sm "$root" | cut -f1)
+    mke2fs -q -t ext4 -O ^has_journal -d "$root" "$disk" "$((megabytes * 5 / 4 + SPARE_MEGABYTES))M" >/dev/null
+}
+
+make_disk() {
+    local root=$cache/$1 disk=$cache/$1.disk kernel=$cache/kernel
+    [[ ! $disk -nt $root/.recipe || ! $disk -nt $kernel/.recipe ]] || return 0
+    depmod --basedir "$kernel/usr" "$(ls "$kernel/usr/lib/modules")"
+    mkdir -p "$root/usr/lib/modules"
+    rm -f "$disk.new"
+    unshare --mount bash -ec 'write_disk "$@"' - "$root" "$kernel" "$disk.new"
+    mv "$disk.new" "$disk"
+}
+
+export -f write_disk
+export SPARE_MEGABYTES
+mkdir -p "$cache"
+extract "$cache/qemu" "$(uname -m)" "${emulator[$arch]}"
+extract "$cache/kernel" "$arch" "linux-image-cloud-${debian_arch[$arch]}"
+for release; do make_disk "$release"; done

@@ -1,0 +1,61 @@
+//! A node as current distributions run it: systemd, only cgroup v2, and Slurm's units and ours. Each test here boots a
+//! virtual machine, so one test does the work of several.
+
+use e2e::{Cluster, Release, Spec, uuid, wait_until};
+
+scenarios![a_node_with_device_limits_serves_jobs_steps_and_restarts];
+
+const CLEAN: &str = "errors: 0, warnings: 0";
+const VISIBLE: &str = "nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader";
+
+fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
+    let cluster = Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2().start();
+    cluster.root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; findmnt -nt cgroup").is("systemd\ncgroup2fs");
+    cluster.root("gpu-mode doctor").ok().has(CLEAN);
+
+    // It holds /dev/nvidia0, which is NVML's GPU 2.
+    let neighbour = cluster.submit_as("bob", "--gres=gpu:1", "hold; modes").held();
+    the_headline_job_sees_and_changes_only_its_gpus(&cluster);
+    a_step_names_the_mode(&cluster);
+    a_refused_job_does_not_run(&cluster);
+    the_daemons_restart_under_a_job(&cluster);
+    neighbour.go().completes().is("E");
+
+    cluster.assert_clean();
+    cluster.root("gpu-mode doctor").ok().has(CLEAN);
+    cluster.root("systemctl is-active munge slurmctld slurmd prologd | uniq").is("active");
+}
+
+fn the_headline_job_sees_and_changes_only_its_gpus(cluster: &Cluster) {
+    let job = cluster.submit("-n2 --gres=gpu:2 --gpu-mode=p2p", &format!("{VISIBLE}; hold; srun open-gpus")).held();
+    assert_eq!(cluster.n1().modes(), "DEED");
+    let (first, second) = (uuid("n1", 0), uuid("n1", 3));
+    job.go().completes().is(&format!("{first}, Default\n{second}, Default\nopened 2 GPUs\nopened 2 GPUs"));
+    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
+}
+
+fn a_step_names_the_mode(cluster: &Cluster) {
+    let job = cluster.submit("--gres=gpu:1", "modes; srun --gpu-mode=p2p modes; ssh n1 modes");
+    job.completes().is("E\nD\nEEED");
+    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D", "restore ok 1:D>E"]);
+}
+
+fn a_refused_job_does_not_run(cluster: &Cluster) {
+    let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
+    job.is_refused("does not allow prohibited");
+    assert_eq!(cluster.n1().story(job.id), ["refuse refused"]);
+}
+
+fn the_daemons_restart_under_a_job(cluster: &Cluster) {
+    let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "hold; srun modes").held();
+    let ids = || cluster.root("systemctl show -P MainPID slurmd prologd").ok().text;
+    let before = ids();
+    cluster.root("systemctl restart prologd slurmd").ok();
+    let after = ids();
+    assert!(after.split_whitespace().all(|id| id != "0" && !before.lines().any(|old| old == id)), "{before} {after}");
+    let slurmd_log = "journalctl _PID=$(systemctl show -P MainPID slurmd)";
+    wait_until("slurmd", || cluster.root(slurmd_log).text.contains("slurmd started on"));
+    assert_eq!(cluster.n1().modes(), "DEED");
+    job.go().completes().is("DD");
+    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
+}
