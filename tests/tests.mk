@@ -64,7 +64,7 @@ test-aarch64: roots
 		GLIBC=$(OLDEST_GLIBC) triple=aarch64-unknown-linux-gnu multiarch=aarch64-linux-gnu zig=$(zig) \
 		CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/aarch64 GPU_MODE_TEST_CACHE=$(GPU_MODE_TEST_CACHE)/aarch64
 	GPU_MODE_TEST_ARCH=aarch64 $(CARGO) test $(as_root) -p e2e --locked --test scenarios -- \
-		$(or $(ONLY),cgroup_v2::) --skip ::22.05 --skip ::26.05
+		cgroup_v2:: --skip ::22.05 --skip ::26.05
 
 # The test program for another machine. Only cargo's messages say which file that is.
 guest-program: | $(tools)

@@ -45,7 +45,7 @@ give_to() {
 
 configure() {
     local program
-    mkdir -p "$root"/{etc,var/lib,var/log}/munge
+    mkdir -p "$root/mnt" "$root"/{etc,var/lib,var/log}/munge
     head -c 128 /dev/urandom | install -m 600 /dev/stdin "$root/etc/munge/munge.key"
     chmod 700 "$root"/{etc,var/log}/munge
     give_to munge "$root"/{etc,var/lib,var/log}/munge
