@@ -53,8 +53,9 @@ fn the_daemons_restart_under_a_job(cluster: &Cluster) {
     cluster.root("systemctl restart prologd slurmd").ok();
     let after = ids();
     assert!(after.split_whitespace().all(|id| id != "0" && !before.lines().any(|old| old == id)), "{before} {after}");
+    // slurmd logs its hardware when it registers with the controller.
     let slurmd_log = "journalctl _PID=$(systemctl show -P MainPID slurmd)";
-    wait_until("slurmd", || cluster.root(slurmd_log).text.contains("slurmd started on"));
+    wait_until("slurmd", || cluster.root(slurmd_log).text.contains("Uptime="));
     assert_eq!(cluster.n1().modes(), "DEED");
     job.go().completes().is("DD");
     assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
