@@ -26,7 +26,10 @@ fn mpirun_over_two_nodes(release: Release, launcher: &str) -> usize {
     without.output().has("all CUDA-capable devices are busy or unavailable");
 
     let with = cluster.submit(&format!("{job} --gpu-mode=p2p"), &script);
-    with.completes().is("n1 opened 4 GPUs\nn1 opened 4 GPUs\nn2 opened 4 GPUs\nn2 opened 4 GPUs");
+    // mpirun sometimes adds warnings of its own.
+    let output = with.completes().text;
+    let ranks: Vec<&str> = output.lines().filter(|line| line.starts_with("n1 ") || line.starts_with("n2 ")).collect();
+    assert_eq!(ranks, ["n1 opened 4 GPUs", "n1 opened 4 GPUs", "n2 opened 4 GPUs", "n2 opened 4 GPUs"], "{output}");
     cluster.assert_clean();
     cluster.node("n2").read("/var/log/sshd.out").matches("Accepted publickey for alice").count()
 }
