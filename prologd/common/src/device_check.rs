@@ -70,7 +70,8 @@ impl DeviceCheck {
         if list_is_wrong {
             return other.or_else(|| first(&self.outside_slurm, Access::Open));
         }
-        other.filter(|_| first(&self.set, Access::Denied).or_else(|| first(&self.others, Access::Denied)).is_some())
+        let is_confined = first(&self.set, Access::Denied).is_some() || first(&self.others, Access::Denied).is_some();
+        if is_confined { other } else { None }
     }
 }
 

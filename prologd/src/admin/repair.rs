@@ -67,7 +67,7 @@ pub fn idle_here() -> io::Result<Allocation> {
         taken.extend(match Jobs::default().read(job_id).filter(|verdict| verdict.exact || node.is_ordinary()) {
             Some(verdict) => node.allocation_of(&verdict).map_err(io::Error::other)?.positions,
             None => match controller.job_gres(job_id, &node.name) {
-                Ok(JobGres { gpus, part: None }) => gpus,
+                Ok(JobGres { gpus, part: None, .. }) => gpus,
                 // The job has a share, is just starting or ending, or its text hides its GPUs. It may be on any.
                 _ => return Ok(Allocation::default()),
             },

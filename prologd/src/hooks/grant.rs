@@ -59,7 +59,9 @@ fn ask_controller(node: &Node, verdict: &mut Verdict) -> Result<Allocation, Prob
     // The controller does not say which GPU a share is on. Unless the prolog can be believed, it may be on any: even
     // where gres.conf shares only some GPUs, the controller can spread the shares over all.
     let mut allocation = node.allocation_of(verdict)?;
-    if !node.prolog_at_allocation || allocation.positions.is_empty() {
+    // A prolog is told of one type only.
+    let is_on_one_type = node.gres.types.len() <= 1 || (gres.share_items == 1 && gres.gpus.is_empty());
+    if !node.prolog_at_allocation || !is_on_one_type || allocation.positions.is_empty() {
         (allocation.positions, allocation.uuids) = (node.layout.whole_positions(), Vec::new());
     }
     Ok(Allocation { part: allocation.part.or(Some(part)), ..allocation })

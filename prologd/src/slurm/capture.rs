@@ -8,7 +8,6 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::conf::{Conf, Line};
 use super::controller::Controller;
-use super::gres_list::GresList;
 use super::node::{Node, restart_slurmd};
 use super::plugstack::{Entry, Stack};
 use super::print_gres::{self, Printed, Setup};
@@ -55,7 +54,8 @@ fn is_no_consume(process: &Process, conf: &Conf, name: &str) -> io::Result<bool>
     let own_line = own_line.ok_or_else(|| io::Error::other("slurmd's --conf is not understood"))?;
     let gres = match own_line.get("Gres") {
         Some(gres) => Some(gres),
-        None => conf.gres_of(name)?,
+        None if conf.all("Gres").into_iter().any(has_no_consume_gpus) => conf.gres_of(name)?,
+        None => None,
     };
     Ok(gres.is_some_and(has_no_consume_gpus))
 }
@@ -72,7 +72,7 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
     let stamps = files.iter().map(|path| (path.clone(), stamp(path))).collect();
 
     let printed = if name.is_none() && slurmd.options().has("F") {
-        Printed { name: String::new(), gres: GresList::default() }
+        Printed::default()
     } else {
         print_gres::run(&Setup { process, release, slurm_conf, files: &files, name })?
     };
@@ -93,7 +93,8 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         fail_job: args.is_some_and(|args| args.on_node_fault == "fail-job"),
         stamps,
         in_doubt: false,
-        task_plugin: Some(conf.get("TaskPlugin").unwrap_or_default().to_owned()),
+        other_gres: printed.other_gres,
+        files_name_task_cgroup: Some(conf.lists("TaskPlugin", &["cgroup", "task/cgroup"])),
         denied_to_slurmd: None,
     })
 }

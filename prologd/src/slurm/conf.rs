@@ -147,7 +147,8 @@ impl Conf {
             files: Vec::new(),
         };
         let path = self.path_of(name);
-        if path.exists() {
+        let exists = path.exists();
+        if exists {
             conf.add(&path, INCLUDE_DEPTH)?;
         } else {
             conf.files.push(path);

@@ -1,6 +1,6 @@
 //! The node's NVIDIA device files, and which of them this process's device cgroup denies.
 
-use gpu_mode_common::device_check::{self, Access};
+use gpu_mode_common::device_check::device_file;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
@@ -18,15 +18,10 @@ pub fn present() -> Vec<Minor> {
     minors
 }
 
-fn access_to(minor: Minor) -> Access {
-    match access(device_check::device_file(minor.0).as_str(), AccessFlags::R_OK | AccessFlags::W_OK) {
-        Ok(()) => Access::Open,
-        Err(Errno::EPERM) => Access::Denied,
-        Err(_) => Access::Unknown,
-    }
-}
-
 /// The GPUs that this process may not open. Nothing is opened, so the driver is not touched.
 pub fn denied() -> Vec<Minor> {
-    present().into_iter().filter(|minor| access_to(*minor) == Access::Denied).collect()
+    let is_denied = |minor: &Minor| {
+        access(device_file(minor.0).as_str(), AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EPERM)
+    };
+    present().into_iter().filter(is_denied).collect()
 }

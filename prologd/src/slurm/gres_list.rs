@@ -12,6 +12,8 @@ use crate::allocation::{Device, Layout};
 use crate::gpu::{Minor, Position};
 
 const NVIDIA_MAJOR: u64 = 195;
+/// The names under which Slurm hands out GPUs and shares of them.
+const GPU_NAMES: [&str; 3] = ["gpu", "shard", "mps"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GresList {
@@ -22,6 +24,23 @@ pub struct GresList {
     /// The files that are also handed out as shards or `gres/mps`.
     pub shared_files: Vec<String>,
     pub has_sharing: bool,
+}
+
+/// What follows `Gres Name=` in each row. What precedes it differs by release.
+fn rows(output: &str) -> impl Iterator<Item = &str> {
+    output.lines().filter_map(|line| line.split_once("Gres Name=")).map(|(_, row)| row)
+}
+
+fn name_of(row: &str) -> &str {
+    row.split(' ').next().unwrap_or_default()
+}
+
+fn field<'a>(row: &'a str, key: &str) -> Option<&'a str> {
+    row.split(' ').find_map(|word| word.strip_prefix(key))
+}
+
+fn not_understood(row: &str) -> String {
+    format!("a row of `slurmd -G` is not understood: {row:.120}")
 }
 
 /// The kernel's own word where the file exists, since that is what a device cgroup goes by.
@@ -36,15 +55,25 @@ fn nvidia_minor(file: &str) -> Option<Minor> {
     (minor < FIRST_CONTROL_MINOR).then_some(Minor(minor))
 }
 
+/// The GPUs that Slurm hands out under another name than `gpu`. Its device cgroup denies those too.
+pub fn minors_of_other_gres(output: &str) -> Result<Vec<Minor>, String> {
+    let mut minors = Vec::new();
+    for row in rows(output).filter(|row| !GPU_NAMES.contains(&name_of(row))) {
+        let Some(list) = field(row, "File=") else { continue };
+        let files = hostlist::expand(list).ok_or_else(|| not_understood(row))?;
+        minors.extend(files.iter().filter_map(|file| nvidia_minor(file)));
+    }
+    Ok(minors)
+}
+
 impl GresList {
     pub fn parse(output: &str) -> Result<GresList, String> {
         let mut list = GresList::default();
-        // What precedes a row differs by release.
-        for (_, row) in output.lines().filter_map(|line| line.split_once("Gres Name=")) {
-            let field = |key: &str| row.split(' ').find_map(|word| word.strip_prefix(key));
-            let not_understood = || format!("a row of `slurmd -G` is not understood: {row:.120}");
-            let name = row.split(' ').next().unwrap_or_default();
-            if !["gpu", "shard", "mps"].contains(&name) {
+        for row in rows(output) {
+            let field = |key: &str| field(row, key);
+            let not_understood = || not_understood(row);
+            let name = name_of(row);
+            if !GPU_NAMES.contains(&name) {
                 continue;
             }
             let count: usize = field("Count=").and_then(|count| count.parse().ok()).ok_or_else(not_understood)?;

@@ -20,13 +20,18 @@ struct Pattern<'a> {
     tail: &'a str,
 }
 
+/// As for Slurm, spaces or a plus sign may come first.
 fn number(text: &str) -> Option<u64> {
-    text.parse().ok().filter(|_| text.bytes().all(|byte| byte.is_ascii_digit()))
+    text.trim_start().parse().ok()
 }
 
 impl Range {
     fn parse(text: &str) -> Option<Range> {
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let (first, last) = match text.split_once('-') {
+            None => (text, text),
+            Some((first, "")) => (first, first),
+            Some(ends) => ends,
+        };
         let range = Range { low: number(first)?, high: number(last)?, width: first.len() };
         (range.low <= range.high).then_some(range)
     }
@@ -100,16 +105,22 @@ impl Pattern<'_> {
 
 /// The items of a list, which commas or spaces outside brackets part.
 fn patterns(list: &str) -> Option<Vec<Pattern<'_>>> {
+    let mut items = Vec::new();
+    let mut start = 0;
     let mut in_brackets = false;
-    let items = list.split(|c| {
+    for (at, c) in list.char_indices() {
         match c {
             '[' => in_brackets = true,
             ']' => in_brackets = false,
+            ',' | ' ' | '\t' if !in_brackets => {
+                items.push(&list[start..at]);
+                start = at + 1;
+            }
             _ => {}
         }
-        matches!(c, ',' | ' ' | '\t') && !in_brackets
-    });
-    items.filter(|item| !item.is_empty()).map(Pattern::parse).collect()
+    }
+    items.push(&list[start..]);
+    items.into_iter().filter(|item| !item.is_empty()).map(Pattern::parse).collect()
 }
 
 /// Whether a list of nodes has this one. `None` if the list is malformed.
@@ -166,7 +177,7 @@ mod tests {
 
     #[test]
     fn malformed_lists_are_not_understood_and_huge_ones_not_spelled_out() {
-        for list in ["n[", "n[]", "n[3-1]", "n[+1]"] {
+        for list in ["n[", "n[]", "n[3-1]", "n[x]"] {
             assert_eq!((expand(list), contains(list, "n1")), (None, None), "{list}");
         }
         for list in ["n[0-4000000000]", "a[0-999]b[0-999]"] {

@@ -13,6 +13,15 @@ pub struct JobGres {
     /// The positions of whole GPUs.
     pub gpus: Vec<Position>,
     pub part: Option<Part>,
+    /// The items of the row that are shares. Those on GPUs of different types are different items.
+    pub share_items: usize,
+}
+
+impl JobGres {
+    fn add_share(&mut self, part: Part) {
+        self.part = Some(part);
+        self.share_items += 1;
+    }
 }
 
 const IMITATED: &str = "the job's name, comment or command line imitates the output of scontrol; change that text";
@@ -37,8 +46,8 @@ fn parse_gres(text: &str) -> Result<JobGres, String> {
     for item in items(text).filter(|item| !item.is_empty()) {
         let head = item.split("(IDX:").next().unwrap_or_default();
         match head.split([':', '(']).next().unwrap_or_default() {
-            "shard" => gres.part = Some(Part::Shard),
-            "mps" => gres.part = Some(Part::Mps),
+            "shard" => gres.add_share(Part::Shard),
+            "mps" => gres.add_share(Part::Mps),
             "gpu" => {
                 let count = head.rsplit(':').next().and_then(|count| count.parse::<usize>().ok());
                 let indices = item[head.len()..].strip_prefix("(IDX:").and_then(|rest| rest.strip_suffix(')'));
@@ -97,7 +106,10 @@ mod tests {
     fn every_type_on_this_node_is_read() {
         let output = show("x", "RUNNING", ROWS);
         assert_eq!(parse(&output, 7, "n2").unwrap().gpus, [0, 2, 3].map(Position));
-        assert_eq!(parse(&output, 7, "n3").unwrap(), JobGres { gpus: Vec::new(), part: Some(Part::Shard) });
+        assert_eq!(
+            parse(&output, 7, "n3").unwrap(),
+            JobGres { gpus: Vec::new(), part: Some(Part::Shard), share_items: 1 }
+        );
         assert!(parse(&output, 7, "n4").is_err() && parse(&output, 8, "n1").is_err());
     }
 

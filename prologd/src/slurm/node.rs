@@ -39,9 +39,12 @@ pub struct Node {
     /// The node's GPUs are `no_consume`, so Slurm keeps no job to those that its prolog is told of.
     #[serde(default)]
     pub no_consume: bool,
-    /// `TaskPlugin` as the files have it, to notice an edit by.
+    /// The GPUs that Slurm hands out under another name than `gpu`, and that get no mode.
     #[serde(default)]
-    pub(super) task_plugin: Option<String>,
+    pub other_gres: Vec<Minor>,
+    /// Only to notice an edit by. [`Layout::confined`] goes by the plugins that slurmd has loaded.
+    #[serde(default)]
+    pub(super) files_name_task_cgroup: Option<bool>,
     /// The GPUs that a device cgroup denies to slurmd itself.
     #[serde(default)]
     pub(super) denied_to_slurmd: Option<Vec<Minor>>,
@@ -71,7 +74,8 @@ impl Node {
 
     /// Whether `now`, read from the files as they are, leads jobs to the same GPUs.
     pub fn same_setup(&self, now: &Node) -> bool {
-        let same_tasks = self.task_plugin.is_none() || self.task_plugin == now.task_plugin;
+        let same_tasks =
+            self.files_name_task_cgroup.is_none() || self.files_name_task_cgroup == now.files_name_task_cgroup;
         (&self.gres, &self.layout, self.prolog_at_allocation, self.no_consume)
             == (&now.gres, &now.layout, now.prolog_at_allocation, now.no_consume)
             && same_tasks
@@ -122,7 +126,7 @@ impl Node {
             let slurmd_can_open = self.denied_to_slurmd.as_ref().is_some_and(|denied| !denied.contains(minor));
             if is_slurms {
                 check.others.push(minor.0);
-            } else if slurmd_can_open {
+            } else if slurmd_can_open && !self.other_gres.contains(minor) {
                 check.outside_slurm.push(minor.0);
             }
         }

@@ -16,10 +16,11 @@ use std::time::Duration;
 
 use gpu_mode_common::files;
 
-use super::gres_list::GresList;
+use super::gres_list::{self, GresList};
 use super::release::Release;
 use super::slurmd::Process;
 use super::{command, read_only};
+use crate::gpu::Minor;
 
 /// It repeats GPU autodetection, which takes seconds for each GPU without persistence mode.
 const LIMIT: Duration = Duration::from_secs(40);
@@ -44,9 +45,11 @@ pub struct Setup<'a> {
 }
 
 /// What `slurmd -G` said.
+#[derive(Default)]
 pub struct Printed {
     pub name: String,
     pub gres: GresList,
+    pub other_gres: Vec<Minor>,
 }
 
 /// A folder that is removed when this is dropped.
@@ -147,11 +150,12 @@ fn run_in(temporary: &Path, setup: &Setup<'_>) -> io::Result<Printed> {
     let main_file = write_configuration(setup, &scratch.0)?;
     let output = command::output(command_for(setup, &main_file), LIMIT)?;
     let gres = GresList::parse(&output).map_err(io::Error::other)?;
+    let other_gres = gres_list::minors_of_other_gres(&output).map_err(io::Error::other)?;
     let name = match setup.name {
         Some(name) => name.to_owned(),
         None => name_of_log(&scratch.0)?,
     };
-    Ok(Printed { name, gres })
+    Ok(Printed { name, gres, other_gres })
 }
 
 /// The name and the GRES list that a slurmd started now would have.

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::conf::read_text;
 
@@ -13,38 +12,53 @@ use super::conf::read_text;
 const PRIVATE_FOLDER: &str = "/dev/shm";
 /// For a slurmd in a container that may not mount.
 const SHARED_FOLDER: &str = "/run";
-/// Other mounts, apart from the root, are left alone: one may be a file server that hangs, and NVML writes to /dev.
+/// Where Slurm keeps things, besides the root. NVML has to write to /dev.
 const PROTECTED: [&str; 4] = ["/run", "/sys/fs/cgroup", "/var/log", "/var/spool"];
+/// Other file systems are left alone, since touching one may wait for a server that hangs.
+const LOCAL_KINDS: [&str; 9] = ["btrfs", "cgroup", "cgroup2", "ext4", "overlay", "ramfs", "tmpfs", "xfs", "zfs"];
 const NONE: Option<&str> = None;
 
-fn protected_mounts() -> io::Result<Vec<PathBuf>> {
-    let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
-    let points = table.lines().filter_map(|line| line.split(' ').nth(4)).map(PathBuf::from);
-    let is_protected =
-        |point: &PathBuf| PROTECTED.iter().any(|top| point.starts_with(top) || Path::new(top).starts_with(point));
-    Ok(points.filter(is_protected).collect())
+/// A row of /proc's mountinfo.
+struct Mount {
+    point: PathBuf,
+    /// The flags that a container may not drop, and that a remount must therefore repeat.
+    flags: MsFlags,
+    kind: String,
 }
 
-/// Affects this view of the mount alone. Its other flags are repeated, since a container may not drop them.
-fn make_read_only(point: &Path) -> nix::Result<()> {
-    let present = statvfs(point)?.flags();
-    let mut flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
-    flags.set(MsFlags::MS_NOSUID, present.contains(FsFlags::ST_NOSUID));
-    flags.set(MsFlags::MS_NODEV, present.contains(FsFlags::ST_NODEV));
-    flags.set(MsFlags::MS_NOEXEC, present.contains(FsFlags::ST_NOEXEC));
-    mount(NONE, point, NONE, flags, NONE)
+impl Mount {
+    fn parse(row: &str) -> Option<Mount> {
+        let (own_fields, file_system) = row.split_once(" - ")?;
+        let mut fields = own_fields.split(' ').skip(4);
+        let point = PathBuf::from(fields.next()?);
+        let options: Vec<&str> = fields.next()?.split(',').collect();
+        let mut flags = MsFlags::empty();
+        flags.set(MsFlags::MS_NOSUID, options.contains(&"nosuid"));
+        flags.set(MsFlags::MS_NODEV, options.contains(&"nodev"));
+        flags.set(MsFlags::MS_NOEXEC, options.contains(&"noexec"));
+        Some(Mount { point, flags, kind: file_system.split(' ').next()?.to_owned() })
+    }
+
+    fn is_protected(&self) -> bool {
+        let overlaps = |top: &&str| self.point.starts_with(top) || Path::new(top).starts_with(&self.point);
+        let is_local = LOCAL_KINDS.contains(&self.kind.as_str());
+        self.point == Path::new("/") || (is_local && PROTECTED.iter().any(overlaps))
+    }
 }
 
 /// Moves this thread, and what it starts, into a mount namespace from which no change reaches the node's.
 fn enter() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-    let points = protected_mounts()?;
+    let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
     mount(Some("tmpfs"), PRIVATE_FOLDER, Some("tmpfs"), MsFlags::empty(), Some("mode=700"))?;
-    for point in points {
+    for protected in table.lines().filter_map(Mount::parse).filter(Mount::is_protected) {
         // This fails for a mount that another covers, or that has gone. Nothing can be written to those.
-        let _ = make_read_only(&point);
+        let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+        let _ = mount(NONE, &protected.point, NONE, flags, NONE);
     }
+    // Its complaints would pass for the running slurmd's in the system log. A node need not have one.
+    let _ = mount(Some("/dev/null"), "/dev/log", NONE, MsFlags::MS_BIND, NONE);
     Ok(())
 }
 

@@ -69,6 +69,14 @@ fn environment_of(pid: u32) -> Option<Vec<(OsString, OsString)>> {
     Some(variables)
 }
 
+/// How a descriptor names the socket in a row of /proc/net/tcp, if that is in the state LISTEN.
+fn listening_socket(row: &str) -> Option<PathBuf> {
+    match row.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, "0A", _, _, _, _, _, inode, ..] => Some(format!("socket:[{inode}]").into()),
+        _ => None,
+    }
+}
+
 impl Process {
     /// The process, if it is root's slurmd, and not one that only prints something.
     fn at(pid: u32) -> Option<Process> {
@@ -110,6 +118,15 @@ impl Process {
         let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
         let age = uptime - stat_field(self.pid, 22)? as f64 / TICKS_PER_SECOND;
         SystemTime::now().checked_sub(Duration::try_from_secs_f64(age.max(0.0)).ok()?)
+    }
+
+    /// Whether slurmd has opened its port, which it does after it has started its plugins.
+    pub fn is_listening(&self) -> bool {
+        let folder = PathBuf::from(format!("/proc/{}", self.pid));
+        let descriptors = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
+        let open: Vec<PathBuf> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+        let tables = ["net/tcp", "net/tcp6"].map(|table| read_text(&folder.join(table)).unwrap_or_default());
+        tables.iter().flat_map(|table| table.lines()).filter_map(listening_socket).any(|socket| open.contains(&socket))
     }
 
     /// How slurmd has a plugin, by its file name.

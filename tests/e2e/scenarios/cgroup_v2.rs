@@ -3,6 +3,8 @@
 
 use e2e::{Cluster, Release, Spec, uuid, wait_until};
 
+use crate::defence::check_misread_node;
+
 scenarios![a_node_with_device_limits_serves_jobs_steps_and_restarts];
 
 const CLEAN: &str = "errors: 0, warnings: 0";
@@ -24,6 +26,36 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     cluster.assert_clean();
     cluster.root("gpu-mode doctor").ok().has(CLEAN);
     cluster.root("systemctl is-active munge slurmctld slurmd prologd | uniq").is("active");
+
+    check_misread_node(&cluster);
+    nothing_of_a_refusal_stays_in_slurmds_cgroup(&cluster);
+    doctor_starts_no_daemon(&cluster);
+    a_slurmd_outside_systemd_keeps_its_limits(&cluster);
+}
+
+fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
+    cluster.wait_until_idle();
+    // The process that ends a refused job is stopped as soon as it is seen, so that it is there at the restart.
+    let catch = "until id=$(pgrep -f 'end-jo[b] --'); do sleep 0.1; done; sleep 0.5; kill -STOP $id; echo $id";
+    let submit = "as-user alice sbatch --quiet --gres=gpu:1 --gpu-mode=prohibited --wrap true";
+    let left = cluster.root(&format!("{submit}; {catch}")).ok().text;
+    cluster.root(&format!("cat /proc/{left}/cgroup")).is("0::/");
+    cluster.root(&format!("systemctl restart slurmd && kill -CONT {left} && gpu-mode doctor")).ok();
+    cluster.assert_clean();
+}
+
+fn doctor_starts_no_daemon(cluster: &Cluster) {
+    cluster.root("for unit in gpu-mode-reconcile.{timer,service} prologd.service; do systemctl stop $unit; done").ok();
+    cluster.root("gpu-mode doctor").has("prologd is stopped until the next request");
+    cluster.root("systemctl is-active prologd.socket prologd.service").is("active\ninactive");
+}
+
+fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
+    cluster.root("systemctl stop slurmd; systemctl start prologd; start slurmd -D; sleep 1; gpu-mode doctor").ok();
+    let group = "/sys/fs/cgroup$(cut -d: -f3 /proc/$(</run/slurmd.started)/cgroup)";
+    cluster.root(&format!("echo 800M >{group}/memory.max; gpu-mode doctor")).ok();
+    cluster.root(&format!("cat {group}/memory.max")).is("838860800");
+    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("D");
 }
 
 fn the_headline_job_sees_and_changes_only_its_gpus(cluster: &Cluster) {

@@ -1,12 +1,14 @@
 //! A confined task that can open a GPU which was not set does not start, whatever we believed of the node.
 
-use e2e::{Cluster, Release, Spec};
+use e2e::{Cluster, Release, Spec, skip};
 
 scenarios![
     a_misread_node_refuses_the_job_and_puts_the_gpu_back,
     a_wrong_gres_list_excuses_no_gpu,
     gpus_left_outside_slurm_are_no_obstacle,
+    gpus_under_another_name_are_no_obstacle,
     shares_and_single_gpu_tasks_pass,
+    shares_on_two_types_are_all_checked,
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
@@ -75,6 +77,33 @@ fn gpus_left_outside_slurm_are_no_obstacle(release: Release) {
     cluster.wait_until_idle();
     cluster.submit(P2P, "srun modes").completes().is("DEE");
     cluster.assert_clean();
+}
+
+fn gpus_under_another_name_are_no_obstacle(release: Release) {
+    let gres_conf = "Name=gpu File=/dev/nvidia[0-1]\nName=viz File=/dev/nvidia2";
+    let cluster = Spec::new(release).set("GresTypes", "gpu,viz").gres("gpu:2,viz:1", gres_conf).confined().start();
+    // The cgroup of 22.05 denies no GRES but GPUs.
+    cluster.submit(P2P, "srun modes").completes().is(if release == "22.05" { "DEE" } else { "DE" });
+    cluster.submit("--gres=gpu:1,viz:1 --gpu-mode=p2p", "srun modes").completes().is("DEE");
+    cluster.n1().root("gpu-mode doctor").ok().has("does not manage /dev/nvidia3,").has("warnings: 1");
+    cluster.assert_clean();
+}
+
+fn shares_on_two_types_are_all_checked(release: Release) {
+    if release < "23.11" {
+        skip("this release keeps a job's shares to one GPU");
+    }
+    let gres_conf = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=b File=/dev/nvidia[2-3]\n\
+                     Name=shard Type=a Count=4 File=/dev/nvidia[0-1]\nName=shard Type=b Count=4 File=/dev/nvidia[2-3]";
+    let spec = Spec::new(release).set("GresTypes", "gpu,shard").gres("gpu:a:2,gpu:b:2,shard:a:4,shard:b:4", gres_conf);
+    let cluster = spec.set("SelectTypeParameters", "CR_CPU,MULTIPLE_SHARING_GRES_PJ").confined().start();
+    for options in ["--gres=shard:a:1,shard:b:1", "--exclusive --gres=shard:1"] {
+        cluster.submit(&format!("{options} --gpu-mode=exclusive"), "srun echo ran").completes().is("ran");
+    }
+    for gpu in [0, 3] {
+        cluster.n1().root(&format!("nvidia-smi -c EXCLUSIVE_PROCESS; nvidia-smi -i {gpu} -c DEFAULT")).ok();
+        cluster.submit("--gres=shard:8 --gpu-mode=exclusive", "echo ran").is_refused(&format!("GPU {gpu} "));
+    }
 }
 
 /// gres.conf shares only GPUs 2 and 3, which does not keep the controller from putting a share on another.

@@ -26,6 +26,8 @@ fn a_nested_include_leads_to_the_right_gpu(release: Release) {
         .file("/etc/slurm/site/all.conf", &format!("include {nested}\n"))
         .file("/etc/slurm/site/tasks.conf", "TaskPlugin=task/cgroup\n")
         .start();
+    // An edit that changes no job's GPUs needs no restart.
+    cluster.write("/etc/slurm/site/tasks.conf", "TaskPlugin=cgroup\n");
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes; hold").held();
     assert_eq!(cluster.n1().modes(), "EEDE");
     job.go().completes().is("D");
@@ -147,7 +149,8 @@ fn random_name(random: &mut fastrand::Rng) -> String {
 fn host_lists_are_read_as_slurm_reads_them(release: Release) {
     let cluster = Spec::new(release).boot();
     let mut random = fastrand::Rng::with_seed(8);
-    let mut lists = ["r[1-2,12]n[7-9]", "n[1-12][0-3]", "n[098-100],7 gpu-[0-1]"].map(str::to_owned).to_vec();
+    let mut lists =
+        ["r[1-2,12]n[7-9]", "n[1-12][0-3]", "n[098-100],7 gpu-[0-1]", "n[1-2,7-]", "n[+7]"].map(str::to_owned).to_vec();
     for _ in 0..20 {
         let names: Vec<String> = (0..40).map(|_| random_name(&mut random)).collect();
         lists.push(cluster.root(&format!("scontrol show hostlistsorted {}", names.join(","))).ok().text);

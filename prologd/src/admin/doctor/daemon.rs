@@ -1,8 +1,6 @@
 //! Is the daemon up, and are its configuration, ledger and log in order?
 
 use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::{RUN_DIR, files};
@@ -10,17 +8,16 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::FsFlags;
 
 use super::Report;
+use super::site::unit_state;
 use crate::admin::repair;
 use crate::client::{self, Control};
 use crate::config::{self, Config};
 use crate::ledger::{LEDGER_FILE, Ledger, Phase};
 use crate::protocol::Status;
-use crate::slurm::command;
 use crate::slurm::node::Node;
 
 /// For an error that names the command already.
 const AS_SAID: &str = "run that command";
-const SYSTEMCTL_LIMIT: Duration = Duration::from_secs(10);
 
 pub fn check_config(report: &mut Report) -> Config {
     let config = Config::load();
@@ -31,14 +28,6 @@ pub fn check_config(report: &mut Report) -> Config {
         }),
     }
     config.unwrap_or_default()
-}
-
-/// A unit's state, such as `active`. `None` without systemd.
-fn unit_state(unit: &str) -> Option<String> {
-    Path::new("/run/systemd/system").metadata().ok()?;
-    let mut systemctl = Command::new("systemctl");
-    systemctl.args(["show", "--property=ActiveState", "--value", unit]);
-    command::output(systemctl, SYSTEMCTL_LIMIT).ok().map(|state| state.trim().to_owned())
 }
 
 pub fn check_running(report: &mut Report) -> Option<Status> {

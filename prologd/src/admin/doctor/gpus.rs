@@ -78,7 +78,9 @@ pub fn check(node: &Node, status: &Status, report: &mut Report) {
         Some(join(minors.map(|minor| format!("/dev/nvidia{minor}")), ", ")).filter(|list| !list.is_empty())
     };
     // Slurm's device cgroup denies only the files that gres.conf lists.
-    if let Some(files) = files(&|gpu| node.layout.devices.iter().all(|device| device.minor() != gpu.minor)) {
+    let mut listed: Vec<Minor> = node.layout.devices.iter().filter_map(|device| device.minor()).collect();
+    listed.extend(&node.other_gres);
+    if let Some(files) = files(&|gpu| gpu.minor.is_some_and(|minor| !listed.contains(&minor))) {
         let message = format!("Slurm does not manage {files}, so every job can see them and may open them by mistake");
         report.warning("unmanaged", message, "add them to gres.conf, or make those files unreadable for users");
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use elf::{ElfBytes, endian::AnyEndian};
+use elf::{ElfBytes, endian::AnyEndian, symbol::Symbol};
 
 use super::Report;
 use super::site::Site;
@@ -19,12 +19,18 @@ const TRACE_LIMIT: Duration = Duration::from_secs(5);
 const LIKELY_FOLDERS: [&str; 4] =
     ["/usr/lib*/slurm*", "/usr/lib/*/slurm*", "/usr/local/lib*/slurm*", "/opt/*/lib*/slurm*"];
 
+/// A symbol that a library defines.
+fn symbol(elf: &ElfBytes<'_, AnyEndian>, wanted: &str) -> Option<Symbol> {
+    let (symbols, names) = elf.dynamic_symbol_table().ok()??;
+    let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+    defined.find(|symbol| names.get(symbol.st_name as usize).is_ok_and(|name| name == wanted))
+}
+
 /// The release in the plugin's `plugin_version`, which is what Slurm compares. Outside Slurm it cannot be loaded.
 fn built_for(plugin: &Path) -> Option<Release> {
     let bytes = std::fs::read(plugin).ok()?;
     let elf = ElfBytes::<AnyEndian>::minimal_parse(&bytes).ok()?;
-    let (symbols, names) = elf.dynamic_symbol_table().ok()??;
-    let symbol = symbols.iter().find(|it| names.get(it.st_name as usize).is_ok_and(|name| name == "plugin_version"))?;
+    let symbol = symbol(&elf, "plugin_version")?;
     let section = elf.section_headers()?.get(symbol.st_shndx.into()).ok()?;
     let at = usize::try_from(symbol.st_value.checked_sub(section.sh_addr)?).ok()?;
     let version = u32::from_ne_bytes(*elf.section_data(&section).ok()?.0.get(at..)?.first_chunk()?);
@@ -35,9 +41,7 @@ fn built_for(plugin: &Path) -> Option<Release> {
 pub fn exports(plugin: &Path, hook: &str) -> Option<bool> {
     let bytes = std::fs::read(plugin).ok()?;
     let elf = ElfBytes::<AnyEndian>::minimal_parse(&bytes).ok()?;
-    let (symbols, names) = elf.dynamic_symbol_table().ok()??;
-    let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
-    Some(defined.any(|symbol| names.get(symbol.st_name as usize).is_ok_and(|name| name == hook)))
+    Some(symbol(&elf, hook).is_some())
 }
 
 /// The plugin folder that Slurm was built with, which is also where its programs find their own library.

@@ -2,10 +2,13 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use gpu_mode_common::verdict::variable;
 
 use crate::config::Config;
+use crate::slurm::command;
 use crate::slurm::conf::Conf;
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
@@ -17,6 +20,11 @@ use crate::slurm::slurmd::Process;
 const USUAL_CONFS: [&str; 3] = ["/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf", "/run/slurm/conf/slurm.conf"];
 /// Slurm's commands do not tell their release if slurm.conf is broken. It is then read by today's rules, to say where.
 const LATEST: Release = Release(u32::MAX, 0);
+const SYSTEMCTL_LIMIT: Duration = Duration::from_secs(10);
+/// How long systemd may take to run slurmd, and slurmd to start.
+const EXEC_LIMIT: Duration = Duration::from_secs(3);
+const START_LIMIT: Duration = Duration::from_secs(90);
+const START_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Site {
     pub slurm_conf: PathBuf,
@@ -73,8 +81,40 @@ fn find_slurm_conf(node: Option<&Node>, slurmd: Option<&Process>) -> Result<Path
     }
 }
 
+/// A unit's state, such as `active`. `None` without systemd.
+pub fn unit_state(unit: &str) -> Option<String> {
+    Path::new("/run/systemd/system").metadata().ok()?;
+    let mut systemctl = Command::new("systemctl");
+    systemctl.args(["show", "--property=ActiveState", "--value", unit]);
+    command::output(systemctl, SYSTEMCTL_LIMIT).ok().map(|state| state.trim().to_owned())
+}
+
+/// Whether slurmd is about to run, or runs and has not loaded its plugins and opened its port yet.
+fn slurmd_is_starting(waited: Duration) -> bool {
+    let Some(slurmd) = Process::running() else {
+        return waited < EXEC_LIMIT && unit_state("slurmd.service").as_deref() == Some("active");
+    };
+    let age = slurmd.start_time().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+    age.max(waited) < START_LIMIT && !slurmd.is_listening()
+}
+
+/// With Slurm 22.05's unit, `systemctl restart slurmd` returns before slurmd has done anything.
+fn wait_for_slurmd() {
+    let began = Instant::now();
+    loop {
+        let is_starting = slurmd_is_starting(began.elapsed());
+        if !is_starting {
+            return;
+        }
+        std::thread::sleep(START_PAUSE);
+    }
+}
+
 impl Site {
     pub fn find() -> Result<Site, SiteError> {
+        if nix::unistd::geteuid().is_root() {
+            wait_for_slurmd();
+        }
         let (node, slurmd) = (Node::stored(), Process::running());
         let slurm_conf = find_slurm_conf(node.as_ref(), slurmd.as_ref())?;
         let started_as = slurmd.as_ref().map(|process| &process.slurmd).or(node.as_ref().map(|node| &node.slurmd));
