@@ -13,12 +13,12 @@ SLURM_PREFIX ?=
 slurm_program := $(realpath $(shell command -v sbatch || command -v slurmd))
 slurm_root := $(or $(SLURM_PREFIX),$(if $(slurm_program),$(abspath $(dir $(slurm_program))..)),/usr)
 SLURM_INCLUDE_DIR ?= $(slurm_root)/include
-libslurm := $(firstword $(wildcard $(addprefix $(slurm_root)/,lib64/libslurm.so* lib/*/libslurm.so* lib/libslurm.so*)))
-plugin_dirs := $(if $(libslurm),$(wildcard $(dir $(libslurm))slurm-wlm) $(dir $(libslurm))slurm)
-SLURM_PLUGIN_DIR ?= $(firstword $(plugin_dirs))
+SLURM_PLUGIN_DIR ?= $(shell packaging/plugin-folder.sh '$(slurm_root)')
 
-# GLIBC=2.28 links with zig for that glibc instead of this machine's.
-GLIBC ?=
+# GLIBC=2.28 links with zig for that glibc instead of this machine's. That is the default for packages.
+OLDEST_GLIBC := 2.28
+package_glibc := $(filter-out $(shell getconf GNU_LIBC_VERSION),$(OLDEST_GLIBC))
+GLIBC ?= $(if $(filter rpm deb,$(MAKECMDGOALS)),$(package_glibc))
 triple = $(shell uname -m)-unknown-linux-gnu
 zig := $(CARGO_TARGET_DIR)/zig
 # zigbuild gives bindgen header paths relative to the folder it starts in, so that must be the build script's.
@@ -38,6 +38,8 @@ tools := $(if $(GLIBC),$(zig)/bin/cargo-zigbuild)
 .NOTPARALLEL:
 
 all: $(plugin) $(out)/prologd
+
+include packaging/needs.mk
 
 $(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | $(tools)
 	SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' $(cargo_build) -p spank-plugin
@@ -72,23 +74,17 @@ install-programs: $(out)/prologd
 		install -D -m 644 packaging/logrotate.conf $(DESTDIR)/etc/logrotate.d/gpu-mode
 
 # The plugin is renamed into place, so that no sbatch ever loads half of it.
-install-plugin: $(plugin)
-	$(if $(SLURM_PLUGIN_DIR),,$(error Slurm's plugin folder was not found; set SLURM_PREFIX or SLURM_PLUGIN_DIR))
+install-plugin: need-plugin-folder $(plugin)
 	install -D $(plugin) $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new
 	mv $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so
 	sed '$(if $(filter-out /usr,$(PREFIX)),s|^required .*|& helper=$(PREFIX)/bin/gpu-mode|)' config/gpu-mode.conf | \
 		install -D -m 644 /dev/stdin $(DESTDIR)$(PREFIX)/share/gpu-mode/gpu-mode.conf
 
-# Packages are for the oldest glibc that is supported, unless GLIBC is given. Empty, it means this machine's.
-OLDEST_GLIBC := 2.28
-package_glibc = $(if $(filter file,$(origin GLIBC)),$(filter-out $(shell getconf GNU_LIBC_VERSION),$(OLDEST_GLIBC)),$(GLIBC))
 DIST ?= dist
 RELEASE ?= 1
 
-rpm deb:
-	$(MAKE) all GLIBC=$(package_glibc)
-	$(if $(SLURM_PLUGIN_DIR),,$(error Slurm's plugin folder was not found; set SLURM_PREFIX or SLURM_PLUGIN_DIR))
-	GLIBC='$(package_glibc)' DIST='$(abspath $(DIST))' RELEASE='$(RELEASE)' SLURM_PREFIX='$(filter-out /usr,$(SLURM_PREFIX))' \
+rpm deb: need-plugin-folder all
+	GLIBC='$(GLIBC)' DIST='$(abspath $(DIST))' RELEASE='$(RELEASE)' SLURM_PREFIX='$(filter-out /usr,$(SLURM_PREFIX))' \
 		SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' SLURM_PLUGIN_DIR='$(SLURM_PLUGIN_DIR)' packaging/$@/build.sh
 
 clean:

@@ -4,8 +4,10 @@
 %global upstream_version 0.1.0
 %global package_release 1
 
-%{!?slurm_include_dir: %global slurm_include_dir %{?slurm_prefix}%{!?slurm_prefix:/usr}/include}
-%global make_variables PREFIX=/usr GLIBC='%{?glibc}' SLURM_PREFIX='%{?slurm_prefix}' SLURM_INCLUDE_DIR='%{slurm_include_dir}' %{?slurm_plugin_dir:SLURM_PLUGIN_DIR='%{slurm_plugin_dir}'}
+# make is always given the prefix, or it would take the plugin folder of whichever Slurm is first on PATH.
+%global slurm_root %{?slurm_prefix}%{!?slurm_prefix:/usr}
+%{!?slurm_include_dir: %global slurm_include_dir %{slurm_root}/include}
+%global make_variables PREFIX=/usr GLIBC='%{?glibc}' SLURM_PREFIX='%{slurm_root}' SLURM_INCLUDE_DIR='%{slurm_include_dir}' %{?slurm_plugin_dir:SLURM_PLUGIN_DIR='%{slurm_plugin_dir}'}
 
 # Such as 24.11, and the N of that release's libslurm.so.N, which no header gives.
 %global slurm_number %(awk '$2 == "SLURM_VERSION_NUMBER" && /^.define/ { print $3 }' %{slurm_include_dir}/slurm/slurm_version.h 2>/dev/null | grep . || echo 0)
@@ -60,7 +62,7 @@ nothing until plugstack.conf includes it.
 %if 0%{!?slurm_prefix:1}
 [ %{slurm_soname} != libslurm.so.unknown ] || { echo "libslurm.so is missing; install slurm-devel" >&2; exit 1; }
 %endif
-make all %{make_variables}
+make need-plugin-folder all %{make_variables}
 mkdir -p target/scriptlets
 {
     cat packaging/scriptlets/guard.sh

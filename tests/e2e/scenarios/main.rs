@@ -45,6 +45,7 @@ mod jobs;
 mod neighbours;
 mod option;
 mod packages;
+mod plugin_folder;
 mod policy;
 mod refusals;
 mod selftest;
@@ -71,7 +72,8 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
 ];
 
 /// Tests that build packages, which takes minutes, or to which Slurm's release makes no difference.
-const ONE_RELEASE: &[(&str, &[Scenario])] = &[("packages", packages::ALL), ("selftest", selftest::ALL)];
+const ONE_RELEASE: &[(&str, &[Scenario])] =
+    &[("packages", packages::ALL), ("plugin_folder", plugin_folder::ALL), ("selftest", selftest::ALL)];
 
 /// These come last, so that no other test waits behind those that wait for a virtual machine.
 const IN_MACHINES: &[(&str, &[Scenario])] = &[("cgroup_v2", cgroup_v2::ALL)];
