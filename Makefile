@@ -41,15 +41,18 @@ all: $(plugin) $(out)/prologd
 
 include packaging/needs.mk
 
-$(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | $(tools)
+$(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | need-headers $(tools)
+	$(need_rust)
 	SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' $(cargo_build) -p spank-plugin
 	install -D $(cargo_out)/libgpu_mode.so $@
 
 $(out)/prologd: $(call sources,prologd/src prologd/common prologd/Cargo.toml) | $(tools)
+	$(need_rust)
 	$(cargo_build) -p prologd
 	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/prologd
 
 $(zig)/bin/cargo-zigbuild:
+	$(need_rust)
 	python3 -m venv $(zig)
 	$(zig)/bin/pip install --quiet --disable-pip-version-check cargo-zigbuild==0.24.1 ziglang==0.17.1
 
@@ -83,7 +86,7 @@ install-plugin: need-plugin-folder $(plugin)
 DIST ?= dist
 RELEASE ?= 1
 
-rpm deb: need-plugin-folder all
+rpm deb: %: need-plugin-folder need-library need-%-tools all
 	GLIBC='$(GLIBC)' DIST='$(abspath $(DIST))' RELEASE='$(RELEASE)' SLURM_PREFIX='$(filter-out /usr,$(SLURM_PREFIX))' \
 		SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' SLURM_PLUGIN_DIR='$(SLURM_PLUGIN_DIR)' packaging/$@/build.sh
 
