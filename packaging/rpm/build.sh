@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds the source RPM and the two binary RPMs into $DIST. `make rpm` runs this, and sets the variables.
 set -euo pipefail
-command -v rpmbuild >/dev/null || { echo "rpmbuild is missing; install rpm-build (on Debian, rpm)." >&2; exit 1; }
+umask 022
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 top=$(mktemp -d)
 trap 'rm -rf "$top"' EXIT
@@ -27,7 +27,7 @@ cp "$vendored" "$top/SOURCES/gpu-mode-$version-vendor.tar.gz"
 defines=(--define "_topdir $top" --define "slurm_include_dir $SLURM_INCLUDE_DIR" --define "slurm_plugin_dir $SLURM_PLUGIN_DIR")
 [[ -z $SLURM_PREFIX ]] || defines+=(--define "slurm_prefix $SLURM_PREFIX")
 [[ -z $GLIBC ]] || defines+=(--define "glibc $GLIBC")
-rpmbuild --quiet "${defines[@]}" -bs "$top/gpu-mode.spec"
+rpmbuild --quiet "${defines[@]}" --define "making_source_rpm 1" -bs --nodeps "$top/gpu-mode.spec"
 # In place, so that what make has built is not built again. make has also shown that the tools are there.
 rpmbuild "${defines[@]}" -bb --build-in-place --nodeps "$top/gpu-mode.spec" >"$top/log" 2>&1 || { cat "$top/log" >&2; exit 1; }
 cp -v "$top"/SRPMS/*.rpm "$top"/RPMS/*/*.rpm "$DIST" | sed "s/.* -> '\(.*\)'/\1/"

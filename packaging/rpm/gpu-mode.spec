@@ -1,5 +1,7 @@
 # rpmbuild --rebuild gpu-mode-*.src.rpm [--define 'slurm_prefix /opt/slurm'] builds offline against the site's Slurm.
-# slurm_include_dir and slurm_plugin_dir can be defined too.
+# slurm_include_dir and slurm_plugin_dir can be defined too. --with rustup takes the cargo on PATH, which no RPM owns.
+
+%bcond_with rustup
 
 %global upstream_version 0.1.0
 %global package_release 1
@@ -29,10 +31,14 @@ Summary:        Per-job NVIDIA GPU compute modes for Slurm: daemon and command
 License:        MIT OR Apache-2.0
 Source0:        gpu-mode-%{upstream_version}.tar.gz
 Source1:        gpu-mode-%{upstream_version}-vendor.tar.gz
-%if 0%{?rhel}%{?fedora}
-BuildRequires:  cargo >= 1.89, clang-devel, gcc, make, binutils
+# No RPM provides these on Debian. A source RPM lists them wherever it was made, for `dnf builddep`.
+%if 0%{?rhel}%{?fedora}%{?making_source_rpm}
+BuildRequires:  clang-devel, gcc, make, binutils
+%if %{without rustup}
+BuildRequires:  cargo >= 1.85
+%endif
 %if 0%{!?slurm_prefix:1}
-BuildRequires:  slurm-devel
+BuildRequires:  (slurm-devel >= 22.05 or slurm-devel-ohpc >= 22.05)
 %endif
 %endif
 
@@ -59,28 +65,30 @@ nothing until plugstack.conf includes it.
 %setup -q -n gpu-mode-%{upstream_version} -a 1
 
 %build
-%if 0%{!?slurm_prefix:1}
-[ %{slurm_soname} != libslurm.so.unknown ] || { echo "libslurm.so is missing; install slurm-devel" >&2; exit 1; }
-%endif
-make need-plugin-folder all %{make_variables}
+make need-plugin-folder need-library all %{make_variables}
+
+%install
+make install DESTDIR=%{buildroot} %{make_variables}
+install -d -m 750 %{buildroot}/var/log/gpu-mode
 mkdir -p target/scriptlets
+plugin=$(cd %{buildroot} && find . -name gpu_mode.so | cut -c 2-)
+echo "%%attr(755, root, root) $plugin" >target/scriptlets/spank-files
 {
-    cat packaging/scriptlets/guard.sh
+    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/placement.sh
+    echo "refuse_if_misplaced '$(dirname "$plugin")'"
+} >target/scriptlets/spank-pre
+{
+    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/guard.sh
     echo '[ "$1" != 0 ] || refuse_if_needed plugin "%{?slurm_prefix}"'
 } >target/scriptlets/spank-preun
 {
-    cat packaging/scriptlets/guard.sh packaging/scriptlets/systemd.sh
+    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/guard.sh packaging/scriptlets/systemd.sh
     echo '[ "$1" != 0 ] || { refuse_if_needed programs && before_removal; }'
 } >target/scriptlets/preun
 {
     cat packaging/scriptlets/systemd.sh
     echo after_install
 } >target/scriptlets/posttrans
-
-%install
-make install DESTDIR=%{buildroot} %{make_variables}
-install -d -m 750 %{buildroot}/var/log/gpu-mode
-(cd %{buildroot} && find . -name gpu_mode.so | cut -c 2-) >target/scriptlets/spank-files
 
 %preun -f target/scriptlets/preun
 
@@ -89,11 +97,11 @@ install -d -m 750 %{buildroot}/var/log/gpu-mode
 %postun
 [ ! -d /run/systemd/system ] || systemctl daemon-reload || :
 
+%pre %{spank} -f target/scriptlets/spank-pre
+
 %preun %{spank} -f target/scriptlets/spank-preun
 
 %files
-%license LICENSE-MIT LICENSE-APACHE
-%doc README.md docs
 /usr/bin/gpu-mode
 /usr/sbin/prologd
 /usr/libexec/gpu-mode
@@ -104,7 +112,12 @@ install -d -m 750 %{buildroot}/var/log/gpu-mode
 %config(noreplace) /etc/gpu-mode/prologd.toml
 %config(noreplace) /etc/logrotate.d/gpu-mode
 %dir %attr(750, root, root) /var/log/gpu-mode
+# These would keep the modes of the checkout, and so its owner's umask.
+%defattr(644, root, root, 755)
+%license LICENSE-MIT LICENSE-APACHE
+%doc README.md docs
 
 %files %{spank} -f target/scriptlets/spank-files
-%license LICENSE-MIT LICENSE-APACHE
 /usr/share/gpu-mode
+%defattr(644, root, root, 755)
+%license LICENSE-MIT LICENSE-APACHE

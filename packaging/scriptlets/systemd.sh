@@ -5,7 +5,13 @@
 after_install() {
     [ -d /run/systemd/system ] || return 0
     systemctl daemon-reload || :
-    systemctl try-restart prologd.service || :
+    systemctl --quiet is-active prologd.service || return 0
+    if /usr/bin/gpu-mode check-config >/dev/null; then
+        systemctl try-restart prologd.service || :
+    else
+        echo "gpu-mode: the old prologd goes on, since a new one could not start." \
+            "Mend what gpu-mode check-config reports, and run: systemctl restart prologd" >&2
+    fi
 }
 
 before_removal() {
