@@ -34,6 +34,7 @@ macro_rules! scenarios {
     };
 }
 
+mod building;
 mod cgroup_v2;
 mod commands;
 mod crashes;
@@ -44,13 +45,16 @@ mod harmless;
 mod jobs;
 mod neighbours;
 mod option;
+mod packaged;
 mod packages;
 mod plugin_folder;
 mod policy;
 mod refusals;
+mod removal;
 mod selftest;
 mod sites;
 mod slurms_files;
+mod upgrades;
 mod which_gpus;
 
 /// Tests that run on every release, unless their file says otherwise.
@@ -72,8 +76,14 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
 ];
 
 /// Tests that build packages, which takes minutes, or to which Slurm's release makes no difference.
-const ONE_RELEASE: &[(&str, &[Scenario])] =
-    &[("packages", packages::ALL), ("plugin_folder", plugin_folder::ALL), ("selftest", selftest::ALL)];
+const ONE_RELEASE: &[(&str, &[Scenario])] = &[
+    ("building", building::ALL),
+    ("upgrades", upgrades::ALL),
+    ("packages", packages::ALL),
+    ("removal", removal::ALL),
+    ("plugin_folder", plugin_folder::ALL),
+    ("selftest", selftest::ALL),
+];
 
 /// These come last, so that no other test waits behind those that wait for a virtual machine.
 const IN_MACHINES: &[(&str, &[Scenario])] = &[("cgroup_v2", cgroup_v2::ALL)];

@@ -1,107 +1,24 @@
-//! What is installed: the packages with their scriptlets and `make install`, under real systemd and real Slurm.
+//! What is installed: the packages with their scriptlets and units, under real dnf, dpkg, systemd and Slurm.
 
-use std::process::{Command, Stdio};
-use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, target_dir, wait_until};
+use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, wait_until};
+
+use crate::packaged::{BUILT, copy_in, install_rpms, machine, prefix, switch_on};
 
 scenarios![
-    the_source_rpm_rebuilds_offline,
-    make_install_works_from_a_fresh_clone,
     the_rpms_install_upgrade_under_a_job_and_are_removed,
     the_debs_install_upgrade_under_a_job_and_are_removed,
+    a_package_for_another_kind_of_slurm_is_refused,
     the_rpms_need_no_glibc_above_2_28,
+    a_job_runs_with_the_programs_on_el8s_glibc,
     slurm_is_upgraded_with_its_plugin_under_a_job,
     plugins_for_two_prefixes_install_side_by_side,
     the_unit_is_hardened_and_comes_back,
+    a_daemon_that_cannot_start_does_not_hold_up_slurmd,
+    an_upgrade_keeps_a_daemon_that_could_not_start_again,
     logrotate_loses_no_record,
 ];
-
-/// These builds only have to work, so they are neither optimised nor allowed to slow the other tests.
-const QUICKLY: &str = "unset CARGO_TARGET_DIR; renice -n 19 $$ >/dev/null; \
-    export CARGO_PROFILE_RELEASE_{OPT_LEVEL=0,LTO=off,CODEGEN_UNITS=256}";
-
-fn slurm_of(release: Release) -> String {
-    format!("SLURM_INCLUDE_DIR={}/usr/include SLURM_PLUGIN_DIR={}", root(release).display(), plugin_dir())
-}
-
-fn prefix(release: Release) -> String {
-    format!("/opt/slurm-{release}")
-}
-
-/// The folder of all the packages, which are built once.
-static BUILT: LazyLock<String> = LazyLock::new(|| {
-    let out = format!("{}/packages", target_dir().display());
-    let (old, new) = (slurm_of("24.11"), slurm_of("26.05"));
-    host(&format!(
-        "set -e; rm -rf {out}
-        make -s rpm deb {old} DIST={out}/dist
-        make -s rpm deb {old} DIST={out}/next RELEASE=2
-        make -s rpm {new} DIST={out}/26.05 RELEASE=2"
-    ))
-    .ok();
-    for release in ["24.11", "26.05"] {
-        let (prefix, include) = (prefix(release), root(release).join("usr/include"));
-        let slurm = format!(
-            "SLURM_PREFIX={prefix} SLURM_INCLUDE_DIR={} SLURM_PLUGIN_DIR={prefix}/lib/slurm",
-            include.display()
-        );
-        host(&format!("make -s rpm deb {slurm} DIST={out}/prefixed")).ok();
-    }
-    // Debian's RPM database is empty, so stand-ins say what an RPM system's own packages would provide.
-    let system = format!(
-        "$(rpm -qp --requires {out}/dist/*.$(uname -m).rpm | grep -Ev 'slurm|^rpmlib|^config' | sort -u | xargs)"
-    );
-    for (name, version, provides) in [
-        ("system", "1", &*system),
-        ("slurm", "24.11", "libslurm.so.42()(64bit)"),
-        ("slurm", "26.05", "libslurm.so.45()(64bit)"),
-    ] {
-        let spec = format!(
-            "Name: {name}\nVersion: {version}\nRelease: 1\nSummary: -\nLicense: MIT\nProvides: {provides}\n%description\n%files"
-        );
-        host(&format!("cd {out}; cat >stub.spec <<END\n{spec}\nEND\nrpmbuild --quiet -bb -D '_topdir {out}/top' stub.spec && mv top/RPMS/*/*.rpm .")).ok();
-    }
-    out
-});
-
-/// Unpacks files from a folder of the host into a folder of the cluster.
-fn copy_in(cluster: &Cluster, from: &str, files: &str, to: &str) {
-    let mut pack = Command::new("bash")
-        .arg("-c")
-        .arg(format!("cd {from} && tar -c {files}"))
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let unpack = ["tar", "-x", "--no-same-owner", "--no-overwrite-dir", "-C", to];
-    assert!(cluster.enter().args(unpack).stdin(pack.stdout.take().unwrap()).status().unwrap().success());
-    assert!(pack.wait().unwrap().success());
-}
-
-/// A machine with Slurm running, and the packages in /work.
-fn machine(release: Release) -> Cluster {
-    let built = &*BUILT;
-    let cluster = Spec::new(release).bare_systemd().start();
-    copy_in(&cluster, built, "--exclude='*.src.rpm' dist next 26.05 prefixed *.rpm", "/work");
-    cluster.root("rpm -U system-*.rpm slurm-24.11*.rpm").ok();
-    cluster
-}
-
-fn install_rpms(cluster: &Cluster) {
-    cluster.root(&documented("README.md", "Install the packages")).ok();
-}
-
-/// Follows the README, and runs the headline job through the hardened unit.
-fn switch_on(cluster: &Cluster) {
-    cluster.user("sbatch --help").ok().lacks("gpu-mode");
-    cluster.root("systemctl is-enabled prologd; systemctl is-active prologd").is("disabled\ninactive");
-    cluster.root(&format!("set -e\n{}", documented("README.md", "Switch it on"))).ok().has("errors: 0, warnings: 0");
-    cluster.wait_until_idle();
-    let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "modes; gpu-mode status");
-    job.completes().has("DDEE").has("(yours)");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]);
-    cluster.assert_clean();
-}
 
 fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     let daemon = || cluster.root("systemctl show -P MainPID prologd").text;
@@ -113,13 +30,15 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     job.go().held();
 
     cluster.root(remove).fails().has("gpu-mode restore --all --force").has("out of /etc/slurm/plugstack.conf");
+    cluster.root("systemctl is-enabled prologd && systemctl is-active prologd").ok();
     job.go().completes().is("DDEE");
     cluster.assert_clean();
     cluster.root(remove).fails().lacks("restore --all").has("Slurm still requires the plugin");
     cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
     cluster.root("echo Epilog=/usr/libexec/gpu-mode/epilog >>/etc/slurm/slurm.conf").ok();
     cluster.root(remove).fails().has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
-    cluster.root(&format!("set -e\n{}\n{remove}", documented("docs/install.md", "Remove"))).ok();
+    let switch_off = documented("docs/install.md", "Remove");
+    cluster.root(&format!("set -e\n{switch_off}\n{remove}\n{switch_off}")).ok();
     cluster
         .root(&format!(
             "ls /usr/sbin/prologd /usr/bin/gpu-mode {}/gpu_mode.so 2>/dev/null; pgrep -x prologd",
@@ -141,7 +60,8 @@ fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
         .root("rpm -V gpu-mode gpu-mode-spank; rpm -qc gpu-mode")
         .is("/etc/gpu-mode/prologd.toml\n/etc/logrotate.d/gpu-mode");
     switch_on(&cluster);
-    upgrade_and_remove(&cluster, "rpm -U next/*.rpm", "rpm -e gpu-mode gpu-mode-spank");
+    upgrade_and_remove(&cluster, "dnf upgrade next/*.rpm", "dnf remove gpu-mode gpu-mode-spank");
+    cluster.root("rpm -qa --qf '%{NAME}\\n' | sort").is("slurm\nsystem");
 }
 
 fn the_debs_install_upgrade_under_a_job_and_are_removed(release: Release) {
@@ -151,10 +71,52 @@ fn the_debs_install_upgrade_under_a_job_and_are_removed(release: Release) {
     upgrade_and_remove(&cluster, "dpkg -i next/*.deb", "dpkg --purge gpu-mode gpu-mode-spank");
 }
 
+fn a_package_for_another_kind_of_slurm_is_refused(release: Release) {
+    let cluster = machine(release);
+    for install in ["dnf install for-el/gpu-mode-spank*.rpm", "dpkg -i for-el/gpu-mode-spank*.deb"] {
+        cluster.root(install).fails().has(&format!("in /usr/lib64/slurm, but Slurm looks in {}.", plugin_dir()));
+        cluster.root("ls /usr/lib64/slurm/gpu_mode.so /usr/share/gpu-mode/* 2>/dev/null").is("");
+    }
+    cluster.root(&format!("echo PluginDir={}:/usr/lib64/slurm/ >>/etc/slurm/slurm.conf", plugin_dir())).ok();
+    cluster.root("dnf install for-el/*.rpm").ok();
+    switch_on(&cluster);
+}
+
 fn the_rpms_need_no_glibc_above_2_28(_: Release) {
     let needs = host(&format!("rpm -qp --requires {}/dist/*.$(uname -m).rpm", *BUILT)).ok().lacks("nvidia").text;
     let minor = |rest: &str| rest.split(['.', ')']).next().unwrap().parse::<u32>().unwrap();
     assert_eq!(needs.split("(GLIBC_2.").skip(1).map(minor).max(), Some(28), "{needs}");
+}
+
+fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
+    let fetched = root(release).with_file_name("el8-glibc");
+    if !fetched.join("complete").exists() {
+        skip("EL8's glibc is fetched with micromamba, which is not on PATH");
+    }
+    let cluster = machine(release);
+    install_rpms(&cluster);
+    cluster.root("mkdir /opt/el8").ok();
+    copy_in(&cluster, &format!("{}/files/*-conda-linux-gnu/sysroot/lib64", fetched.display()), "*.so*", "/opt/el8");
+    let loader = "/opt/el8/ld-2.28.so --library-path /opt/el8";
+    cluster.root(&format!("{loader} /opt/el8/libc.so.6")).ok().has("version 2.28").has("Red Hat");
+
+    let patchelf = "patchelf --set-interpreter /opt/el8/ld-2.28.so --force-rpath --set-rpath /opt/el8";
+    cluster.root(&format!("{patchelf} /usr/sbin/prologd && {patchelf} /usr/bin/gpu-mode")).ok();
+    switch_on(&cluster);
+    let libc_of = |pid: &str| format!("grep -Eo '/[^ ]*/libc[-.][^ ]*' /proc/{pid}/maps | sort -u");
+    cluster.root(&libc_of("$(systemctl show -P MainPID prologd)")).is("/opt/el8/libc-2.28.so");
+    // Opening the pipe returns once the command has opened it too.
+    let waiting_command = "mkfifo pipe; gpu-mode audit pipe >/dev/null 2>&1 & exec 3>pipe";
+    cluster.root(&format!("{waiting_command}; {}", libc_of("$!"))).is("/opt/el8/libc-2.28.so");
+
+    // Debian's Slurm cannot run on that glibc, so the loader binds the plugin alone. Only Slurm's names may be left.
+    let bind = format!("env LD_TRACE_LOADED_OBJECTS=1 LD_WARN=1 LD_BIND_NOW=1 {loader}");
+    cluster.root(&format!("{bind} /usr/bin/sbatch")).has("not found");
+    let bound = cluster.root(&format!("{bind} {}/gpu_mode.so", plugin_dir())).ok();
+    let bound = bound.has("/opt/el8/libc.so.6").lacks("not found").has("undefined symbol: spank_context");
+    for symbol in bound.text.split("undefined symbol: ").skip(1) {
+        assert!(symbol.starts_with("spank_") || symbol.starts_with("slurm_"), "{}", bound.text);
+    }
 }
 
 fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
@@ -164,13 +126,13 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
     // It starts no program while the C library is being replaced under it.
     let job =
         cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "mkfifo gate; : >held-$SLURM_JOB_ID; read <gate; modes").held();
+    cluster.root("dnf upgrade --best slurm-26.05*.rpm").fails().has("requires libslurm.so.42()(64bit)");
     cluster
-        .root("rpm -U slurm-26.05*.rpm")
+        .root("dnf upgrade --best 26.05/gpu-mode-spank*.rpm")
         .fails()
-        .has("libslurm.so.42()(64bit) is needed by (installed) gpu-mode-spank");
-    cluster.root("rpm -U 26.05/gpu-mode-spank*.rpm").fails().has("libslurm.so.45()(64bit) is needed");
+        .has("nothing provides libslurm.so.45()(64bit)");
 
-    cluster.root("systemctl stop slurmd slurmctld && rpm -U slurm-26.05*.rpm 26.05/gpu-mode-spank*.rpm").ok();
+    cluster.root("systemctl stop slurmd slurmctld && dnf upgrade slurm-26.05*.rpm 26.05/gpu-mode-spank*.rpm").ok();
     let slurm =
         "usr/lib/*-linux-gnu usr/sbin/slurm{ctld,d,stepd}* usr/bin/s{alloc,batch,cancel,control,info,queue,run}";
     copy_in(&cluster, &root("26.05").display().to_string(), &format!("--exclude=systemd {slurm}"), "/");
@@ -242,6 +204,48 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
     cluster.assert_clean();
 }
 
+/// prologd is ordered before slurmd, and is restarted without end.
+fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
+    /// Well under the 90 seconds after which systemd gives up on a unit's start.
+    const PROMPTLY: Duration = Duration::from_secs(30);
+    let cluster = machine(release);
+    install_rpms(&cluster);
+    switch_on(&cluster);
+    cluster.root("echo junk >/etc/gpu-mode/prologd.toml; systemctl enable munge slurmctld slurmd").ok();
+    let assert_slurmd_starts = |command: &str| {
+        cluster.root("systemctl stop slurmd prologd").ok();
+        let start = Instant::now();
+        cluster.root(command);
+        wait_until("slurmd", || cluster.root("systemctl is-active slurmd").code == 0);
+        assert!(start.elapsed() < PROMPTLY, "slurmd took {:?} after `{command}`", start.elapsed());
+        wait_until("prologd to fail again", || {
+            cluster.root("[ $(systemctl show -P NRestarts prologd) -ge 2 ]").code == 0
+        });
+        cluster.root("systemctl restart slurmd").ok();
+        cluster.wait_until_idle();
+        cluster.user("srun echo ran").ok().has("ran");
+    };
+    assert_slurmd_starts("systemctl start prologd slurmd");
+    assert_slurmd_starts("systemctl soft-reboot");
+    cluster.root("systemctl show -P SoftRebootsCount").is("1");
+
+    cluster.root(": >/etc/gpu-mode/prologd.toml").ok();
+    wait_until("prologd", || cluster.root("systemctl is-active prologd").code == 0);
+    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+}
+
+fn an_upgrade_keeps_a_daemon_that_could_not_start_again(release: Release) {
+    let cluster = machine(release);
+    install_rpms(&cluster);
+    switch_on(&cluster);
+    let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
+    cluster.root("echo junk >>/etc/gpu-mode/prologd.toml; dnf upgrade next/*.rpm").ok().has("the old prologd goes on");
+    job.go().completes();
+    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D", "restore ok 0:D>E"]);
+    cluster.root("sed -i /junk/d /etc/gpu-mode/prologd.toml; systemctl restart prologd").ok();
+    cluster.assert_clean();
+}
+
 fn logrotate_loses_no_record(release: Release) {
     let cluster = Spec::new(release).start();
     let hooks = "export SLURM_JOB_UID=0 SLURMD_NODENAME=n1 SLURM_JOB_GPUS=0 SPANK_GPU_MODE=p2p
@@ -251,35 +255,4 @@ fn logrotate_loses_no_record(release: Release) {
     cluster.n1().root("ls /var/log/gpu-mode").has("audit.jsonl.2.gz");
     cluster.n1().root("gpu-mode audit --json --gpu 0 | wc -l").is("200");
     cluster.assert_clean();
-}
-
-fn the_source_rpm_rebuilds_offline(release: Release) {
-    let (built, include) = (&*BUILT, root(release).join("usr/include"));
-    let rebuild = format!(
-        "rpmbuild --rebuild -D '_topdir {built}/rebuild' -D 'slurm_prefix {}'",
-        include.parent().unwrap().display()
-    );
-    let offline = format!("CARGO_HOME={built}/no-cache unshare --net --map-current-user");
-    host(&format!("{QUICKLY}; {offline} {rebuild} {built}/dist/*.src.rpm")).ok();
-    host(&format!("rpm -qpl {built}/rebuild/RPMS/*/*.rpm")).has("/usr/sbin/prologd").has("/slurm-wlm/gpu_mode.so");
-}
-
-fn make_install_works_from_a_fresh_clone(release: Release) {
-    let out = format!("{}/clone", target_dir().display());
-    host(&format!("{QUICKLY}; rm -rf {out}; git clone -q file://$PWD {out}")).ok();
-    host(&format!("{QUICKLY}; make -C {out} SLURM_PREFIX=/nowhere"))
-        .fails()
-        .has("Install slurm-devel (RPM) or libslurm-dev");
-    host(&format!("{QUICKLY}; make -C {out} install DESTDIR={out}/root {}", slurm_of(release))).ok();
-    let cluster = Spec::new(release).bare_systemd().start();
-    copy_in(&cluster, &format!("{out}/root"), ".", "/");
-    switch_on(&cluster);
-
-    // Under another prefix, doctor's own advice leads to a working node.
-    host(&format!("{QUICKLY}; make -C {out} install PREFIX=/usr/local DESTDIR={out}/local {}", slurm_of(release))).ok();
-    let cluster = Spec::new(release).bare_systemd().start();
-    copy_in(&cluster, &format!("{out}/local"), ".", "/");
-    cluster.root("gpu-mode doctor | sed -n 's/^ *fix: echo /echo /p' | sh && systemctl daemon-reload").ok();
-    cluster.root("systemctl start prologd && systemctl restart slurmd").ok();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
 }

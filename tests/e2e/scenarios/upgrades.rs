@@ -1,0 +1,155 @@
+//! From the first release's own packages to these, with jobs running and queued.
+
+use std::sync::LazyLock;
+
+use e2e::{Cluster, Job, Release, host, plugin_dir, skip, target_dir};
+
+use crate::packaged::{QUICKLY, copy_in, machine, slurm_of, switch_on_as_in};
+
+scenarios![
+    both_rpms_at_once,
+    both_debs_at_once,
+    the_programs_rpm_before_the_plugins,
+    the_plugins_deb_before_the_programs,
+    a_deb_that_misplaced_the_plugin_is_put_right,
+];
+
+const FIRST_RELEASE: &str = "f83dddf";
+const FIRST_RELEASES_RUST: &str = "1.89";
+
+/// The folder with the first release's `source`, and its packages in `first` and `misplaced`. It is kept between runs.
+static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
+    let out = format!("{}/first-release", target_dir().display());
+    if host(&format!("test -e {out}/complete")).code == 0 {
+        return Ok(out);
+    }
+    if host(&format!("git cat-file -e {FIRST_RELEASE}^{{commit}}")).code != 0 {
+        return Err(format!("this checkout does not have the first release, commit {FIRST_RELEASE}"));
+    }
+    let versions = format!("echo {FIRST_RELEASES_RUST}; cargo --version | cut -d' ' -f2");
+    if host(&format!("({versions}) | sort --version-sort --check")).code != 0 {
+        return Err(format!("the first release needs Rust {FIRST_RELEASES_RUST}"));
+    }
+    host(&format!(
+        "set -e; {QUICKLY}
+        mkdir -p {out}/source {out}/target
+        git archive {FIRST_RELEASE} | tar -x -C {out}/source
+        ln -sfn ../../zig {out}/target/zig
+        export CARGO_TARGET_DIR={out}/target
+        make -s -C {out}/source rpm deb {slurm} DIST={out}/first
+        make -s -C {out}/source deb {slurm} DIST={out}/misplaced SLURM_PLUGIN_DIR={misplaced}
+        touch {out}/complete",
+        slurm = slurm_of("24.11"),
+        misplaced = misplaced_dir(),
+    ))
+    .ok();
+    Ok(out)
+});
+
+/// Where the first release's `make deb` put the plugin on a host that had only libslurm-dev.
+fn misplaced_dir() -> String {
+    plugin_dir().replace("slurm-wlm", "slurm")
+}
+
+fn first_release() -> &'static str {
+    FIRST.as_deref().unwrap_or_else(|why| skip(why))
+}
+
+fn machine_with_the_first_release(release: Release, install: &str) -> Cluster {
+    let first = first_release();
+    let cluster = machine(release);
+    copy_in(&cluster, first, "--exclude='*.src.rpm' first misplaced", "/work");
+    cluster.root(install).ok();
+    cluster.root("gpu-mode --version").is("gpu-mode 0.1.0");
+    cluster
+}
+
+const REPORT: &str = "sh -c 'echo $SLURM_JOB_GPU_MODE $(modes)'";
+
+/// Three jobs that each hold a GPU in p2p for a different reason, and run a new step whenever they are let go on.
+fn start_jobs(cluster: &Cluster) -> [Job<'_>; 3] {
+    cluster.root("printf '[[rule]]\\nuser = [\"bob\"]\\ndefault = \"p2p\"\\n' >>/etc/gpu-mode/prologd.toml").ok();
+    cluster.root("systemctl reload prologd").ok();
+    let steps = format!("until hold; [ -e last ]; do srun {REPORT} || exit; done");
+    [
+        cluster.submit("--gres=gpu:1 --gpu-mode=p2p", &steps).held(),
+        cluster.submit("--gres=gpu:1", &format!("srun --gpu-mode=p2p true || exit; {steps}")).held(),
+        cluster.submit_as("bob", "--gres=gpu:1", &steps).held(),
+    ]
+}
+
+#[track_caller]
+fn assert_ran_in_p2p_on_the_free_gpu(cluster: &Cluster, job: Job<'_>) {
+    job.completes().is("p2p DDDD");
+    assert_eq!(cluster.n1().story(job.id), ["apply ok 3:E>D", "restore ok 3:D>E"]);
+}
+
+/// New steps of the running jobs, a job that the first release queued, and new jobs of each kind.
+fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'_>) {
+    for job in running {
+        let before = job.output().text;
+        job.go().held().output().is(format!("{before}\np2p DDDE").trim());
+    }
+    cluster.root(&format!("scontrol release {}", queued.id)).ok();
+    assert_ran_in_p2p_on_the_free_gpu(cluster, queued);
+    assert_ran_in_p2p_on_the_free_gpu(cluster, cluster.submit("--gres=gpu:1 --gpu-mode=p2p", REPORT));
+    assert_ran_in_p2p_on_the_free_gpu(
+        cluster,
+        cluster.submit("--gres=gpu:1", &format!("srun --gpu-mode=p2p {REPORT}")),
+    );
+    assert_ran_in_p2p_on_the_free_gpu(cluster, cluster.submit_as("bob", "--gres=gpu:1", REPORT));
+}
+
+/// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after each.
+fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
+    let cluster = machine_with_the_first_release(release, install);
+    switch_on_as_in(&format!("{}/source/README.md", first_release()), &cluster);
+    let running = start_jobs(&cluster);
+    let commands = [upgrades, &["systemctl restart slurmd"]].concat();
+    let queued: Vec<Job<'_>> =
+        commands.iter().map(|_| cluster.submit("--hold --gres=gpu:1 --gpu-mode=p2p", REPORT)).collect();
+    for (command, queued) in commands.iter().zip(queued) {
+        cluster.root(command).ok();
+        assert_all_work_goes_on(&cluster, &running, queued);
+    }
+
+    let version = env!("CARGO_PKG_VERSION");
+    assert_ne!(version, "0.1.0");
+    cluster.root("/proc/$(systemctl show -P MainPID prologd)/exe --version").is(&format!("prologd {version}"));
+    cluster.user("touch last").ok();
+    for (minor, job) in running.iter().enumerate() {
+        job.go().completes();
+        assert_eq!(cluster.n1().story(job.id), [format!("apply ok {minor}:E>D"), format!("restore ok {minor}:D>E")]);
+    }
+    cluster.assert_clean();
+    cluster.root("gpu-mode doctor").ok().has("errors: 0, warnings: 0");
+}
+
+fn both_rpms_at_once(release: Release) {
+    upgrade_under_jobs(release, "dnf install first/*.rpm", &["dnf upgrade dist/*.rpm"]);
+}
+
+fn both_debs_at_once(release: Release) {
+    upgrade_under_jobs(release, "dpkg -i first/*.deb", &["dpkg -i dist/*.deb"]);
+}
+
+fn the_programs_rpm_before_the_plugins(release: Release) {
+    let upgrades = ["dnf upgrade dist/gpu-mode-[0-9]*.rpm", "dnf upgrade dist/gpu-mode-spank*.rpm"];
+    upgrade_under_jobs(release, "dnf install first/*.rpm", &upgrades);
+}
+
+fn the_plugins_deb_before_the_programs(release: Release) {
+    let upgrades = ["dpkg -i dist/gpu-mode-spank*.deb", "dpkg -i dist/gpu-mode_*.deb"];
+    upgrade_under_jobs(release, "dpkg -i first/*.deb", &upgrades);
+}
+
+fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
+    let cluster = machine_with_the_first_release(release, "dpkg -i misplaced/*.deb");
+    cluster.root("echo 'include /usr/share/gpu-mode/*.conf' >>/etc/slurm/plugstack.conf").ok();
+    cluster.user("sbatch --wrap true").fails().has("gpu_mode.so");
+
+    cluster.root("dpkg -i dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd").ok();
+    cluster.root(&format!("test -e {}", misplaced_dir())).fails();
+    cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "modes").completes().is("DDEE");
+    cluster.assert_clean();
+}
