@@ -66,7 +66,13 @@ fn a_future_node_gets_its_name_from_the_first_job(release: Release) {
     let cluster = start_with(&future_node(release), "start slurmd -D -F");
     jobs_and_admins_are_served(&cluster, "f2", "EEDE");
 
-    // A restart forgets the name, and a step of a job from before brings it back.
+    // Later releases do not take such a node back after a restart or a reload, with or without us.
+    if release == "22.05" {
+        a_step_brings_the_name_back_after_a_restart(&cluster);
+    }
+}
+
+fn a_step_brings_the_name_back_after_a_restart(cluster: &Cluster) {
     let job = cluster.submit("--gres=gpu:1", "hold; srun --gpu-mode=p2p modes").held();
     cluster.n1().root("stop slurmd; : >/var/log/slurmd.out; start slurmd -D -F").ok();
     wait_until("slurmd", || cluster.n1().read("/var/log/slurmd.out").contains("started on"));
