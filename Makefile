@@ -11,7 +11,9 @@ export CARGO_TARGET_DIR
 # A Slurm that is named here is one that no package owns, which matters to `make rpm` and `make deb`.
 SLURM_PREFIX ?=
 slurm_program := $(realpath $(shell command -v sbatch || command -v slurmd))
-slurm_root := $(or $(SLURM_PREFIX),$(if $(slurm_program),$(abspath $(dir $(slurm_program))..)),/usr)
+# Headers that are named may be another Slurm's than the one on PATH, whose folder must then not get the plugin.
+headers_root := $(if $(SLURM_INCLUDE_DIR),$(abspath $(SLURM_INCLUDE_DIR)/..))
+slurm_root := $(or $(SLURM_PREFIX),$(headers_root),$(if $(slurm_program),$(abspath $(dir $(slurm_program))..)),/usr)
 SLURM_INCLUDE_DIR ?= $(slurm_root)/include
 SLURM_PLUGIN_DIR ?= $(shell packaging/plugin-folder.sh '$(slurm_root)')
 
@@ -88,7 +90,7 @@ RELEASE ?= 1
 
 rpm deb: %: need-plugin-folder need-library need-%-tools all
 	GLIBC='$(GLIBC)' DIST='$(abspath $(DIST))' RELEASE='$(RELEASE)' SLURM_PREFIX='$(filter-out /usr,$(SLURM_PREFIX))' \
-		SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' SLURM_PLUGIN_DIR='$(SLURM_PLUGIN_DIR)' packaging/$@/build.sh
+		SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' SLURM_PLUGIN_DIR='$(SLURM_PLUGIN_DIR:/=)' packaging/$@/build.sh
 
 clean:
 	rm -rf $(CARGO_TARGET_DIR) dist

@@ -14,10 +14,13 @@ need-headers:
 	@: $(if $(headers_are_recent),,$(error $(old_headers)))
 
 no_plugin_folder = It is not certain where the Slurm in $(slurm_root) looks for plugins. Set SLURM_PLUGIN_DIR (for \
-	rpmbuild, slurm_plugin_dir) to the PluginDir that `scontrol show config` prints on the cluster
+	rpmbuild, slurm_plugin_dir) to a folder of the PluginDir that `scontrol show config` prints on the cluster
+bad_plugin_folder = SLURM_PLUGIN_DIR is '$(SLURM_PLUGIN_DIR)'. Set SLURM_PLUGIN_DIR to one folder, by its full path
 
 need-plugin-folder: need-headers
 	@: $(if $(SLURM_PLUGIN_DIR),,$(error $(no_plugin_folder)))
+	@: $(if $(filter /%,$(SLURM_PLUGIN_DIR)),,$(error $(bad_plugin_folder)))
+	@: $(if $(findstring :,$(SLURM_PLUGIN_DIR)),$(error $(bad_plugin_folder)))
 
 # A package requires Slurm's library by a number that no header gives, unless its Slurm is under a prefix.
 libslurm = $(wildcard $(addprefix $(SLURM_INCLUDE_DIR)/../,lib*/libslurm.so lib/*/libslurm.so))
@@ -28,10 +31,10 @@ need-library: need-headers
 	@: $(if $(filter-out /usr,$(SLURM_PREFIX))$(libslurm),,$(error $(no_library)))
 
 need-rpm-tools:
-	@: $(if $(shell command -v rpmbuild),,$(error rpmbuild is missing. Install rpm-build (RPM) or rpm (Debian)))
+	@: $(if $(shell command -v rpmbuild 2>/dev/null),,$(error rpmbuild is missing. Install rpm-build (RPM) or rpm (Debian)))
 
 need-deb-tools:
-	@: $(if $(shell command -v dpkg-deb),,$(error dpkg-deb is missing. Install dpkg-dev))
+	@: $(if $(shell command -v dpkg-deb 2>/dev/null),,$(error dpkg-deb is missing. Install dpkg-dev))
 
 # $(need_rust) starts each recipe that leads to cargo. It is not a target, so `sudo make install` needs no Rust.
 oldest_rust = $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)

@@ -5,7 +5,7 @@ RELEASES ?= 22.05 24.11 26.05
 # The one release for the demo, the benchmarks and the soak.
 SLURM ?= 24.11
 
-sudo := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$$PATH" "HOME=$$HOME")
+sudo := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$$PATH:/usr/sbin:/sbin" "HOME=$$HOME")
 stage := $(CARGO_TARGET_DIR)/stage
 multiarch = $(shell uname -m)-linux-gnu
 headers = SLURM_INCLUDE_DIR=$(GPU_MODE_TEST_CACHE)/$(1)/usr/include

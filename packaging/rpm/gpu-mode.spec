@@ -3,7 +3,7 @@
 
 %bcond_with rustup
 
-%global upstream_version 0.1.0
+%global upstream_version 0.2.0
 %global package_release 1
 
 # make is always given the prefix, or it would take the plugin folder of whichever Slurm is first on PATH.

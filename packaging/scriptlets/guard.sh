@@ -53,15 +53,16 @@ check_plugin_line() {
         "slurmd.${prefix:+ If the Slurm in $prefix is no longer used, remove that instead.}"
 }
 
+# A comment starts a word. The signs in $# and ${#name} do not.
 code_of() {
-    grep -I -v '^[[:space:]]*#' "$1"
+    grep -I '' "$1" | sed -E 's/(^|[[:space:]])#.*//'
 }
 
 # check_script FILE DEPTH: also looks into the *.sh files and the *.d folders that a script names in full.
 check_script() (
     if ! head -c 1 "$1" >/dev/null 2>&1; then
         doubt "$1 cannot be read"
-    elif code_of "$1" | grep -Eq "^[^#]*(gpu-mode[\"']?[/[:space:]]+(prolog|epilog)|bin/gpu-mode($|[^-_.[:alnum:]]))"; then
+    elif code_of "$1" | grep -Eq "gpu-mode[\"']?[/[:space:]]+(prolog|epilog)|(bin|libexec)/gpu-mode($|[^-_.[:alnum:]])"; then
         echo "$1, named in $conf, calls gpu-mode and would drain this node. Take that call out."
     elif [ "$2" -lt 2 ]; then
         for path in $(code_of "$1" | grep -Eo '/[-_./[:alnum:]]*\.(sh|d)\>' | sort -u); do

@@ -13,10 +13,8 @@ fetch() {
     recipe=$(cksum <<<"$packages")
     [[ $(cat "$root/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
     echo "Fetching a build host (Debian trixie) into $root"
-    rm -rf --one-file-system "$root"
-    mmdebstrap --variant=apt --include="$packages" --aptopt='Acquire::Check-Valid-Until "false"' \
-        --dpkgopt='path-exclude=/usr/share/doc/*' trixie "$root" >"$root.log" 2>&1 </dev/null ||
-        { tail "$root.log" >&2; exit 1; }
+    "$(dirname "$0")/bootstrap.sh" "$root" trixie --variant=apt --include="$packages" \
+        --dpkgopt='path-exclude=/usr/share/doc/*'
     echo "$recipe" >"$root/.recipe"
 }
 

@@ -10,15 +10,12 @@ packages+=,openssh-server,openssh-client,mawk
 
 # Usage: unpack SUITE FOLDER OPTION...
 unpack() {
-    mmdebstrap --variant=extract --arch=arm64 --components=main,non-free \
-        --aptopt='Acquire::Check-Valid-Until "false"' "${@:3}" "$1" "$2" >"$root.log" 2>&1 </dev/null ||
-        { tail "$root.log" >&2; exit 1; }
+    "$(dirname "$0")/bootstrap.sh" "$2" "$1" --variant=extract --arch=arm64 --components=main,non-free "${@:3}"
 }
 
 # The simulator is made for bookworm's nvidia-smi. Its dependencies would bring in the real driver.
 add_nvidia_smi() {
     local other=$cache/nvidia-smi
-    rm -rf --one-file-system "$other"
     # shellcheck disable=SC2016
     unpack bookworm "$other" --include=base-files \
         --extract-hook='cd "$1" && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download nvidia-smi'
@@ -57,7 +54,6 @@ recipe=$(cksum <"$0")
 [[ $(cat "$root/.recipe" 2>/dev/null) != "$recipe" ]] || exit 0
 echo "Fetching Slurm 24.11 (Debian trixie) for aarch64 into $root"
 mkdir -p "$cache"
-rm -rf --one-file-system "$root"
 unpack trixie "$root" --include='?essential' --include="$packages"
 add_nvidia_smi
 add_users

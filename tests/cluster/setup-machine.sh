@@ -16,10 +16,7 @@ extract() {
     local folder=$1 recipe="$2 $3"
     [[ $(cat "$folder/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
     echo "Fetching $3 into $folder"
-    rm -rf --one-file-system "$folder"
-    mmdebstrap --variant=extract --arch="${debian_arch[$2]}" --include="$3" \
-        --aptopt='Acquire::Check-Valid-Until "false"' trixie "$folder" >"$folder.log" 2>&1 </dev/null ||
-        { tail "$folder.log" >&2; exit 1; }
+    "$(dirname "$0")/bootstrap.sh" "$folder" trixie --variant=extract --arch="${debian_arch[$2]}" --include="$3"
     echo "$recipe" >"$folder/.recipe"
 }
 

@@ -49,12 +49,8 @@ make_root() {
     recipe=$(cksum <<<"$packages$unpack")
     [[ $(cat "$root/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
     echo "Fetching Slurm $release (Debian ${suites[$release]}) into $root"
-    rm -rf --one-file-system "$root"
-    # The index of a testing suite may be past its date. Its signature is still checked.
-    mmdebstrap --variant=apt --components=main,contrib,non-free --include="$packages" \
-        --aptopt='Acquire::Check-Valid-Until "false"' --dpkgopt='path-exclude=/usr/share/doc/*' \
-        --chrooted-customize-hook="$unpack" "${suites[$release]}" "$root" >"$root.log" 2>&1 </dev/null ||
-        { tail "$root.log" >&2; exit 1; }
+    "$(dirname "$0")/bootstrap.sh" "$root" "${suites[$release]}" --variant=apt --components=main,contrib,non-free \
+        --include="$packages" --dpkgopt='path-exclude=/usr/share/doc/*' --chrooted-customize-hook="$unpack"
     chroot "$root" dpkg-query -W slurmd | grep -q "\s$release" ||
         { echo "Debian ${suites[$release]} no longer has Slurm $release." >&2; exit 1; }
     echo "$recipe" >"$root/.recipe"

@@ -5,7 +5,10 @@ use e2e::{Cluster, Release, Spec, uuid, wait_until};
 
 use crate::defence::check_misread_node;
 
-scenarios![a_node_with_device_limits_serves_jobs_steps_and_restarts];
+scenarios![
+    each_release: [a_node_with_device_limits_serves_jobs_steps_and_restarts],
+    one_release: [a_host_with_only_v2_runs_the_v1_tests_in_a_machine],
+];
 
 const CLEAN: &str = "errors: 0, warnings: 0";
 const VISIBLE: &str = "nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader";
@@ -35,12 +38,14 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
     cluster.wait_until_idle();
-    // The process that ends a refused job is stopped as soon as it is seen, so that it is there at the restart.
-    let catch = "until id=$(pgrep -f 'end-jo[b] --'); do sleep 0.1; done; sleep 0.5; kill -STOP $id; echo $id";
-    let submit = "as-user alice sbatch --quiet --gres=gpu:1 --gpu-mode=prohibited --wrap true";
-    let left = cluster.root(&format!("{submit}; {catch}")).ok().text;
-    cluster.root(&format!("cat /proc/{left}/cgroup")).is("0::/");
-    cluster.root(&format!("systemctl restart slurmd && kill -CONT {left} && gpu-mode doctor")).ok();
+    // The process that ends a refused job is kept at its `scontrol update`, so that it is there at the restart.
+    let slow = "#!/bin/sh\n[ $1 != update ] || { echo $PPID >/work/left; sleep 15; }\nexec /work/scontrol \"$@\"\n";
+    cluster.write("/work/slow", slow);
+    cluster.root("cp /usr/bin/scontrol /work; install /work/slow /usr/bin/scontrol").ok();
+    cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran").is_refused("does not allow prohibited");
+    wait_until("the process", || cluster.read("/work/left").ends_with('\n'));
+    cluster.root("cat /proc/$(</work/left)/cgroup").is("0::/");
+    cluster.root("install /work/scontrol /usr/bin; systemctl restart slurmd && gpu-mode doctor").ok();
     cluster.assert_clean();
 }
 
@@ -91,4 +96,12 @@ fn the_daemons_restart_under_a_job(cluster: &Cluster) {
     assert_eq!(cluster.n1().modes(), "DEED");
     job.go().completes().is("DD");
     assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
+}
+
+/// Takes, on any host, the way that each test with device limits takes on a host that lacks cgroup v1.
+fn a_host_with_only_v2_runs_the_v1_tests_in_a_machine(release: Release) {
+    e2e::machine::move_to_v1_machine();
+    let cluster = Spec::new(release).minors([2, 3, 0, 1]).confined().start();
+    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", VISIBLE).completes().is(&format!("{}, Default", uuid("n1", 2)));
+    cluster.assert_clean();
 }

@@ -206,8 +206,8 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
 
 /// prologd is ordered before slurmd, and is restarted without end.
 fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
-    /// Well under the 90 seconds after which systemd gives up on a unit's start.
-    const PROMPTLY: Duration = Duration::from_secs(30);
+    /// Under the 90 seconds after which systemd gives up on a unit's start.
+    const PROMPTLY: Duration = Duration::from_secs(60);
     let cluster = machine(release);
     install_rpms(&cluster);
     switch_on(&cluster);

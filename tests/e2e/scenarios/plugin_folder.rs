@@ -12,6 +12,7 @@ scenarios![
     without_them_the_library_names_the_folder,
     a_folder_that_is_not_certain_stops_the_build,
     a_folder_that_is_given_is_taken,
+    named_headers_go_with_their_own_slurms_folder,
 ];
 
 /// Makes the parts of a Slurm in the current folder. A library holds its default plugin folder among other paths.
@@ -93,5 +94,18 @@ fn a_folder_that_is_given_is_taken(release: Release) {
     for layout in ["", "plugins lib/slurm"] {
         let prefix = Prefix::new(release, layout);
         prefix.make("--dry-run install SLURM_PLUGIN_DIR=/site/plugins").ok().has(" /site/plugins/gpu_mode.so\n");
+        prefix.make("--dry-run install SLURM_PLUGIN_DIR=/site/a:/site/b").fails().has("to one folder");
+        prefix.make("--dry-run install SLURM_PLUGIN_DIR=plugins").fails().has("by its full path");
     }
+}
+
+fn named_headers_go_with_their_own_slurms_folder(release: Release) {
+    let on_path = Prefix::new(release, "plugins lib/slurm; install -D /bin/true bin/sbatch");
+    let install_with = |headers: &Prefix| {
+        let variables = format!("SLURM_INCLUDE_DIR={0}/include CARGO_TARGET_DIR={0}/target", headers.path());
+        host(&format!("PATH={}/bin:$PATH make --dry-run install {variables}", on_path.path()))
+    };
+    let named = Prefix::new(release, "plugins lib64/slurm");
+    install_with(&named).ok().has(&format!(" {}/lib64/slurm/gpu_mode.so\n", named.path()));
+    install_with(&Prefix::new(release, "")).fails().has("Set SLURM_PLUGIN_DIR");
 }

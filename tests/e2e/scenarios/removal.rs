@@ -90,6 +90,8 @@ fn a_hook_is_found_however_it_is_named(release: Release) {
         "add slurm.conf \"Prolog=$PWD/site/*\"; add site/10 true; ln -s /usr/libexec/gpu-mode/prolog site/20",
         "add slurm.conf \"Prolog=\\\"$PWD/site/a b\\\"\"; add 'site/a b' '\"gpu-mode\"  prolog'",
         "add slurm.conf Epilog=$PWD/site/a; add site/a helper=/usr/bin/gpu-mode '$helper epilog'",
+        "add slurm.conf Prolog=$PWD/site/a; add site/a '[ ${#SLURM_JOB_GPUS} = 0 ] || /usr/libexec/gpu-mode/prolog'",
+        "add slurm.conf Prolog=$PWD/site/a; add site/a hooks=/usr/libexec/gpu-mode '$hooks/prolog'",
         "add slurm.conf Prolog=$PWD/site/a; add site/a \"run-parts $PWD/prolog.d\"
         mkdir prolog.d; add prolog.d/50 /usr/libexec/gpu-mode/prolog",
     ];
@@ -133,7 +135,7 @@ fn what_needs_nothing_of_ours_is_no_obstacle(release: Release) {
     let set_ups = [
         "add plugstack.conf \"#$required\" 'optional gpu_mode.so' 'required not_gpu_mode.so' 'include none/*.conf'",
         "add slurm.conf '#Prolog=/usr/libexec/gpu-mode/prolog' 'Epilog=/only/on/compute/nodes' 'Prolog=/bin/true'",
-        "add slurm.conf Prolog=$PWD/site/a; add site/a '# gpu-mode prolog' 'echo $SLURM_JOB_GPU_MODE'",
+        "add slurm.conf Prolog=$PWD/site/a; add site/a '# gpu-mode prolog' 'true # gpu-mode prolog' 'echo $SLURM_JOB_GPU_MODE'",
         "add slurm.conf 'include site/a' 'NodeName=n2 Reason=\"in repair\" \\' ' Features=a,b'; add site/a ''",
         "rm slurm.conf",
     ];

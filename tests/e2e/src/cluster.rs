@@ -115,7 +115,7 @@ impl Cluster {
         if kind == "unified" || machine::is_guest() {
             skip(&format!("this host has no {kind} cgroup hierarchy to spare"));
         }
-        machine::move_test(Cgroups::V1);
+        machine::move_to_v1_machine();
     }
 
     fn listen_to_syslog(&self) {

@@ -42,6 +42,13 @@ pub(crate) fn move_test(cgroups: Cgroups) -> ! {
     resume_unwind(Box::new(cgroups))
 }
 
+/// Starts the running test again in a machine with cgroup v1, unless it is in one already.
+pub fn move_to_v1_machine() {
+    if !is_guest() {
+        move_test(Cgroups::V1);
+    }
+}
+
 /// A failure on the host is a panic, and one in a virtual machine is an error with that machine's console.
 pub fn run_where_it_can(name: &str, release: Release, body: fn(Release)) -> Result<Outcome, String> {
     let Err(panic) = catch_unwind(|| body(release)) else { return Ok(Outcome::Passed) };
