@@ -80,6 +80,11 @@ impl Layout {
         device.ok_or_else(|| uncertain(format!("slurmd's GRES list has no position {position}; restart slurmd")))
     }
 
+    /// Whether Slurm hands out this GPU, whole or in parts.
+    pub fn has(&self, minor: Minor) -> bool {
+        self.devices.iter().any(|device| device.minor() == Some(minor))
+    }
+
     /// The positions of NVIDIA's GPUs that are not split with MIG.
     pub fn whole_positions(&self) -> Vec<Position> {
         let positions = (0..).map(Position).zip(&self.devices);
@@ -93,16 +98,28 @@ impl Layout {
         alone.resolve(inventory)?.pop().ok_or_else(|| uncertain("a position has no GPU"))
     }
 
-    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does.
+    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does. A GPU that does not
+    /// answer may have left its count.
     fn matches_cuda_numbering(&self, inventory: &Inventory) -> bool {
         let first = inventory.known().next();
-        self.devices.len() == inventory.0.len()
+        inventory.is_complete()
+            && self.devices.len() == inventory.0.len()
             && inventory.known().all(|gpu| self.devices.contains(&Device::Whole(gpu.id.minor)))
             && inventory.known().all(|gpu| first.is_some_and(|first| first.model == gpu.model))
     }
 }
 
 impl Allocation {
+    /// Whether the job's GPUs are those of its device files, whatever other GPUs the node has.
+    pub fn goes_by_file(&self) -> bool {
+        self.layout.confined || (self.part == Some(Part::Mig) && self.uuids.is_empty())
+    }
+
+    /// The minor numbers of the job's device files.
+    pub fn minors(&self) -> Vec<Minor> {
+        self.positions.iter().filter_map(|position| self.layout.device(*position).ok()?.minor()).collect()
+    }
+
     /// The job's GPUs in device order.
     pub fn resolve<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Gpu>, Problem> {
         let by_file = || {
@@ -110,7 +127,7 @@ impl Allocation {
                 let minor = self.layout.device(*position)?.minor();
                 let minor = minor.ok_or_else(|| Cause::NotNvidia.says("one of the job's GPUs is not NVIDIA's"))?;
                 let gpu = inventory.known().find(|gpu| gpu.id.minor == minor);
-                gpu.ok_or_else(|| missing(inventory, format!("GPU {minor} (/dev/nvidia{minor})")))
+                gpu.ok_or_else(|| missing(inventory, minor.gpu_name()))
             })
         };
         let by_index = || {
@@ -128,7 +145,7 @@ impl Allocation {
                 return Err(uncertain("the GPUs have changed places since slurmd started; an admin must restart it"));
             }
             Ok(named)
-        } else if self.layout.confined || self.part == Some(Part::Mig) {
+        } else if self.goes_by_file() {
             by_file()
         } else if self.layout.matches_cuda_numbering(inventory) {
             by_index()
@@ -169,7 +186,7 @@ pub(crate) mod tests {
         Inventory(minors.iter().enumerate().map(gpu).map(Some).collect())
     }
 
-    fn job(files: &[u32], confined: bool, positions: &[u32]) -> Allocation {
+    pub fn job(files: &[u32], confined: bool, positions: &[u32]) -> Allocation {
         let devices = files.iter().map(|minor| Device::Whole(Minor(*minor))).collect();
         let positions = positions.iter().copied().map(Position).collect();
         Allocation { layout: Layout { devices, confined, ..Layout::default() }, positions, ..Allocation::default() }

@@ -35,9 +35,16 @@ identifier!(
     Uuid(String)
 );
 identifier!(
-    /// A PCI bus id. NVML finds a GPU by it even when another one is lost.
+    /// A PCI bus id.
     Pci(String)
 );
+
+impl Minor {
+    /// For a GPU of which nothing else is known.
+    pub fn gpu_name(self) -> String {
+        format!("GPU {self} (/dev/nvidia{self})")
+    }
+}
 
 /// A physical GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

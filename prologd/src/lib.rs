@@ -9,6 +9,7 @@ pub mod cli;
 pub mod client;
 pub mod config;
 pub mod daemon;
+pub mod devices;
 pub mod engine;
 pub mod gpu;
 pub mod hooks;

@@ -17,6 +17,7 @@ use crate::allocation::Allocation;
 use crate::audit::Record;
 use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
 use crate::ledger::{Job, RunId};
+use crate::nvml::Sees;
 use crate::policy::Grant;
 use crate::problem::Problem;
 use crate::util::by_name;
@@ -71,6 +72,9 @@ pub struct Trial {
     pub gpu: Uuid,
     #[serde(with = "by_name")]
     pub mode: Mode,
+    /// The way to try, if not the one that the site has chosen.
+    #[serde(default)]
+    pub sees: Option<Sees>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +140,12 @@ pub struct Status {
 }
 
 impl GpuStatus {
+    /// The error, with the index by which the table shows this GPU.
+    pub fn fault(&self) -> Option<String> {
+        let error = self.error.as_ref()?;
+        Some(self.index.map_or_else(|| error.clone(), |index| format!("index {index}: {error}")))
+    }
+
     pub fn gpu(&self) -> Option<Gpu> {
         let id = GpuId { uuid: self.uuid.clone()?, minor: self.minor?, pci: self.pci.clone()? };
         Some(Gpu { id, index: self.index?, model: self.model.clone()? })

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::path::Path;
+use std::time::Instant;
 
 use gpu_mode_common::RUN_DIR;
 use serde::Serialize;
@@ -11,8 +12,10 @@ use super::table::{self, Style, or_dash};
 use super::{Outcome, Output, admin_name, names_gpu, print_json, repair, say};
 use crate::Mode;
 use crate::client::{self, Control};
+use crate::config::Config;
 use crate::gpu::Gpu;
 use crate::ledger::{Ledger, RunId};
+use crate::nvml::Sees;
 use crate::protocol::{GpuStatus, Request, Status, Trial};
 use crate::slurm::node::Node;
 
@@ -85,19 +88,41 @@ fn admissions(gpu: &Gpu, mode: Mode) -> Check {
     Check { check: format!("{mode} {claim}"), passed, seen }
 }
 
+/// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is only told.
+fn time_a_set(daemon: &mut Control, trial: &Request, sees: Sees, chosen: Sees) -> Check {
+    let check = match sees {
+        Sees::Own => "set with NVML seeing only this GPU",
+        Sees::All => "set with NVML seeing all GPUs",
+    };
+    let began = Instant::now();
+    let (passed, seen) = match daemon.have_done(trial) {
+        Ok(_) => (Some(true), format!("{} ms", began.elapsed().as_millis())),
+        Err(problem) if sees == chosen => (Some(false), problem.text),
+        Err(problem) => (None, format!("not in use here, and fails: {problem}")),
+    };
+    Check { check: check.to_owned(), passed, seen }
+}
+
 fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, Box<dyn Error>> {
     let (mut daemon, mut checks) = (Control::open()?, Vec::new());
+    let trial = |mode, sees| Request::Trial(Trial { admin: admin.to_owned(), gpu: gpu.id.uuid.clone(), mode, sees });
     // The mode that was found comes last, so that every step is a real change.
     let mut modes = Mode::ALL;
     modes.sort_by_key(|mode| Some(*mode) == found);
     for mode in modes {
         let check = format!("set {mode}");
-        match daemon.have_done(&Request::Trial(Trial { admin: admin.to_owned(), gpu: gpu.id.uuid.clone(), mode })) {
+        match daemon.have_done(&trial(mode, None)) {
             Ok(_) => checks.extend([read_back(check, gpu, Some(mode)), admissions(gpu, mode)]),
             Err(problem) => {
                 checks.push(Check { check, passed: Some(false), seen: problem.text });
                 break;
             }
+        }
+    }
+    if checks.iter().all(|check| check.passed != Some(false)) {
+        let chosen = Config::load()?.nvml_sees;
+        for (sees, mode) in [(Sees::Own, modes[0]), (Sees::All, modes[2])] {
+            checks.push(time_a_set(&mut daemon, &trial(mode, Some(sees)), sees, chosen));
         }
     }
     // Hanging up would restore too, but this way there is an answer to wait for.

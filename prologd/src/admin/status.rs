@@ -33,7 +33,7 @@ pub fn run(output: Output) -> Outcome {
         let rows: Vec<_> = status.gpus.iter().map(row).collect();
         table::print(["INDEX", "DEVICE", "MODE", "OWNER", "RETURNS TO", "MODEL", "UUID"], &rows)?;
         for gpu in &status.gpus {
-            gpu.error.iter().try_for_each(|error| say(&format!("index {}: {error}", or_dash(gpu.index))))?;
+            gpu.fault().iter().try_for_each(|fault| say(fault))?;
         }
     }
     Ok(true)

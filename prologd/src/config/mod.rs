@@ -10,6 +10,7 @@ use std::{fs, io};
 
 use gpu_mode_common::files;
 
+use crate::nvml::Sees;
 use crate::policy::Policy;
 pub use parse::{KEYS, Mistake, RULE_KEYS};
 
@@ -19,6 +20,7 @@ pub const CONFIG_PATH: &str = "/etc/gpu-mode/prologd.toml";
 pub struct Config {
     pub policy: Policy,
     pub nvml_timeout: Duration,
+    pub nvml_sees: Sees,
     /// `%n` stands for the node's name, here and in `metrics_path`.
     pub audit_path: String,
     pub metrics_path: Option<String>,
@@ -30,6 +32,7 @@ impl Default for Config {
         Config {
             policy: Policy::default(),
             nvml_timeout: Duration::from_secs(60),
+            nvml_sees: Sees::Own,
             audit_path: "/var/log/gpu-mode/audit.jsonl".to_owned(),
             metrics_path: None,
             slurm_prefix: None,

@@ -11,9 +11,11 @@ use toml::de::{DeTable, DeValue};
 
 use super::Config;
 use crate::Mode;
+use crate::nvml::Sees;
 use crate::policy::{Rule, USUALLY_ALLOWED};
 
-pub const KEYS: [&str; 6] = ["baseline", "nvml_timeout_secs", "audit_path", "metrics_path", "slurm_prefix", "rule"];
+pub const KEYS: [&str; 7] =
+    ["baseline", "nvml_timeout_secs", "nvml_sees", "audit_path", "metrics_path", "slurm_prefix", "rule"];
 pub const RULE_KEYS: [&str; 8] = ["partition", "account", "user", "group", "min_gpus", "max_gpus", "default", "allow"];
 
 /// With [`crate::protocol::patience`], this keeps the longest request under the plugin's own limit.
@@ -76,6 +78,14 @@ fn baseline(value: &DeValue<'_>) -> Result<Option<Mode>, String> {
         Ok(mode) if USUALLY_ALLOWED.contains(&mode) => Ok(Some(mode)),
         _ if text.eq_ignore_ascii_case("keep") => Ok(None),
         _ => Err(format!("'{text}' is not one of keep, p2p, exclusive")),
+    }
+}
+
+fn sees(value: &DeValue<'_>) -> Result<Sees, String> {
+    match string(value)?.to_ascii_lowercase().as_str() {
+        "own" => Ok(Sees::Own),
+        "all" => Ok(Sees::All),
+        other => Err(format!("'{other}' is not one of own, all")),
     }
 }
 
@@ -198,6 +208,7 @@ impl Config {
             match key {
                 "baseline" => config.policy.baseline = baseline(value)?,
                 "nvml_timeout_secs" => config.nvml_timeout = Duration::from_secs(number(value, TIMEOUT_SECS)?.into()),
+                "nvml_sees" => config.nvml_sees = sees(value)?,
                 "audit_path" => config.audit_path = path(value)?,
                 "metrics_path" => config.metrics_path = Some(path(value)?),
                 "slurm_prefix" => config.slurm_prefix = Some(path(value)?.into()),

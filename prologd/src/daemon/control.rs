@@ -9,6 +9,8 @@ use std::time::Duration;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::Daemon;
+use crate::audit::Record;
+use crate::engine::Engine;
 use crate::ledger::Job;
 use crate::problem::{Cause, Problem};
 use crate::protocol::{Channel, Greeting, Reply, Request};
@@ -93,37 +95,46 @@ fn greeting(daemon: &Daemon) -> Greeting {
     }
 }
 
-fn answer(daemon: &Daemon, request: Request, selftest: &mut Option<Job>) -> Result<Reply, Problem> {
-    let engine = &daemon.engine;
-    Ok(match request {
-        Request::Apply(apply) => Reply::Applied(engine.apply(&apply)),
-        Request::Restore { job_id, admin } => Reply::Done(engine.restore(job_id, admin.as_deref())?),
-        Request::Release(id) => Reply::Done(engine.release(id)),
+/// Sends the reply to a request. A hook has it before NVML is shut down.
+fn answer(engine: &Engine, request: Request, selftest: &mut Option<Job>, channel: &mut Channel) {
+    // A client that has gone may still have left a restore to do, so failures to send end nothing.
+    let mut send = |reply: &Reply| drop(channel.send(reply));
+    let done = |records: Result<Vec<Record>, Problem>| records.map_or_else(Reply::Error, Reply::Done);
+    match request {
+        Request::Apply(apply) => send(&engine.apply(&apply).map(Reply::Applied).answer),
+        Request::Restore { job_id, admin } => send(&engine.restore(job_id, admin.as_deref()).map(done).answer),
+        Request::Release(id) => send(&Reply::Done(engine.release(id))),
         Request::Record(record) => {
             engine.record(&record);
-            Reply::Done(vec![record])
+            send(&Reply::Done(vec![record]));
         }
-        Request::Reconcile(reconcile) => Reply::Done(engine.reconcile(&reconcile)?),
+        Request::Reconcile(reconcile) => send(&done(engine.reconcile(&reconcile))),
         Request::Trial(trial) => {
             let first = selftest.is_none();
-            Reply::Done(engine.trial(selftest.get_or_insert_with(|| engine.admin_job(&trial.admin)), &trial, first)?)
+            let job = selftest.get_or_insert_with(|| engine.admin_job(&trial.admin));
+            send(&done(engine.trial(job, &trial, first)));
         }
-        Request::Status => Reply::Status(engine.status(&engine.root_look()?, 0)),
-    })
+        Request::Status => {
+            let status = engine.root_look().map(|look| engine.status(&look, 0));
+            send(&status.map_or_else(Reply::Error, Reply::Status));
+        }
+    }
 }
 
 fn converse(daemon: &Daemon, stream: UnixStream) {
     let Ok(mut channel) = Channel::new(stream) else { return };
-    // A client that has gone may still have left a restore to do, so failures to send end nothing.
     let _ = channel.send(&Reply::Greeting(greeting(daemon)));
     let (mut selftest, mut applied) = (None, false);
     loop {
         match channel.receive(if selftest.is_some() { TRIAL_LIMIT } else { REQUEST_LIMIT }) {
             Ok(request) => {
                 applied |= matches!(request, Request::Apply(_));
-                let answered = catch_unwind(AssertUnwindSafe(|| answer(daemon, request, &mut selftest)));
-                let crashed = |_| Err(Cause::Internal.says("prologd failed on this request; tell your admin"));
-                let _ = channel.send(&answered.unwrap_or_else(crashed).unwrap_or_else(Reply::Error));
+                let answered =
+                    catch_unwind(AssertUnwindSafe(|| answer(&daemon.engine, request, &mut selftest, &mut channel)));
+                if answered.is_err() {
+                    let crashed = Cause::Internal.says("prologd failed on this request; tell your admin");
+                    let _ = channel.send(&Reply::Error(crashed));
+                }
             }
             Err(error) => {
                 let _ = channel.send(&Reply::Error(Cause::Internal.says(format!("bad request: {error}"))));

@@ -1,14 +1,13 @@
 //! The daemon's part of `reconcile` and `selftest`.
 
 use super::claims::Key;
-use super::locate::inventory_of;
 use super::plan::Wish;
 use super::{Engine, Work, apply};
 use crate::Mode;
 use crate::audit::{Event, Record};
 use crate::gpu::GpuId;
 use crate::ledger::{HeldGpu, Holding, Job, Phase, RunId};
-use crate::nvml::{DriverError, Reading};
+use crate::nvml::{DriverError, Reading, Sees};
 use crate::policy::{Grant, Source};
 use crate::problem::{Cause, Problem};
 use crate::protocol::{Reconcile, Trial};
@@ -40,7 +39,7 @@ impl Engine {
         let look = self.root_look()?;
         look.driver.as_ref().map_err(|error| error.about("the GPUs"))?;
         let strays = |gpu: &GpuId, mode: Mode| {
-            look.answers.iter().flatten().any(|seen| seen.gpu.id.uuid == gpu.uuid && seen.mode != mode && !seen.mig)
+            look.readings().any(|seen| seen.gpu.uuid == gpu.uuid && seen.mode != mode && !seen.mig)
         };
         let drifted = self.select(|holding| {
             running.contains(&holding.job.id) && holding.gpus.iter().any(|gpu| strays(&gpu.id, holding.grant.mode))
@@ -51,7 +50,7 @@ impl Engine {
         }));
 
         if let Some(baseline) = config.policy.baseline {
-            let inventory = inventory_of(&look.answers);
+            let inventory = look.inventory();
             let idle = request.idle.positions.iter().flat_map(|at| request.idle.layout.gpu_at(*at, &inventory));
             let idle: Vec<&GpuId> = idle.map(|gpu| &gpu.id).filter(|gpu| strays(gpu, baseline)).collect();
             let mut work = self.work(Some(&request.admin));
@@ -63,7 +62,7 @@ impl Engine {
 
     /// Sets one idle GPU for a selftest. `job` is from [`Engine::admin_job`], and the same for all its steps.
     pub fn trial(&self, job: &Job, trial: &Trial, first: bool) -> Result<Vec<Record>, Problem> {
-        let mut work = self.work(Some(&trial.admin));
+        let mut work = self.work_seeing(Some(&trial.admin), trial.sees.unwrap_or(self.config().nvml_sees));
         let _job = work.claim(vec![Key::Job(job.id.job_id)])?;
         let inventory = self.inventory().unwrap_or_default();
         let gpu = inventory.known().find(|gpu| gpu.id.uuid == trial.gpu);
@@ -74,6 +73,9 @@ impl Engine {
         }
         let grant = Grant { mode: trial.mode, source: Source::Admin };
         let readings = work.read_all(&[gpu])?;
+        if trial.sees == Some(Sees::Own) {
+            work.check_that_nvml_sees_one_gpu()?;
+        }
         work.settle(&Wish { job, grant, part: None, shareable: &[], baseline: None }, &readings)?;
         Ok(work.records)
     }
@@ -82,6 +84,12 @@ impl Engine {
 impl Work<'_> {
     fn read_all(&mut self, gpus: &[&GpuId]) -> Result<Vec<Reading>, Problem> {
         gpus.iter().zip(self.read(gpus)).map(|(gpu, answer)| answer.map_err(|error| error.about(gpu))).collect()
+    }
+
+    fn check_that_nvml_sees_one_gpu(&self) -> Result<(), Problem> {
+        let Some(scan) = self.session.last_scan().filter(|scan| scan.listed.len() != 1) else { return Ok(()) };
+        let why = scan.hiding_error.as_deref().unwrap_or("the driver disregards it");
+        Err(Cause::Internal.says(format!("NVML cannot be kept to one GPU ({why}), and sees {}", scan.listed.len())))
     }
 
     fn mend(&mut self, holding: Holding) -> Result<(), Problem> {
@@ -98,7 +106,7 @@ impl Work<'_> {
         let free: Vec<&GpuId> = idle.iter().copied().filter(|gpu| ledger.on(&gpu.uuid).next().is_none()).collect();
         let readings: Vec<Reading> = self.read(&free).into_iter().flatten().filter(|it| it.mode != baseline).collect();
         let Some(first) = readings.first() else { return Ok(()) };
-        let hold = |it: &Reading| HeldGpu { id: it.gpu.id.clone(), found: it.mode, restore_to: baseline };
+        let hold = |it: &Reading| HeldGpu { id: it.gpu.clone(), found: it.mode, restore_to: baseline };
         let holding = Holding {
             job: job.clone(),
             grant: Grant { mode: first.mode, source: Source::Baseline },

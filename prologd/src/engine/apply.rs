@@ -5,7 +5,7 @@ use gpu_mode_common::verdict::Outcome;
 use super::claims::Key;
 use super::drive::{self, Move};
 use super::plan::{self, Wish};
-use super::{Engine, Work};
+use super::{Answered, Engine, Work};
 use crate::Mode;
 use crate::allocation::Allocation;
 use crate::audit::{Event, GpuChange, Record};
@@ -18,7 +18,7 @@ use crate::util::lock;
 
 impl Engine {
     /// Idempotent: asked again for the same run, it checks the GPUs and mends them.
-    pub fn apply(&self, request: &Apply) -> Applied {
+    pub fn apply(&self, request: &Apply) -> Answered<'_, Applied> {
         let mut work = self.work(None);
         let (mut applied, mut wanted) = (Applied::default(), request.asked);
         match work.apply(request, &mut wanted) {
@@ -32,7 +32,7 @@ impl Engine {
         applied.held = ledger.holdings.iter().any(|held| held.job.id.job_id == request.job.id.job_id);
         let holding = ledger.get(request.job.id).filter(|_| applied.grant.is_some());
         applied.minors = holding.map(|holding| holding.gpus.iter().map(|gpu| gpu.id.minor).collect());
-        applied
+        work.answer(applied)
     }
 
     /// Whether the job's prolog or step still waits for an answer. A request can outlive the hook that sent it.
@@ -44,9 +44,13 @@ impl Engine {
     /// Whether the job is being given a GPU that the ledger still has under another job. Costs no NVML session.
     fn finds_leftovers(&self, job: &Job, allocation: &Allocation) -> bool {
         let inventory = self.inventory().unwrap_or_default();
+        let minors = match allocation.resolve(&inventory) {
+            Ok(gpus) => gpus.iter().map(|gpu| gpu.id.minor).collect(),
+            Err(_) => allocation.minors(),
+        };
         let ledger = lock(&self.ledger);
-        let gpus = allocation.resolve(&inventory).unwrap_or_default();
-        gpus.iter().any(|gpu| ledger.on(&gpu.id.uuid).any(|other| plan::displaces(job, allocation.part, other)))
+        let mut displaced = ledger.holdings.iter().filter(|other| plan::displaces(job, allocation.part, other));
+        displaced.any(|other| other.gpus.iter().any(|gpu| minors.contains(&gpu.id.minor)))
     }
 }
 
@@ -102,8 +106,7 @@ impl Work<'_> {
 
         let layout = &allocation.layout;
         let mut located = self.locate(allocation, !layout.shareable.is_empty() || grant.mode == Mode::Exclusive)?;
-        let inventory = self.engine.inventory().unwrap_or_default();
-        let shareable = layout.shareable.iter().flat_map(|at| layout.gpu_at(*at, &inventory));
+        let shareable = layout.shareable.iter().flat_map(|at| layout.gpu_at(*at, &located.inventory));
         let shareable: Vec<_> = shareable.map(|gpu| gpu.id.uuid.clone()).collect();
         let baseline = self.config.policy.baseline;
         let wish = Wish { job, grant, part: allocation.part, shareable: &shareable, baseline };
@@ -121,12 +124,11 @@ impl Work<'_> {
         if wish.grant.mode != Mode::P2p || wish.grant.source == Source::Baseline || wish.part.is_some() {
             return Ok(None);
         }
-        let pci = |reading: &Reading| reading.gpu.id.pci.clone();
+        let id = |reading: &Reading| reading.gpu.clone();
         let to_later =
-            |at: usize| Call::Peers { pci: pci(&readings[at - 1]), others: readings[at..].iter().map(pci).collect() };
+            |at: usize| Call::Peers { gpu: id(&readings[at - 1]), others: readings[at..].iter().map(id).collect() };
         let answers = self.run(&(1..readings.len()).map(to_later).collect::<Vec<_>>());
-        let peers =
-            readings.iter().zip(answers).map(|(from, answer)| answer.map_err(|error| error.about(&from.gpu.id)));
+        let peers = readings.iter().zip(answers).map(|(from, answer)| answer.map_err(|error| error.about(&from.gpu)));
         Ok(plan::no_peer_path(readings, &peers.collect::<Result<Vec<_>, _>>()?))
     }
 

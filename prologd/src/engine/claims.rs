@@ -14,8 +14,6 @@ use crate::util::lock;
 pub enum Key {
     Job(u32),
     Gpu(Uuid),
-    /// The search for the node's GPUs.
-    Scan,
     RootLook,
     Metrics,
 }

@@ -47,7 +47,7 @@ impl Work<'_> {
     pub(super) fn run(&mut self, calls: &[Call]) -> Vec<Answer> {
         let answers = self.session.run(calls);
         let mut metrics = lock(&self.engine.metrics);
-        answers.iter().flatten().for_each(|reading| metrics.saw(&reading.gpu.id, reading.mode));
+        answers.iter().flatten().for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
         answers
     }
 
@@ -67,7 +67,7 @@ impl Work<'_> {
             match answer {
                 Err(error) => moved.problem = Some(error.about(gpu)),
                 Ok(reading) => {
-                    (moved.gpu, moved.before, moved.after) = (reading.gpu.id, Some(reading.mode), Some(reading.mode));
+                    (moved.gpu, moved.before, moved.after) = (reading.gpu, Some(reading.mode), Some(reading.mode));
                     if reading.mode != *mode && reading.mig {
                         moved.problem = Some(Cause::Mig.says(format!("{gpu} is split with MIG")));
                     } else if reading.mode != *mode {
@@ -86,8 +86,10 @@ impl Work<'_> {
         }
 
         // Without persistence mode a driver may drop the mode when its last client leaves, so leave and look again.
-        to_set.retain(|(at, _, persistent)| !persistent && moves[*at].problem.is_none());
-        if !to_set.is_empty() {
+        // DEFAULT is what it would drop to, so that mode needs no second look, and proves nothing.
+        to_set.retain(|(at, mode, persistent)| !persistent && *mode != Mode::P2p && moves[*at].problem.is_none());
+        let must_look_again = !to_set.is_empty() && !self.driver_is_known_to_keep_modes();
+        if must_look_again {
             self.session.close();
             let answers = self.read(&to_set.iter().map(|(at, ..)| &moves[*at].gpu).collect::<Vec<_>>());
             for ((at, mode, _), answer) in to_set.iter().zip(answers) {
@@ -97,6 +99,9 @@ impl Work<'_> {
                          nvidia-persistenced"
                     ))
                 });
+            }
+            if to_set.iter().all(|(at, ..)| moves[*at].problem.is_none()) {
+                self.note_that_driver_keeps_modes();
             }
         }
         moves

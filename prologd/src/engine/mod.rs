@@ -5,12 +5,15 @@
 
 mod admin;
 mod apply;
+mod choose;
 mod claims;
 mod drive;
 mod locate;
+mod look;
 mod plan;
 mod restore;
 mod status;
+mod survival;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,13 +30,13 @@ use crate::config::{self, Config};
 use crate::gpu::Inventory;
 use crate::ledger::{Job, LEDGER_FILE, Ledger, Phase, RunId};
 use crate::metrics::Metrics;
-use crate::nvml::{Driver, Purpose, Session};
+use crate::nvml::{Driver, Purpose, Sees, Session, Terms};
 use crate::problem::{Cause, Problem};
 use crate::protocol;
 use crate::slurm::node::Node;
 use crate::util::{lock, short_hostname};
 use claims::{Claim, Claims, Key};
-pub use status::Look;
+pub use look::Look;
 
 pub struct Engine {
     run_dir: PathBuf,
@@ -58,6 +61,18 @@ struct Work<'a> {
     /// Who ran the command, if it is an admin's.
     admin: Option<String>,
     records: Vec<Record>,
+}
+
+/// The answer to a request, with its NVML session. That ends when this is dropped, which a hook need not wait for.
+pub struct Answered<'a, T> {
+    pub answer: T,
+    _session: Box<dyn Session + 'a>,
+}
+
+impl<'a, T> Answered<'a, T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Answered<'a, U> {
+        Answered { answer: change(self.answer), _session: self._session }
+    }
 }
 
 /// A ledger that cannot be read is all that is known of those changes, so it is kept for the admin.
@@ -147,8 +162,12 @@ impl Engine {
     }
 
     fn work(&self, admin: Option<&str>) -> Work<'_> {
+        self.work_seeing(admin, self.config().nvml_sees)
+    }
+
+    fn work_seeing(&self, admin: Option<&str>, sees: Sees) -> Work<'_> {
         let config = self.config();
-        let session = self.driver.session(Purpose::Change, config.nvml_timeout);
+        let session = self.driver.session(Terms { purpose: Purpose::Change, limit: config.nvml_timeout, sees });
         let admin = admin.map(str::to_owned);
         Work { engine: self, config, session, started: Instant::now(), admin, records: Vec::new() }
     }
@@ -179,6 +198,10 @@ impl Engine {
 impl<'a> Work<'a> {
     fn claim(&self, keys: Vec<Key>) -> Result<Claim<'a>, Problem> {
         self.engine.claims.take(keys, protocol::queue_limit(self.config.nvml_timeout))
+    }
+
+    fn answer<T>(self, answer: T) -> Answered<'a, T> {
+        Answered { answer, _session: self.session }
     }
 
     fn audit(&mut self, mut record: Record) {

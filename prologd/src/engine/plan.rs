@@ -28,7 +28,7 @@ pub fn displaces(job: &Job, part: Option<Part>, other: &Holding) -> bool {
 }
 
 fn check(ledger: &Ledger, wish: &Wish<'_>, reading: &Reading) -> Result<(), Problem> {
-    let (gpu, mode) = (&reading.gpu.id, wish.grant.mode);
+    let (gpu, mode) = (&reading.gpu, wish.grant.mode);
     let whole = "drop --gpu-mode or ask for a whole GPU";
     let mut others = ledger.on(&gpu.uuid).filter(|other| other.job.id != wish.job.id);
     let changes = reading.mode != mode;
@@ -59,13 +59,13 @@ pub fn holding(ledger: &Ledger, wish: &Wish<'_>, readings: &[Reading]) -> Result
     readings.iter().try_for_each(|reading| check(ledger, wish, reading))?;
     let earlier = ledger.get(wish.job.id);
     let same_gpus = |earlier: &Holding| {
-        earlier.gpus.len() == readings.len() && readings.iter().all(|now| earlier.gpu(&now.gpu.id.uuid).is_some())
+        earlier.gpus.len() == readings.len() && readings.iter().all(|now| earlier.gpu(&now.gpu.uuid).is_some())
     };
     if earlier.is_some_and(|earlier| !same_gpus(earlier)) {
         return Err(Cause::Uncertain.says("this job's GPUs are not those that it started with; submit it again"));
     }
     let hold = |reading: &Reading| {
-        let id = &reading.gpu.id;
+        let id = &reading.gpu;
         let shared = wish.part.is_some() || reading.mig || wish.shareable.contains(&id.uuid);
         let restore_to = wish.baseline.filter(|_| !shared).unwrap_or(reading.mode);
         let new = HeldGpu { id: id.clone(), found: reading.mode, restore_to };
@@ -88,7 +88,7 @@ pub fn strangers(wish: &Wish<'_>, readings: &[Reading]) -> Option<String> {
     // Before a step, the user's own processes are likely the job's.
     let own = (wish.grant.source == Source::Step).then_some(wish.job.uid);
     let crowded = |reading: &&Reading| reading.processes.iter().flatten().any(|it| own.is_none() || it.uid != own);
-    let gpus = join(readings.iter().filter(crowded).map(|reading| &reading.gpu.id), " and ");
+    let gpus = join(readings.iter().filter(crowded).map(|reading| &reading.gpu), " and ");
     if !gpus.is_empty() {
         return Some(format!(
             "a process from outside this job is on {gpus}, so in exclusive mode your program may find it busy; \
@@ -102,8 +102,8 @@ pub fn strangers(wish: &Wish<'_>, readings: &[Reading]) -> Option<String> {
 /// Warns that p2p mode cannot help these GPUs reach each other.
 pub fn no_peer_path(readings: &[Reading], peers: &[Reading]) -> Option<String> {
     let pairs = peers.iter().flat_map(|from| {
-        let cut_off = readings.iter().filter(|to| from.no_peer_path.contains(&to.gpu.id.pci));
-        cut_off.map(|to| format!("{} and {}", from.gpu.id.minor, to.gpu.id.minor))
+        let cut_off = readings.iter().filter(|to| from.no_peer_path.contains(&to.gpu.pci));
+        cut_off.map(|to| format!("{} and {}", from.gpu.minor, to.gpu.minor))
     });
     let pairs: Vec<String> = pairs.collect();
     let more = if pairs.len() > 1 { format!(" (and {} more pairs)", pairs.len() - 1) } else { String::new() };
@@ -130,7 +130,7 @@ mod tests {
     }
 
     fn gpu(mode: Mode) -> [Reading; 1] {
-        let gpu = inventory(&[0]).0.remove(0).unwrap();
+        let gpu = inventory(&[0]).0.remove(0).unwrap().id;
         [Reading { gpu, mode, mig: false, persistent: true, processes: None, no_peer_path: Vec::new() }]
     }
 

@@ -2,7 +2,8 @@
 
 use super::claims::Key;
 use super::drive::Move;
-use super::{Engine, Work, apply, plan};
+use super::{Answered, Engine, Work, apply, plan};
+use crate::Mode;
 use crate::allocation::Part;
 use crate::audit::{Event, GpuChange, Outcome, Record};
 use crate::gpu::{GpuId, Uuid};
@@ -18,8 +19,13 @@ fn cannot_restore(gpu: &GpuId, problem: &Problem) -> Problem {
 
 impl Engine {
     /// Puts back what a job id holds, for its epilog or for an admin. Returns the audit records.
-    pub fn restore(&self, job_id: u32, admin: Option<&str>) -> Result<Vec<Record>, Problem> {
+    pub fn restore(&self, job_id: u32, admin: Option<&str>) -> Answered<'_, Result<Vec<Record>, Problem>> {
         let mut work = self.work(admin);
+        let result = self.restore_with(&mut work, job_id, admin).map(|()| std::mem::take(&mut work.records));
+        work.answer(result)
+    }
+
+    fn restore_with(&self, work: &mut Work<'_>, job_id: u32, admin: Option<&str>) -> Result<(), Problem> {
         let _job = work.claim(vec![Key::Job(job_id)])?;
         // An epilog has revoked its own verdict, so one that is there belongs to a later run.
         let spared = self.jobs.read(job_id).filter(|_| admin.is_none()).map(|verdict| RunId::of(&verdict));
@@ -27,7 +33,7 @@ impl Engine {
             work.release(id, Event::Restore)?;
         }
         self.clear_marks();
-        Ok(work.records)
+        Ok(())
     }
 
     /// Puts back what one run holds, although its job goes on. Returns the audit records.
@@ -146,7 +152,7 @@ impl Work<'_> {
         if !self.engine.is_awaited(job.id) {
             return Err(apply::ended());
         }
-        let uuids: Vec<Uuid> = readings.iter().map(|reading| reading.gpu.id.uuid.clone()).collect();
+        let uuids: Vec<Uuid> = readings.iter().map(|reading| reading.gpu.uuid.clone()).collect();
         let mut stale = self.engine.ledger().holdings;
         stale.retain(|other| other.job.id != job.id && uuids.iter().any(|uuid| other.gpu(uuid).is_some()));
         stale.retain(|other| plan::displaces(job, part, other) || self.engine.is_over(other.job.id));
@@ -155,7 +161,7 @@ impl Work<'_> {
                 if let Some(problem) = moved.problem {
                     return Err(cannot_restore(&moved.gpu, &problem));
                 }
-                let same = readings.iter_mut().filter(|reading| reading.gpu.id.uuid == moved.gpu.uuid);
+                let same = readings.iter_mut().filter(|reading| reading.gpu.uuid == moved.gpu.uuid);
                 same.for_each(|reading| reading.mode = moved.after.unwrap_or(reading.mode));
             }
         }
@@ -180,6 +186,11 @@ impl Work<'_> {
         let gpus: Vec<&HeldGpu> = holding.gpus.iter().filter(|gpu| chosen(&gpu.id.uuid)).collect();
         let targets = gpus.iter().filter(|_| !holding.guest).map(|gpu| (&gpu.id, gpu.restore_to));
         let mut moves = self.read_and_drive(&targets.collect::<Vec<_>>());
+
+        let fell_to_default = |moved: &Move| holding.grant.mode != Mode::P2p && moved.before == Some(Mode::P2p);
+        if holding.phase == Phase::Held && moves.iter().any(fell_to_default) {
+            self.doubt_that_driver_keeps_modes();
+        }
 
         let mut record = Record::new(event, &holding.job, Some(holding.grant));
         for (gpu, moved) in gpus.iter().zip(&mut moves) {

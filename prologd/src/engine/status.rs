@@ -1,74 +1,24 @@
 //! What `gpu-mode status` shows, and what it keeps from whom.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
-
 use super::Engine;
-use super::claims::Key;
-use super::locate::inventory_of;
+use super::look::{Look, Seen};
 use crate::gpu::{Inventory, NvmlIndex, Uuid};
 use crate::ledger::Job;
-use crate::nvml::{Answer, Call, DriverError, DriverInfo, Purpose};
-use crate::problem::Problem;
+use crate::nvml::DriverError;
 use crate::protocol::{GpuStatus, Status};
 use crate::slurm::node::Node;
-use crate::util::lock;
 
-/// A look gives up on a GPU sooner than a change does, since nothing depends on it.
-const LOOK_LIMIT: Duration = Duration::from_secs(10);
-
-/// All GPUs as one NVML session saw them.
-pub struct Look {
-    pub(super) driver: Result<DriverInfo, DriverError>,
-    /// By NVML index.
-    pub(super) answers: Vec<Answer>,
-    taken: Instant,
-    changes: u64,
+/// What is wrong with a GPU that was not read.
+fn fault_of(seen: &Seen) -> Option<String> {
+    let error = seen.answer.as_ref().err()?;
+    let subject = match seen.minor {
+        Some(minor) if *error != DriverError::InHand => minor.gpu_name(),
+        _ => "it".to_owned(),
+    };
+    Some(error.about(subject).text)
 }
 
 impl Engine {
-    pub fn look(&self, purpose: Purpose) -> Look {
-        let changes = self.changes.load(Relaxed);
-        let mut session = self.driver.session(purpose, self.config().nvml_timeout.min(LOOK_LIMIT));
-        let driver = session.info();
-        // A GPU that a request is working on is left out: that request may hang, or be waiting for the driver to let go.
-        let kept = self.inventory().unwrap_or_default();
-        let in_hand = |index: &NvmlIndex| {
-            kept.known().any(|gpu| gpu.index == *index && self.claims.is_taken(&Key::Gpu(gpu.id.uuid.clone())))
-        };
-        let count = driver.as_ref().map_or(0, |info| info.gpus);
-        let free: Vec<NvmlIndex> = (0..count).map(NvmlIndex).filter(|index| !in_hand(index)).collect();
-        let mut answers: Vec<Answer> = vec![Err(DriverError::Busy); count as usize];
-        for (index, answer) in free.iter().zip(session.run(&free.iter().copied().map(Call::Find).collect::<Vec<_>>())) {
-            answers[index.0 as usize] = answer;
-        }
-        if purpose == Purpose::RootLook {
-            let seen = answers.iter().flatten().map(|it| Call::Read { pci: it.gpu.id.pci.clone(), processes: true });
-            for reading in session.run(&seen.collect::<Vec<_>>()).into_iter().flatten() {
-                if let Some(answer) = answers.get_mut(reading.gpu.index.0 as usize) {
-                    *answer = Ok(reading);
-                }
-            }
-        }
-        let inventory = inventory_of(&answers);
-        if count > 0 && inventory.is_complete() {
-            self.keep_inventory(&inventory);
-        }
-        let mut metrics = lock(&self.metrics);
-        answers.iter().flatten().for_each(|reading| metrics.saw(&reading.gpu.id, reading.mode));
-        Look { driver, answers, taken: Instant::now(), changes }
-    }
-
-    pub fn root_look(&self) -> Result<Look, Problem> {
-        let _turn = self.claims.take(vec![Key::RootLook], LOOK_LIMIT * 4)?;
-        Ok(self.look(Purpose::RootLook))
-    }
-
-    /// Whether a look is younger than `age`, and the daemon has changed nothing since.
-    pub fn is_current(&self, look: &Look, age: Duration) -> bool {
-        look.taken.elapsed() < age && look.changes == self.changes.load(Relaxed)
-    }
-
     /// The GPUs of jobs that have no mode, and so are not in the ledger, as far as their prologs knew them.
     fn plain_users(&self, inventory: &Inventory) -> Vec<(Uuid, Job)> {
         let Some(node) = Node::load(&self.run_dir) else { return Vec::new() };
@@ -82,17 +32,14 @@ impl Engine {
 
     /// The status as `viewer` may see it. To anyone but root, another user's GPU is only in use.
     pub fn status(&self, look: &Look, viewer: u32) -> Status {
-        let (ledger, inventory) = (self.ledger(), self.inventory().unwrap_or_default());
-        let plain = self.plain_users(&inventory);
-        let describe = |(index, answer): (usize, &Answer)| {
-            let reading = answer.as_ref().ok();
-            let gpu = reading.map(|reading| &reading.gpu).or(inventory.0.get(index).and_then(Option::as_ref));
-            let mut row = GpuStatus { index: Some(NvmlIndex(index as u32)), ..GpuStatus::default() };
-            row.error = answer.as_ref().err().map(|error| match error {
-                DriverError::Busy => "it is being changed, or hangs".to_owned(),
-                other => other.about("it").text,
-            });
-            let Some(gpu) = gpu else { return row };
+        let ledger = self.ledger();
+        let plain = self.plain_users(&look.inventory());
+        let describe = |(place, seen): (usize, &Seen)| {
+            let reading = seen.answer.as_ref().ok();
+            // A GPU that NVML does not count, and that was never seen, has no index.
+            let index = Some(NvmlIndex(place as u32)).filter(|_| place < look.numbered);
+            let row = GpuStatus { index, minor: seen.minor, error: fault_of(seen), ..GpuStatus::default() };
+            let Some(gpu) = &seen.gpu else { return row };
             let uuid = &gpu.id.uuid;
             let held = ledger.on(uuid).map(|holding| (&holding.job, holding.gpu(uuid).map(|gpu| gpu.restore_to)));
             let users: Vec<_> =
@@ -100,7 +47,6 @@ impl Engine {
             let own = users.iter().find(|(job, _)| job.uid == viewer);
             let shown = own.or(users.first().filter(|_| viewer == 0));
             GpuStatus {
-                minor: Some(gpu.id.minor),
                 uuid: Some(uuid.clone()),
                 pci: Some(gpu.id.pci.clone()),
                 model: Some(gpu.model.clone()),
@@ -119,9 +65,9 @@ impl Engine {
         Status {
             node: self.node_name(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            driver: look.driver.as_ref().ok().map(|info| info.version.clone()),
+            driver: look.driver.clone().ok(),
             error: look.driver.as_ref().err().map(|error| error.about("the GPUs").text),
-            gpus: look.answers.iter().enumerate().map(describe).collect(),
+            gpus: look.gpus.iter().enumerate().map(describe).collect(),
         }
     }
 }

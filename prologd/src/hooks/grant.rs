@@ -13,13 +13,14 @@ use crate::allocation::{Allocation, Device, uncertain};
 use crate::audit::Record;
 use crate::client::{self, Control};
 use crate::config::Config;
+use crate::devices;
 use crate::ledger::{Job, Ledger};
 use crate::policy::{Facts, Grant, Source};
 use crate::problem::{Cause, Problem};
 use crate::protocol::{Applied, Apply, Reply, Request};
+use crate::slurm::capture;
 use crate::slurm::controller::Controller;
 use crate::slurm::node::Node;
-use crate::slurm::{capture, devices};
 use crate::util::{join, run_path};
 use crate::{Mode, logging};
 

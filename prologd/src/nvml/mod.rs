@@ -2,6 +2,9 @@
 //! hang for good and an open handle blocks GPU resets; [`session`] is the daemon's end of that child.
 
 pub mod child;
+mod hide;
+mod library;
+mod scan;
 pub mod session;
 
 use std::time::Duration;
@@ -9,9 +12,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Mode;
-use crate::gpu::{Gpu, GpuId, NvmlIndex, Pci};
+use crate::gpu::{GpuId, Minor, Pci};
 use crate::problem::{Cause, Problem};
 use crate::util::by_name;
+pub use scan::{Scan, Sees, View};
 
 /// Whom a session works for. Each purpose has its own locks, so a look never stands in the way of a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,13 +28,11 @@ pub enum Purpose {
 /// Something to do on one GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Call {
-    /// Reads the GPU at this index.
-    Find(NvmlIndex),
     Read {
-        pci: Pci,
+        gpu: GpuId,
         processes: bool,
     },
-    /// Sets the mode, if the GPU at that address is still this one, and reads it back.
+    /// Sets the mode, and reads it back.
     Set {
         gpu: GpuId,
         #[serde(with = "by_name")]
@@ -38,9 +40,25 @@ pub enum Call {
     },
     /// Reads the GPU, and which of the others it has no peer path to.
     Peers {
-        pci: Pci,
-        others: Vec<Pci>,
+        gpu: GpuId,
+        others: Vec<GpuId>,
     },
+}
+
+impl Call {
+    pub fn gpu(&self) -> &GpuId {
+        match self {
+            Call::Read { gpu, .. } | Call::Set { gpu, .. } | Call::Peers { gpu, .. } => gpu,
+        }
+    }
+
+    /// The GPUs that NVML has to see for this call.
+    fn minors(&self) -> Vec<Minor> {
+        match self {
+            Call::Read { gpu, .. } | Call::Set { gpu, .. } => vec![gpu.minor],
+            Call::Peers { gpu, others } => others.iter().chain([gpu]).map(|gpu| gpu.minor).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,7 +70,7 @@ pub struct Process {
 /// A GPU's state after a call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
-    pub gpu: Gpu,
+    pub gpu: GpuId,
     #[serde(with = "by_name")]
     pub mode: Mode,
     pub mig: bool,
@@ -60,12 +78,6 @@ pub struct Reading {
     /// `None` unless they were asked for and the driver can list them.
     pub processes: Option<Vec<Process>>,
     pub no_peer_path: Vec<Pci>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DriverInfo {
-    pub version: String,
-    pub gpus: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,14 +92,22 @@ pub enum DriverError {
     NotSupported,
     NotFound,
     Lost(String),
+    /// NVML left the GPU out as it started, although its device file can be opened.
+    Dropped,
     Hung,
     /// An earlier child is still in a call on this GPU.
     Busy,
+    /// A look did not read the GPU, because a request is working on it.
+    InHand,
     /// The child could not be run, which is our failure and not the driver's.
     Child(String),
 }
 
 impl DriverError {
+    pub fn is_hang(&self) -> bool {
+        matches!(self, DriverError::Hung | DriverError::Busy)
+    }
+
     /// The problem for a job. `subject` names the GPU that the call was about.
     pub fn about(&self, subject: impl std::fmt::Display) -> Problem {
         let reset = "an admin must reset it or reboot the node";
@@ -107,6 +127,8 @@ impl DriverError {
                 .says(format!("{subject} does not support this compute mode (NOT_SUPPORTED); drop --gpu-mode")),
             Self::NotFound => Cause::GpuLost.says(format!("{subject} is gone; {reset}")),
             Self::Lost(why) => Cause::GpuLost.says(format!("{subject} is lost ({why}); {reset}")),
+            Self::Dropped => Cause::GpuLost.says(format!("{subject} is lost (NVML does not list it); {reset}")),
+            Self::InHand => Cause::Internal.says(format!("{subject} is being changed, or hangs")),
             Self::Hung => Cause::GpuHung.says(format!("{subject} hangs: the driver did not answer in time; {reset}")),
             Self::Busy => Cause::GpuHung.says(format!("{subject} still hangs in an earlier call; {reset}")),
             Self::Child(why) => Cause::Internal.says(format!("prologd's NVML child failed ({why}); tell your admin")),
@@ -118,13 +140,25 @@ pub type Answer = Result<Reading, DriverError>;
 
 /// One use of the driver. NVML starts with the first call and ends when the session is closed or dropped.
 pub trait Session {
-    fn info(&mut self) -> Result<DriverInfo, DriverError>;
-    /// Makes the calls side by side, and answers them in order.
+    /// Lists the GPUs in this view.
+    fn scan(&mut self, view: &View) -> Result<Scan, DriverError>;
+    /// What NVML found when it was last started, by a scan or for a call.
+    fn last_scan(&self) -> Option<&Scan>;
+    /// Makes the calls side by side, and answers them in order. NVML is started again if it cannot see their GPUs.
     fn run(&mut self, calls: &[Call]) -> Vec<Answer>;
     /// Lets go of the driver. A later call starts it afresh.
     fn close(&mut self);
 }
 
+/// What a session is for, and what it is held to.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub purpose: Purpose,
+    /// For NVML's start, and for each round of calls.
+    pub limit: Duration,
+    pub sees: Sees,
+}
+
 pub trait Driver: Send + Sync {
-    fn session(&self, purpose: Purpose, limit: Duration) -> Box<dyn Session + '_>;
+    fn session(&self, terms: Terms) -> Box<dyn Session + '_>;
 }

@@ -1,5 +1,6 @@
-//! The daemon's end of an NVML child: starts it, holds it to its deadline, and gets rid of it.
+//! The daemon's end of an NVML child: starts it on the GPUs that are needed, holds it to its deadline, and gets rid of it.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -8,22 +9,31 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{Answer, Call, Driver, DriverError, DriverInfo, Purpose, Session};
+use super::{Answer, Call, Driver, DriverError, Purpose, Scan, Sees, Session, Terms, View};
+use crate::devices;
+use crate::gpu::Minor;
 use crate::protocol::Channel;
 use crate::util::{exits_within, lock};
 
-/// How many children of one purpose may be stuck outside any GPU's call before no more are started. Those stuck in a
-/// GPU's call are bounded by that GPU's lock.
+/// How many children of one purpose may be stuck on the same GPUs, outside any GPU's call, before no more are started
+/// on them. Those stuck in a GPU's call are bounded by that GPU's lock.
 pub const MAX_STUCK: usize = 2;
 /// How long a child gets to shut NVML down, and then to die.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
 const KILL_LIMIT: Duration = Duration::from_millis(500);
 
+/// The node's device files, parted into those that a child may open and the rest.
+#[derive(Clone)]
+struct Files {
+    visible: BTreeSet<Minor>,
+    hidden: BTreeSet<Minor>,
+}
+
 /// A child that SIGKILL has not ended yet.
 struct Straggler {
     child: Child,
-    /// Its purpose, if it holds no GPU's lock.
-    unbounded: Option<Purpose>,
+    /// Its purpose and the GPUs that it could open, if it holds no GPU's lock.
+    unbounded: Option<(Purpose, BTreeSet<Minor>)>,
 }
 
 /// The real driver, reached through child processes.
@@ -33,26 +43,28 @@ pub struct Children {
 }
 
 impl Driver for Children {
-    fn session(&self, purpose: Purpose, limit: Duration) -> Box<dyn Session + '_> {
-        Box::new(ChildSession { children: self, purpose, limit, running: None })
+    fn session(&self, terms: Terms) -> Box<dyn Session + '_> {
+        Box::new(ChildSession { starter: Starter { children: self, terms }, running: None, last_scan: None })
     }
 }
 
 struct Running {
     child: Child,
     channel: Channel,
-    info: DriverInfo,
+    files: Files,
+    scan: Scan,
 }
 
-struct ChildSession<'a> {
+/// Starts and ends the children of one session.
+struct Starter<'a> {
     children: &'a Children,
-    purpose: Purpose,
-    limit: Duration,
-    running: Option<Running>,
+    terms: Terms,
 }
 
-fn spawn() -> io::Result<(Child, Channel)> {
+fn spawn(hidden: &BTreeSet<Minor>) -> io::Result<(Child, Channel)> {
     let (ours, theirs) = UnixStream::pair()?;
+    let mut channel = Channel::new(ours)?;
+    channel.send(hidden)?;
     // This path is our own program even after an upgrade has replaced the file.
     let child = Command::new("/proc/self/exe")
         .arg0("prologd")
@@ -60,56 +72,155 @@ fn spawn() -> io::Result<(Child, Channel)> {
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .spawn()?;
-    Ok((child, Channel::new(ours)?))
+    Ok((child, channel))
 }
 
-impl ChildSession<'_> {
-    fn kill(&self, mut child: Child, in_gpu_call: bool) {
+impl Starter<'_> {
+    fn files_for(&self, view: &View) -> Files {
+        let is_visible = |minor: &Minor| self.terms.sees == Sees::All || view.shows(*minor);
+        let (visible, hidden) = devices::present().into_iter().partition(is_visible);
+        Files { visible, hidden }
+    }
+
+    fn kill(&self, mut child: Child, unbounded: Option<(Purpose, BTreeSet<Minor>)>) {
         let _ = child.kill();
-        if !exits_within(&mut child, KILL_LIMIT) {
+        let has_ended = exits_within(&mut child, KILL_LIMIT);
+        if !has_ended {
             tracing::warn!("NVML child {} cannot be killed", child.id());
-            lock(&self.children.stragglers)
-                .push(Straggler { child, unbounded: (!in_gpu_call).then_some(self.purpose) });
+            lock(&self.children.stragglers).push(Straggler { child, unbounded });
         }
     }
 
-    fn start(&self) -> Result<Running, DriverError> {
+    fn end(&self, Running { mut child, channel, files, .. }: Running) {
+        channel.hang_up(EXIT_LIMIT.min(self.terms.limit));
+        let has_ended = exits_within(&mut child, KILL_LIMIT);
+        if !has_ended {
+            self.kill(child, Some((self.terms.purpose, files.visible)));
+        }
+    }
+
+    /// The children that are stuck on some of these GPUs and no others, where a new one would get stuck too.
+    fn stuck_within(&self, visible: &BTreeSet<Minor>) -> usize {
         let mut stragglers = lock(&self.children.stragglers);
         stragglers.retain_mut(|straggler| matches!(straggler.child.try_wait(), Ok(None)));
-        if stragglers.iter().filter(|straggler| straggler.unbounded == Some(self.purpose)).count() >= MAX_STUCK {
-            return Err(DriverError::NoStart("earlier attempts still hang".to_owned()));
-        }
-        drop(stragglers);
+        let unbounded = stragglers.iter().filter_map(|straggler| straggler.unbounded.as_ref());
+        unbounded.filter(|(purpose, gpus)| *purpose == self.terms.purpose && gpus.is_subset(visible)).count()
+    }
 
-        let (child, mut channel) = spawn().map_err(|error| DriverError::Child(error.to_string()))?;
-        let error = match channel.receive(self.limit) {
-            Ok(Ok(info)) => return Ok(Running { child, channel, info }),
+    /// A start that hangs is [`DriverError::Hung`], or [`DriverError::Busy`] if earlier ones still do.
+    fn start_once(&self, files: &Files) -> Result<Running, DriverError> {
+        let stuck = self.stuck_within(&files.visible);
+        if stuck >= MAX_STUCK {
+            return Err(DriverError::Busy);
+        }
+        let (child, mut channel) = spawn(&files.hidden).map_err(|error| DriverError::Child(error.to_string()))?;
+        let error = match channel.receive(self.terms.limit) {
+            Ok(Ok(scan)) => return Ok(Running { child, channel, files: files.clone(), scan }),
             Ok(Err(error)) => error,
-            Err(error) if error.kind() == ErrorKind::TimedOut => DriverError::NoStart("it hangs".to_owned()),
+            Err(error) if error.kind() == ErrorKind::TimedOut => DriverError::Hung,
             Err(error) => DriverError::Child(error.to_string()),
         };
-        self.kill(child, false);
+        self.kill(child, Some((self.terms.purpose, files.visible.clone())));
         Err(error)
     }
 
-    /// The running child, which is started if need be. One that dies as it starts is replaced once.
-    fn take_running(&mut self) -> Result<Running, DriverError> {
-        match self.running.take().map_or_else(|| self.start(), Ok) {
-            Err(DriverError::Child(_)) => self.start(),
+    /// A child that dies as it starts is replaced once, and so is one whose NVML dropped a GPU that can be opened.
+    fn start(&self, files: &Files) -> Result<Running, DriverError> {
+        match self.start_once(files) {
+            Err(DriverError::Child(_)) => self.start_once(files),
+            Ok(running) if running.scan.unlisted.iter().any(|(_, error)| *error == DriverError::Dropped) => {
+                self.end(running);
+                self.start_once(files)
+            }
             other => other,
         }
     }
 
+    fn scan_and_end(&self, view: &View) -> Result<Scan, DriverError> {
+        let running = self.start(&self.files_for(view))?;
+        let scan = running.scan.clone();
+        self.end(running);
+        Ok(scan)
+    }
+
+    /// After a start on `files` has ended in `hang`, finds out which GPUs hang by starting NVML on each alone.
+    fn scan_apart(&self, files: &Files, hang: &DriverError) -> Result<Scan, DriverError> {
+        // With no GPU in sight, only the driver itself can hang.
+        let without_gpus = match self.terms.sees {
+            Sees::Own => self.scan_and_end(&View::only([])),
+            Sees::All => Err(hang.clone()),
+        };
+        let mut merged = match without_gpus {
+            Err(DriverError::Hung) => return Err(DriverError::NoStart("it hangs".to_owned())),
+            Err(DriverError::Busy) => return Err(DriverError::NoStart("earlier attempts still hang".to_owned())),
+            other => Scan { driver: other.map(|scan| scan.driver).unwrap_or_default(), ..Scan::default() },
+        };
+        let alone = |minor: Minor| match files.visible.len() {
+            1 => Err(hang.clone()),
+            _ => self.scan_and_end(&View::only([minor])),
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = files.visible.iter().map(|minor| (*minor, scope.spawn(|| alone(*minor)))).collect();
+            for (minor, thread) in threads {
+                merged.add(minor, thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
+        });
+        merged.number_by_address();
+        Ok(merged)
+    }
+}
+
+struct ChildSession<'a> {
+    starter: Starter<'a>,
+    running: Option<Running>,
+    last_scan: Option<Scan>,
+}
+
+impl ChildSession<'_> {
+    /// Replaces the running child by one that has this view. If NVML hangs as it starts, none runs afterwards.
+    fn start(&mut self, view: &View) -> Result<Scan, DriverError> {
+        self.close();
+        let files = self.starter.files_for(view);
+        let scan = match self.starter.start(&files) {
+            Ok(running) => self.running.insert(running).scan.clone(),
+            Err(hang @ (DriverError::Hung | DriverError::Busy)) => self.starter.scan_apart(&files, &hang)?,
+            Err(error) => return Err(error),
+        };
+        Ok(self.last_scan.insert(scan).clone())
+    }
+
+    /// Has a child run that can make these calls. Returns the GPUs that had to be left out, because they hang.
+    fn start_for(&mut self, calls: &[&Call]) -> Result<Vec<(Minor, DriverError)>, DriverError> {
+        let mut needed: BTreeSet<Minor> = calls.iter().flat_map(|call| call.minors()).collect();
+        if self.running.as_ref().is_some_and(|running| running.files.hidden.is_disjoint(&needed)) {
+            return Ok(Vec::new());
+        }
+        let scan = self.start(&View::Only(needed.clone()))?;
+        if self.running.is_some() {
+            return Ok(Vec::new());
+        }
+        needed.retain(|minor| scan.fault_of(*minor).is_none());
+        self.running = Some(self.starter.start(&self.starter.files_for(&View::Only(needed)))?);
+        Ok(scan.unlisted)
+    }
+
     /// Fills in the answers that are missing. An error is the answer to all that are still missing then.
     fn exchange(&mut self, calls: &[Call], answers: &mut [Option<Answer>]) -> Result<(), DriverError> {
-        let open: Vec<usize> = (0..calls.len()).filter(|number| answers[*number].is_none()).collect();
+        let mut open: Vec<usize> = (0..calls.len()).filter(|number| answers[*number].is_none()).collect();
         if open.is_empty() {
             return Ok(());
         }
-        let mut running = self.take_running()?;
-        let deadline = Instant::now() + self.limit;
+        for (minor, error) in self.start_for(&open.iter().map(|number| &calls[*number]).collect::<Vec<_>>())? {
+            for number in open.iter().filter(|number| calls[**number].gpu().minor == minor) {
+                answers[*number] = Some(Err(error.clone()));
+            }
+        }
+        open.retain(|number| answers[*number].is_none());
+        let mut running = self.running.take().ok_or_else(|| DriverError::Child("it is not running".to_owned()))?;
+        let Terms { purpose, limit, .. } = self.starter.terms;
+        let deadline = Instant::now() + limit;
         let batch: Vec<&Call> = open.iter().map(|number| &calls[*number]).collect();
-        let result = running.channel.send(&(self.purpose, batch)).and_then(|()| {
+        let result = running.channel.send(&(purpose, batch)).and_then(|()| {
             for _ in &open {
                 let left = deadline.saturating_duration_since(Instant::now());
                 let (number, answer): (usize, Answer) = running.channel.receive(left)?;
@@ -121,15 +232,23 @@ impl ChildSession<'_> {
             self.running = Some(running);
             return Ok(());
         };
-        self.kill(running.child, true);
+        self.starter.kill(running.child, None);
         Err(if error.kind() == ErrorKind::TimedOut { DriverError::Hung } else { DriverError::Child(error.to_string()) })
     }
 }
 
 impl Session for ChildSession<'_> {
-    fn info(&mut self) -> Result<DriverInfo, DriverError> {
-        let running = self.take_running()?;
-        Ok(self.running.insert(running).info.clone())
+    fn scan(&mut self, view: &View) -> Result<Scan, DriverError> {
+        // A child that sees just these GPUs has listed them already.
+        let hidden = self.starter.files_for(view).hidden;
+        match &self.running {
+            Some(running) if running.files.hidden == hidden => Ok(running.scan.clone()),
+            _ => self.start(view),
+        }
+    }
+
+    fn last_scan(&self) -> Option<&Scan> {
+        self.last_scan.as_ref()
     }
 
     fn run(&mut self, calls: &[Call]) -> Vec<Answer> {
@@ -144,11 +263,8 @@ impl Session for ChildSession<'_> {
     }
 
     fn close(&mut self) {
-        if let Some(Running { mut child, channel, .. }) = self.running.take() {
-            channel.hang_up(EXIT_LIMIT.min(self.limit));
-            if !exits_within(&mut child, KILL_LIMIT) {
-                self.kill(child, false);
-            }
+        if let Some(running) = self.running.take() {
+            self.starter.end(running);
         }
     }
 }

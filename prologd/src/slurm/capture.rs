@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use super::command;
 use super::conf::{Conf, Line};
 use super::controller::Controller;
 use super::node::{Node, restart_slurmd};
@@ -13,8 +14,8 @@ use super::plugstack::{Entry, Stack};
 use super::print_gres::{self, Printed, Setup};
 use super::release::Release;
 use super::slurmd::{Loaded, Process};
-use super::{command, devices};
 use crate::allocation::uncertain;
+use crate::devices;
 use crate::problem::Problem;
 
 /// From this release on slurmd restarts to reload, which runs the capture again. Before, no hook tells of a reload.

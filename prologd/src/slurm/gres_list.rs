@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use serde::{Deserialize, Serialize};
 
-use super::devices::FIRST_CONTROL_MINOR;
 use super::hostlist;
 use crate::allocation::{Device, Layout};
+use crate::devices::FIRST_CONTROL_MINOR;
 use crate::gpu::{Minor, Position};
 
 const NVIDIA_MAJOR: u64 = 195;

@@ -7,7 +7,6 @@ pub mod capture;
 pub mod command;
 pub mod conf;
 pub mod controller;
-pub mod devices;
 pub mod gres_list;
 pub mod hostlist;
 pub mod job_gres;

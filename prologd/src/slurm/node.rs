@@ -121,7 +121,7 @@ impl Node {
     pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
         let mut check = DeviceCheck { set: set.iter().map(|minor| minor.0).collect(), ..DeviceCheck::default() };
         for minor in present.iter().filter(|minor| !set.contains(minor)) {
-            let is_slurms = self.layout.devices.iter().any(|device| device.minor() == Some(*minor));
+            let is_slurms = self.layout.has(*minor);
             // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's cgroups.
             let slurmd_can_open = self.denied_to_slurmd.as_ref().is_some_and(|denied| !denied.contains(minor));
             if is_slurms {

@@ -126,9 +126,9 @@ impl Node {
     fn ask(&mut self, job_id: u32, asked: Option<Grant>) {
         let Running { verdict, minors } = &self.running[&job_id];
         let request = Apply { job: Job::from(verdict), groups: Vec::new(), asked, allocation: allocation(minors) };
-        let mut applied = self.daemon(|engine| engine.apply(&request));
+        let mut applied = self.daemon(|engine| engine.apply(&request).answer);
         if applied.is_none() && self.rng.bool() {
-            applied = self.daemon(|engine| engine.apply(&request));
+            applied = self.daemon(|engine| engine.apply(&request).answer);
         }
         let verdict = &mut self.running.get_mut(&job_id).unwrap().verdict;
         match applied.filter(|applied| applied.problem.is_none()) {
@@ -167,7 +167,7 @@ impl Node {
             self.jobs.end(job_id);
         }
         if kind < 3 {
-            self.daemon(|engine| engine.restore(job_id, None).unwrap());
+            self.daemon(|engine| engine.restore(job_id, None).answer.unwrap());
         }
     }
 
@@ -177,7 +177,7 @@ impl Node {
         let Some(id) = self.over.iter().copied().rfind(is_revoked) else { return };
         let (job, asked) = (Job { id, ..Job::default() }, Some(Grant { mode: Mode::P2p, source: Source::Option }));
         let request = Apply { job, groups: Vec::new(), asked, allocation: allocation(&MINORS[..2]) };
-        self.daemon(|engine| engine.apply(&request));
+        self.daemon(|engine| engine.apply(&request).answer);
     }
 
     fn reconcile(&mut self) {

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use prologd::Mode;
 use prologd::audit::{Record, Sink};
 use prologd::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
 use prologd::ledger::Ledger;
-use prologd::nvml::{Answer, Call, Driver, DriverError, DriverInfo, Purpose, Reading, Session};
+use prologd::nvml::{Answer, Call, Driver, DriverError, Reading, Scan, Session, Terms, View};
 
 /// In NVML's order.
 pub const MINORS: [u32; 6] = [2, 3, 0, 1, 5, 4];
@@ -57,12 +56,7 @@ impl World {
 
     fn answer(&self, call: &Call) -> Answer {
         let mut state = self.state();
-        let index = match call {
-            Call::Find(index) => index.0 as usize,
-            Call::Read { pci, .. } | Call::Peers { pci, .. } | Call::Set { gpu: GpuId { pci, .. }, .. } => {
-                pci.0.parse().unwrap()
-            }
-        };
+        let index: usize = call.gpu().pci.0.parse().unwrap();
         let fault = state.faults[index];
         if fault == Some(Fault::Lost) {
             return Err(DriverError::Lost("fake".into()));
@@ -83,7 +77,7 @@ impl World {
         }
         let (mode, persistent) = (state.modes[index], index != 1);
         Ok(Reading {
-            gpu: gpu(index),
+            gpu: gpu(index).id,
             mode,
             mig: false,
             persistent,
@@ -93,21 +87,38 @@ impl World {
     }
 }
 
+/// A session, with what it last found.
+struct Open(World, Scan);
+
 impl Driver for World {
-    fn session(&self, _: Purpose, _: Duration) -> Box<dyn Session + '_> {
-        Box::new(self.clone())
+    fn session(&self, _: Terms) -> Box<dyn Session + '_> {
+        Box::new(Open(self.clone(), Scan { driver: "fake".into(), ..Scan::default() }))
     }
 }
 
-impl Session for World {
-    fn info(&mut self) -> Result<DriverInfo, DriverError> {
-        self.crash_point();
-        Ok(DriverInfo { version: "fake".into(), gpus: MINORS.len() as u32 })
+impl Session for Open {
+    /// As in NVIDIA's library, a lost GPU leaves no gap.
+    fn scan(&mut self, view: &View) -> Result<Scan, DriverError> {
+        self.0.crash_point();
+        let mut scan = Scan { driver: "fake".into(), ..Scan::default() };
+        let faults = self.0.state().faults.clone();
+        for index in (0..MINORS.len()).filter(|index| view.shows(Minor(MINORS[*index]))) {
+            match faults[index] {
+                Some(Fault::Lost) => scan.unlisted.push((Minor(MINORS[index]), DriverError::Lost("fake".into()))),
+                _ => scan.listed.push(Ok(Gpu { index: NvmlIndex(scan.listed.len() as u32), ..gpu(index) })),
+            }
+        }
+        self.1 = scan.clone();
+        Ok(scan)
+    }
+
+    fn last_scan(&self) -> Option<&Scan> {
+        Some(&self.1)
     }
 
     fn run(&mut self, calls: &[Call]) -> Vec<Answer> {
-        self.crash_point();
-        calls.iter().map(|call| self.answer(call)).inspect(|_| self.crash_point()).collect()
+        self.0.crash_point();
+        calls.iter().map(|call| self.0.answer(call)).inspect(|_| self.0.crash_point()).collect()
     }
 
     fn close(&mut self) {}

@@ -67,8 +67,8 @@ pub fn check(node: &Node, status: &Status, report: &mut Report) {
     }
     report.ok("driver", format!("{}, GPUs: {}", or_dash(status.driver.as_ref()), status.gpus.len()));
     for gpu in &status.gpus {
-        if let Some(error) = &gpu.error {
-            report.error("driver", format!("index {}: {error}", or_dash(gpu.index)), "see `dmesg | grep Xid`");
+        if let Some(fault) = gpu.fault() {
+            report.error("driver", fault, "see `dmesg | grep Xid`");
         }
     }
     check_map(node, status, report);
@@ -82,7 +82,7 @@ pub fn check(node: &Node, status: &Status, report: &mut Report) {
     listed.extend(&node.other_gres);
     if let Some(files) = files(&|gpu| gpu.minor.is_some_and(|minor| !listed.contains(&minor))) {
         let message = format!("Slurm does not manage {files}, so every job can see them and may open them by mistake");
-        report.warning("unmanaged", message, "add them to gres.conf, or make those files unreadable for users");
+        report.warning("unmanaged", message, "add them to gres.conf, unless they are left out on purpose");
     }
     if let Some(files) = files(&|gpu| gpu.persistence == Some(false)) {
         let message =
