@@ -49,6 +49,7 @@ mod packaged;
 mod packages;
 mod plugin_folder;
 mod policy;
+mod real_driver;
 mod refusals;
 mod removal;
 mod selftest;
@@ -63,6 +64,7 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("jobs", jobs::ALL),
     ("option", option::ALL),
     ("refusals", refusals::ALL),
+    ("real_driver", real_driver::ALL),
     ("which_gpus", which_gpus::ALL),
     ("crashes", crashes::ALL),
     ("damage", damage::ALL),

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 
 use e2e::{Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged, wait_until};
 
+/// Some rows, and the word that chooses them on the command line.
+type Part = (&'static str, fn(Release));
+
 const ATTACH_MS: f64 = 200.0;
 
 /// Hooks for job `$1` on GPUs `$2`: ours, and what a site would write instead.
@@ -38,56 +41,59 @@ fn race<const N: usize>(node: Node<'_>, setup: &str, commands: [&str; N], rounds
     })
 }
 
-fn with_scripts(release: Release, gpus: u32) -> Cluster {
+/// A node with these GPUs, no device file besides theirs, and the site's scripts.
+fn with_scripts(spec: Spec, gpus: u32) -> Cluster {
     let script = |mode| format!("#!/bin/sh\n/usr/local/bin/nvidia-smi -i \"$SLURM_JOB_GPUS\" -c {mode}\n");
-    let spec = Spec::new(release).minors(0..gpus).file("/etc/slurm/prolog.sh", &script("DEFAULT"));
-    spec.file("/etc/slurm/epilog.sh", &script("EXCLUSIVE_PROCESS")).start()
+    spec.minors(0..gpus)
+        .file("/etc/slurm/prolog.sh", &script("DEFAULT"))
+        .file("/etc/slurm/epilog.sh", &script("EXCLUSIVE_PROCESS"))
+        .prepare(&format!("rm -f /dev/nvidia{{{gpus}..16}}"))
+        .start()
 }
 
-fn hooks(release: Release) {
-    let cluster = with_scripts(release, 8);
-    let node = cluster.n1();
-    let both = |gpus: &str, rounds| {
-        let before = node.sets().len();
-        let times = race(node, HOOKS, [&format!("ours 1 {gpus}"), &format!("script 1 {gpus}")], rounds);
-        assert_eq!(node.sets().len() - before, 2 * (rounds + 1) * gpus.split(',').count());
-        times
-    };
-    for (count, gpus) in [(4, "0,1,2,3"), (8, "0,1,2,3,4,5,6,7")] {
-        let [ours, script] = both(gpus, 300);
-        row(
-            &format!("Prolog plus epilog, {count} GPUs, to the script"),
-            format!("{ours:.1} ms, {script:.1} ms"),
-            ours / script,
-            Some(1.0),
-        );
+/// Races our hooks against the script, for a job that has the first `count` GPUs.
+fn against_the_script(node: Node<'_>, measure: &str, count: usize, rounds: usize, goal: Option<f64>) -> f64 {
+    let gpus = (0..count).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
+    let before = node.sets().len();
+    let [ours, script] = race(node, HOOKS, [&format!("ours 1 {gpus}"), &format!("script 1 {gpus}")], rounds);
+    assert_eq!(node.sets().len() - before, 2 * (rounds + 1) * count);
+    row(&format!("Prolog plus epilog, {measure}"), format!("{ours:.1} ms, {script:.1} ms"), ours / script, goal);
+    ours
+}
+
+fn free_attaches(release: Release) {
+    for (gpus, goal) in [(4, Some(1.0)), (8, Some(1.0))] {
+        let cluster = with_scripts(Spec::new(release).confined(), gpus);
+        against_the_script(cluster.n1(), &format!("{gpus} GPUs, free attaches"), gpus as usize, 300, goal);
     }
+    let cluster = with_scripts(Spec::new(release), 4);
+    against_the_script(cluster.n1(), "4 GPUs, free attaches, no device cgroup", 4, 300, Some(1.0));
     let starts = "{ for _ in 1 2; do gpu-mode --version; prologd --version; done; }";
-    let [starts, script] = race(node, HOOKS, [starts, "script 1 0,1,2,3"], 300);
-    row(
-        "Only starting our four processes, to the script",
-        format!("{starts:.1} ms, {script:.1} ms"),
-        starts / script,
-        None,
-    );
-    node.switch("attach-ms", &ATTACH_MS.to_string());
-    for (count, gpus) in [(1, "0"), (8, "0,1,2,3,4,5,6,7")] {
-        let [ours, script] = both(gpus, 4);
-        let measure = format!("Slow attach, {count} of 8 GPUs");
-        row(
-            &format!("{measure}, each session to one attach"),
-            format!("{:.0} ms", ours / 2.0),
-            ours / 2.0 / ATTACH_MS,
-            Some(1.3),
-        );
-        row(&format!("{measure}, to the script"), format!("{ours:.0} ms, {script:.0} ms"), ours / script, Some(1.0));
+    let [starts, script] = race(cluster.n1(), HOOKS, [starts, "script 1 0,1,2,3"], 300);
+    row("Only starting our four processes", format!("{starts:.1} ms, {script:.1} ms"), starts / script, None);
+}
+
+fn slow_attaches(release: Release) {
+    for (gpus, goal) in [(4, 0.33), (8, 0.17)] {
+        let cluster = with_scripts(Spec::new(release).confined(), gpus);
+        let node = cluster.n1();
+        node.switch("attach-ms", &ATTACH_MS.to_string());
+        let ours = against_the_script(node, &format!("1 GPU of {gpus}, slow attaches"), 1, 4, Some(goal));
+        row("Each of those sessions to one attach", format!("{:.0} ms", ours / 2.0), ours / 2.0 / ATTACH_MS, Some(1.3));
     }
 
-    let cluster = with_scripts(release, 16);
+    let cluster = with_scripts(Spec::new(release).confined(), 4);
+    let node = cluster.n1();
+    node.switch("attach-ms", &ATTACH_MS.to_string());
+    against_the_script(node, "all 4 GPUs, slow attaches", 4, 4, Some(1.05));
+    (0..4).for_each(|minor| node.switch(&format!("{minor}.no-persistence"), ""));
+    against_the_script(node, "the same with persistence mode off", 4, 4, Some(1.05));
+
+    let cluster = with_scripts(Spec::new(release).confined(), 16);
     cluster.n1().switch("attach-ms", &ATTACH_MS.to_string());
     let [many, one] = race(cluster.n1(), HOOKS, ["many", "ours 1 0"], 10);
     assert_eq!(cluster.n1().sets().len(), 2 * 11 * 17);
-    row("Slow attach, 16 jobs at once to one", format!("{many:.0} ms, {one:.0} ms"), many / one, Some(2.0));
+    row("Slow attaches, 16 jobs at once to one", format!("{many:.0} ms, {one:.0} ms"), many / one, Some(2.0));
 }
 
 fn daemon_status(node: Node<'_>, field: &str, files: &str) -> f64 {
@@ -97,14 +103,15 @@ fn daemon_status(node: Node<'_>, field: &str, files: &str) -> f64 {
 }
 
 fn jobs(release: Release) {
-    let cluster = Spec::new(release).start();
+    let cluster = Spec::new(release).confined().start();
     let node = cluster.n1();
     for (measure, option, goal) in [
         ("with a mode", "--gpu-mode=p2p", 2.0),
         ("with none", "", 0.0),
-        ("persistence mode off", "--gpu-mode=p2p", 4.0),
+        ("the first with persistence mode off", "--gpu-mode=p2p", 3.0),
+        ("a later one with persistence mode off", "--gpu-mode=p2p", 2.0),
     ] {
-        if goal == 4.0 {
+        if measure.contains("persistence") {
             node.switch("0.no-persistence", "");
         }
         let before = node.sessions();
@@ -201,10 +208,25 @@ fn search(release: Release, records: u32) -> (f64, f64) {
 
 fn main() {
     let release = release_argument();
-    println!("Slurm {release}, simulated driver\n\n| Measure | Seen | Figure | Goal |\n|---|---|---|---|");
-    hooks(release);
-    jobs(release);
-    slurms_own_charge(release);
+    println!(
+        "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | Seen | Figure | Goal |\n|---|---|---|---|"
+    );
+    let parts: [Part; 5] = [
+        ("free", free_attaches),
+        ("slow", slow_attaches),
+        ("jobs", jobs),
+        ("slurm", slurms_own_charge),
+        ("audit", audit_search),
+    ];
+    let wanted: Vec<String> = std::env::args().skip(2).collect();
+    for (name, measure) in parts {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            measure(release);
+        }
+    }
+}
+
+fn audit_search(release: Release) {
     let (small, large) = (search(release, 100_000), search(release, 1_000_000));
     row(
         "Audit search time, 1,000,000 records to 100,000",
