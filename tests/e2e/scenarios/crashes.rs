@@ -27,11 +27,11 @@ const P2P: &str = "--gres=gpu:2 --gpu-mode=p2p";
 const POINTS: [&str; 5] = ["hang-init", "1.hang-read", "1.hang-set", "1.hang-after-set", "hang-shutdown"];
 
 /// Runs a job for each point, with `kill` called there once in its prolog and once in its epilog.
-fn kill_at_each_point(release: Release, kill: fn(&Cluster, &str)) {
+fn kill_at_each_point(release: Release, points: &[&str], kill: fn(&Cluster, &str)) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
     let bystander = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
-    for point in POINTS {
+    for point in points {
         let mut job = None;
         let interrupt = |trigger: &mut dyn FnMut()| {
             let child = node.hang_at(point, trigger);
@@ -57,17 +57,20 @@ fn kill_at_each_point(release: Release, kill: fn(&Cluster, &str)) {
 }
 
 fn the_daemon_is_killed_at_each_point_of_apply_and_restore(release: Release) {
-    kill_at_each_point(release, |cluster, _| drop(cluster.n1().root("stop prologd KILL && start prologd").ok()));
+    kill_at_each_point(release, &POINTS, |cluster, _| {
+        drop(cluster.n1().root("stop prologd KILL && start prologd").ok())
+    });
 }
 
 fn the_helper_is_killed_at_each_point_of_apply_and_restore(release: Release) {
-    kill_at_each_point(release, |cluster, child| {
+    // The helper has its answer, and is gone, before the last point.
+    kill_at_each_point(release, &POINTS[..4], |cluster, child| {
         cluster.root(&format!("kill -KILL $(pgrep -x gpu-mode) && kill -CONT {child}")).ok();
     });
 }
 
 fn the_nvml_child_is_killed_at_each_point_of_apply_and_restore(release: Release) {
-    kill_at_each_point(release, |cluster, child| drop(cluster.root(&format!("kill -KILL {child}")).ok()));
+    kill_at_each_point(release, &POINTS, |cluster, child| drop(cluster.root(&format!("kill -KILL {child}")).ok()));
 }
 
 fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {

@@ -86,7 +86,8 @@ fn starts_that_cannot_be_killed_do_not_pile_up(release: Release) {
     for cause in ["it hangs", "it hangs", "earlier attempts still hang", "earlier attempts still hang"] {
         cluster.submit(P2P, "echo ran").is_refused(cause);
     }
-    assert_eq!(frozen(&cluster), "2");
+    // The first start, and two that were to see no GPU at all.
+    assert_eq!(frozen(&cluster), "3");
     cluster.n1().unswitch("hang-init");
     thaw(&cluster);
     cluster.submit(P2P, "modes").completes().is("DDEE");
@@ -98,9 +99,9 @@ fn a_lost_gpu_does_not_affect_jobs_on_the_others(release: Release) {
     let node = cluster.n1();
     node.switch("2.lost", "999");
     let job = cluster.submit(P2P, "printenv SLURM_JOB_GPU_MODE; hold").held();
-    node.root("gpu-mode status").ok().has("index 2: it is lost").has("job 1, alice");
+    node.root("gpu-mode status").ok().has("GPU 2 (/dev/nvidia2) is lost").has("job 1, alice");
     cluster.submit(P2P, "echo ran");
-    node.drain_reason().has("gpu-mode: GPU with index 2 is lost");
+    node.drain_reason().has("gpu-mode: GPU 2 (/dev/nvidia2) is lost");
     job.go().completes().is("p2p");
     assert_eq!(node.sets(), ["set 0 0", "set 0 3", "set 1 0", "set 1 3"]);
 }

@@ -149,7 +149,7 @@ fn gpu_and_driver_findings(release: Release) {
         "nvidia-persistenced",
     );
     finds(&cluster, &switch("3.mig", ""), "note", "MIG is on for /dev/nvidia3", "");
-    finds(&cluster, &switch("3.lost", "15"), "error", "index 3: it is lost", "dmesg");
+    finds(&cluster, &switch("3.lost", "15"), "error", "GPU 3 (/dev/nvidia3) is lost", "dmesg");
     finds(&cluster, &switch("init-error", "9"), "error", "kernel driver is not loaded", "nvidia-smi");
 }
 

@@ -207,6 +207,6 @@ fn a_job_costs_two_sessions_and_attaches_only_its_own_gpus(release: Release) {
     assert_eq!(cost("--gpu-mode=p2p"), (2, 2));
     assert_eq!(cost(""), (0, 0));
     node.switch("0.no-persistence", "");
-    assert_eq!(cost("--gpu-mode=p2p"), (4, 4));
+    assert_eq!(cost("--gpu-mode=p2p"), (3, 3));
     cluster.assert_clean();
 }

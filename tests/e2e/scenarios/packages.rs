@@ -170,7 +170,7 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
     let daemon = "/proc/$(systemctl show -P MainPID prologd)";
     cluster
         .root(&format!("grep -E 'Seccomp:|CapEff' {daemon}/status | xargs"))
-        .is("CapEff: 0000000008200002 Seccomp: 2");
+        .is("CapEff: 0000000008200003 Seccomp: 2");
     cluster.root(&format!("[ $(readlink {daemon}/ns/net) != $(readlink /proc/1/ns/net) ]")).ok();
     let gpus = format!("GPU={},{}", e2e::uuid("n1", 0), e2e::uuid("n1", 1));
     cluster

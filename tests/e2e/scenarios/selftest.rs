@@ -14,8 +14,13 @@ fn it_proves_each_mode_on_an_idle_gpu(release: Release) {
     let job = cluster.submit("--gres=gpu:1", "hold").held();
     node.switch("1.process", "1");
     let report = node.root("gpu-mode selftest").ok().has("GPU 2 (/dev/nvidia2").has("0.0-simulated");
-    assert_eq!(report.has("first admitted, second refused (CUDA error 46)").text.matches("passed").count(), 7);
-    assert_eq!(node.sets(), ["set 2 0", "set 2 2", "set 2 3"]);
+    assert_eq!(report.has("first admitted, second refused (CUDA error 46)").text.matches("passed").count(), 9);
+    assert_eq!(node.sets(), ["set 2 0", "set 2 0", "set 2 2", "set 2 3", "set 2 3"]);
+    let timed = node.root("gpu-mode selftest --json").ok().json()["checks"].clone();
+    for (at, way) in [(6, "only this GPU"), (7, "all GPUs")] {
+        let (check, seen) = (timed[at]["check"].as_str().unwrap(), timed[at]["seen"].as_str().unwrap());
+        assert!(check.ends_with(way) && seen.ends_with(" ms"), "{timed}");
+    }
     node.root("gpu-mode selftest --gpu 0").fails().has("'0' is not an idle");
     node.root("rm /usr/lib/libcuda.so.1; gpu-mode selftest --gpu /dev/nvidia3")
         .ok()
