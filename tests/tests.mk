@@ -20,6 +20,7 @@ scripts = .ci/run spank-plugin/src/end_job.sh \
 
 roots:
 	$(sudo) tests/cluster/setup.sh $(GPU_MODE_TEST_CACHE) $(RELEASES)
+	$(sudo) tests/cluster/setup-nvidia.sh $(GPU_MODE_TEST_CACHE) $(shell uname -m)
 
 machines: roots
 	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE) $(shell uname -m) $(RELEASES)
@@ -34,9 +35,11 @@ fill-stage:
 	$(MAKE) -s simulator GLIBC=$(OLDEST_GLIBC)
 
 simulator: | $(tools)
-	$(cargo_build) -p nvml-sim
-	install -D $(cargo_out)/libnvml_sim.so $(stage)/tools/usr/lib/libnvidia-ml.so.1
-	install -D -t $(stage)/tools/usr/local/bin $(cargo_out)/open-gpus tests/cluster/bin/*
+	$(cargo_build) -p nvml-sim -p module-sim
+	install -D $(cargo_out)/libnvml_sim.so $(stage)/own-nvml/usr/lib/libnvidia-ml.so.1
+	install -D $(cargo_out)/libnvml_sim.so $(stage)/tools/usr/lib/libcuda.so.1
+	install -D -t $(stage)/tools/usr/lib $(cargo_out)/libmodule_sim.so
+	install -D -t $(stage)/tools/usr/local/bin $(cargo_out)/open-gpus $(cargo_out)/nvml-calls tests/cluster/bin/*
 
 lint: roots
 	$(CARGO) fmt --all --check
@@ -59,6 +62,7 @@ test-e2e: stage machines
 # The cgroup v2 tests on an emulated aarch64 machine. All that is for that machine is in folders named aarch64.
 test-aarch64: roots
 	$(sudo) tests/cluster/setup-aarch64.sh $(GPU_MODE_TEST_CACHE)/aarch64
+	$(sudo) tests/cluster/setup-nvidia.sh $(GPU_MODE_TEST_CACHE)/aarch64 aarch64
 	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE)/aarch64 aarch64 24.11
 	tests/cluster/with-aarch64-rust.sh $(CARGO_TARGET_DIR)/aarch64-rust $(MAKE) fill-stage guest-program RELEASES=24.11 \
 		GLIBC=$(OLDEST_GLIBC) triple=aarch64-unknown-linux-gnu multiarch=aarch64-linux-gnu zig=$(zig) \

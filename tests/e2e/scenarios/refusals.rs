@@ -104,7 +104,8 @@ fn a_failed_restore_always_drains(release: Release) {
 }
 
 fn each_driver_fault_has_its_own_message(release: Release) {
-    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    // The real library binds its own symbols, so it does not load once one is renamed.
+    let cluster = Spec::new(release).driver(e2e::Driver::Own).plugin_args("on_node_fault=fail-job").start();
     for (code, message) in [("9", "kernel driver is not loaded"), ("18", "differ in version")] {
         cluster.n1().switch("init-error", code);
         cluster.submit(P2P, "echo ran").is_refused(message);

@@ -27,9 +27,9 @@ pub struct Cluster {
 }
 
 /// Makes the virtual machine in which this process runs the cluster's one node.
-fn settle_in_machine(release: Release, layer: &Path) {
+fn settle_in_machine(layers: &[PathBuf]) {
     let mut settle = Command::new(repository().join("tests/cluster/settle.sh"));
-    let status = settle.args([staged("tools"), staged(release)]).arg(layer).status().unwrap();
+    let status = settle.args(layers).status().unwrap();
     assert!(status.success(), "the virtual machine could not be made a node");
 }
 
@@ -65,13 +65,12 @@ impl Spec {
         let scratch = tempfile::Builder::new().prefix("gpu-mode-test-").tempdir().unwrap();
         let layer = scratch.path().join("layer");
         self.write_files(&layer);
+        let (tools, nvml) = (staged("tools"), self.driver.layer());
         let (sandbox, pid) = match self.platform {
-            Platform::Nodes => {
-                open_sandbox(release, scratch.path(), "nodes", &[layer, staged("tools"), staged(release)])
-            }
-            Platform::BareSystemd => open_sandbox(release, scratch.path(), "systemd", &[layer, staged("tools")]),
+            Platform::Nodes => open_sandbox(release, scratch.path(), "nodes", &[layer, tools, nvml, staged(release)]),
+            Platform::BareSystemd => open_sandbox(release, scratch.path(), "systemd", &[layer, tools, nvml]),
             Platform::Machine => {
-                settle_in_machine(release, &layer);
+                settle_in_machine(&[tools, nvml, staged(release), layer]);
                 (None, 1)
             }
         };

@@ -1,7 +1,8 @@
-//! A throwaway cluster of real slurmctld, slurmd and munge, with gpu-mode as `make install` installs it. Only the GPU
-//! driver is simulated. `make stage` prepares what it runs.
+//! A throwaway cluster of real slurmctld, slurmd and munge, with gpu-mode as `make install` installs it. NVML is
+//! NVIDIA's own, on a simulated kernel module. `make stage` prepares what it runs.
 
 mod cluster;
+mod driver;
 mod job;
 pub mod machine;
 mod node;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use driver::Driver;
 pub use job::Job;
 pub use node::Node;
 pub use shell::{Output, host};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::Release;
+use crate::{Driver, Release};
 
 /// The UUID of the GPU that starts at this NVML index.
 pub fn uuid(node: &str, index: usize) -> String {
@@ -23,6 +23,7 @@ pub(crate) enum Platform {
 #[derive(Clone)]
 pub struct Spec {
     pub release: Release,
+    pub(crate) driver: Driver,
     pub(crate) nodes: Vec<&'static str>,
     /// In NVML's order.
     minors: Vec<u32>,
@@ -49,6 +50,7 @@ impl Spec {
         let settings = SETTINGS.split(' ').filter_map(|setting| setting.split_once('='));
         Spec {
             release,
+            driver: Driver::usual_for(release),
             nodes: vec!["n1"],
             minors: vec![0, 1, 2, 3],
             gres: None,
@@ -61,6 +63,10 @@ impl Spec {
             platform: Platform::Nodes,
             prepare: String::new(),
         }
+    }
+
+    pub fn driver(self, driver: Driver) -> Spec {
+        Spec { driver, ..self }
     }
 
     pub fn two_nodes(self) -> Spec {

@@ -1,6 +1,7 @@
-//! A simulated NVIDIA driver, installed as `libnvidia-ml.so.1` and `libcuda.so.1` in the test cluster.
+//! Our own simulated NVIDIA libraries. This is `libcuda.so.1` in every test cluster, and `libnvidia-ml.so.1` in those
+//! that need what NVIDIA's real library on the simulated kernel module cannot do.
 //!
-//! Its state is in files, so that all processes of a node share it. [`state`] lists the files and the switches.
+//! Its state is in files, so that all processes of a node share it. [`sim_state`] lists the files and the switches.
 
 // The exports have NVIDIA's names, and NVIDIA's contracts for their pointers.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
@@ -8,4 +9,3 @@
 pub mod cuda;
 mod nvml;
 mod other_clients;
-pub mod state;

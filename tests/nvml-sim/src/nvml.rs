@@ -1,27 +1,24 @@
 //! The NVML functions that gpu-mode uses.
 
 use std::ffi::{CStr, c_char};
+use std::fs::OpenOptions;
 use std::sync::Mutex;
 
-use crate::state::{self, Gpu};
+use sim_state::code::{INSUFFICIENT_SIZE, INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, UNINITIALIZED};
+use sim_state::{self as state, Gpu};
 
-const UNINITIALIZED: u32 = 1;
-const INVALID_ARGUMENT: u32 = 2;
-pub const NOT_SUPPORTED: u32 = 3;
-const NO_PERMISSION: u32 = 4;
-const NOT_FOUND: u32 = 6;
-const INSUFFICIENT_SIZE: u32 = 7;
-const DRIVER_NOT_LOADED: u32 = 9;
+/// NVML refuses this mode itself, whoever asks.
+const EXCLUSIVE_THREAD: u32 = 1;
 const P2P_CHIPSET_NOT_SUPPORTED: u32 = 1;
 
 /// A GPU's index plus one.
 pub type Handle = usize;
 
-/// The GPUs as they were at the start, and whether each has been attached.
-static SESSION: Mutex<Option<Vec<(Gpu, bool)>>> = Mutex::new(None);
+/// The GPUs that were attached at the start.
+static SESSION: Mutex<Option<Vec<Gpu>>> = Mutex::new(None);
 
-fn session<T>(work: impl FnOnce(&mut Vec<(Gpu, bool)>) -> Result<T, u32>) -> Result<T, u32> {
-    work(SESSION.lock().map_err(|_| UNINITIALIZED)?.as_mut().ok_or(UNINITIALIZED)?)
+fn session<T>(work: impl FnOnce(&[Gpu]) -> Result<T, u32>) -> Result<T, u32> {
+    work(SESSION.lock().map_err(|_| UNINITIALIZED)?.as_ref().ok_or(UNINITIALIZED)?)
 }
 
 fn code(result: Result<(), u32>) -> u32 {
@@ -29,8 +26,8 @@ fn code(result: Result<(), u32>) -> u32 {
 }
 
 fn gpu(handle: Handle) -> Result<Gpu, u32> {
-    let gpu = session(|gpus| Ok(gpus.get(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?.0.clone()))?;
-    state::error(&gpu.switch("lost")).map(|()| gpu)
+    let gpu = session(|gpus| Ok(gpus.get(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?.clone()))?;
+    gpu.answers().map(|()| gpu)
 }
 
 unsafe fn put<T>(out: *mut T, value: Result<T, u32>) -> u32 {
@@ -45,47 +42,46 @@ pub unsafe fn put_text(out: *mut c_char, size: u32, text: Result<String, u32>) -
     }))
 }
 
-/// Asking for a handle is what attaches a GPU.
-pub fn attach(is_it: impl Fn(usize, &Gpu) -> bool) -> Result<Handle, u32> {
-    let (index, first) = session(|gpus| {
-        let (index, (_, attached)) = gpus.iter_mut().enumerate().find(|(at, it)| is_it(*at, &it.0)).ok_or(NOT_FOUND)?;
-        Ok((index, !std::mem::replace(attached, true)))
-    })?;
-    let gpu = gpu(index + 1)?;
-    if first {
-        state::log(&format!("attach {}", gpu.minor));
-        state::delay("attach-ms");
+fn find(is_it: impl Fn(&Gpu) -> bool) -> Result<Handle, u32> {
+    let index = session(|gpus| gpus.iter().position(&is_it).ok_or(NOT_FOUND))?;
+    gpu(index + 1).map(|_| index + 1)
+}
+
+/// Like the real library, this attaches every GPU that it can open, one after another, and leaves the others out.
+fn attach_all() -> Vec<Gpu> {
+    let mut attached = Vec::new();
+    for gpu in Gpu::all() {
+        let opened = OpenOptions::new().read(true).write(true).open(gpu.device_file());
+        if opened.is_ok() {
+            gpu.attach();
+            attached.push(gpu);
+        }
     }
-    Ok(index + 1)
+    attached
+}
+
+fn start() -> Result<(), u32> {
+    state::start_session()?;
+    let attached = attach_all();
+    *SESSION.lock().map_err(|_| UNINITIALIZED)? = Some(attached);
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> u32 {
-    state::log("init");
-    state::hang("hang-init");
-    state::delay("init-ms");
-    if !state::path("gpus").exists() {
-        return DRIVER_NOT_LOADED;
-    }
-    code(state::error("init-error").and_then(|()| {
-        *SESSION.lock().map_err(|_| UNINITIALIZED)? =
-            Some(Gpu::visible().into_iter().map(|gpu| (gpu, false)).collect());
-        Ok(())
-    }))
+    code(start())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlShutdown() -> u32 {
-    state::hang("hang-shutdown");
     let Some(gpus) = SESSION.lock().ok().and_then(|mut session| session.take()) else { return UNINITIALIZED };
-    gpus.iter().filter(|(gpu, attached)| *attached && gpu.has("forget")).for_each(|(gpu, _)| gpu.set_mode(0));
-    state::log("shutdown");
+    state::end_session(&gpus);
     0
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlSystemGetDriverVersion(out: *mut c_char, size: u32) -> u32 {
-    unsafe { put_text(out, size, Ok("0.0-simulated".into())) }
+    unsafe { put_text(out, size, Ok(state::driver_version())) }
 }
 
 #[unsafe(no_mangle)]
@@ -95,13 +91,18 @@ unsafe extern "C" fn nvmlDeviceGetCount_v2(out: *mut u32) -> u32 {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut Handle) -> u32 {
-    let handle = attach(|at, _| at == index as usize);
-    unsafe { put(out, handle.map_err(|code| if code == NOT_FOUND { INVALID_ARGUMENT } else { code })) }
+    let handle = index as usize + 1;
+    unsafe { put(out, gpu(handle).map(|_| handle)) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(pci: *const c_char, out: *mut Handle) -> u32 {
-    unsafe { put(out, attach(|_, gpu| gpu.pci.as_bytes() == CStr::from_ptr(pci).to_bytes())) }
+    unsafe { put(out, find(|gpu| gpu.pci.as_bytes() == CStr::from_ptr(pci).to_bytes())) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) -> u32 {
+    unsafe { put(out, find(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes())) }
 }
 
 #[unsafe(no_mangle)]
@@ -138,40 +139,27 @@ unsafe extern "C" fn nvmlDeviceGetPciInfo_v3(handle: Handle, out: *mut PciInfo) 
     fn padded<const N: usize>(text: &str) -> [u8; N] {
         std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
     }
-    let info = |Gpu { pci, .. }| PciInfo {
-        short_id: padded(&pci[4..]),
+    let info = |gpu: Gpu| PciInfo {
+        short_id: padded(&gpu.pci[4..]),
         domain: 0,
-        bus: u32::from_str_radix(&pci[9..11], 16).unwrap_or(0),
+        bus: gpu.bus().into(),
         device_and_ids: [0; 3],
-        id: padded(&pci),
+        id: padded(&gpu.pci),
     };
     unsafe { put(out, gpu(handle).map(info)) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetComputeMode(handle: Handle, out: *mut u32) -> u32 {
-    unsafe { put(out, gpu(handle).inspect(|gpu| state::hang(&gpu.switch("hang-read"))).map(|gpu| gpu.mode())) }
+    unsafe { put(out, gpu(handle).and_then(|gpu| gpu.read_mode())) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceSetComputeMode(handle: Handle, mode: u32) -> u32 {
-    code(gpu(handle).and_then(|gpu| {
-        // SAFETY: takes no arguments.
-        if unsafe { libc::geteuid() } != 0 {
-            return Err(NO_PERMISSION);
-        }
-        if gpu.has("mig") || ![0, 2, 3].contains(&mode) {
-            return Err(NOT_SUPPORTED);
-        }
-        state::error(&gpu.switch("set-error"))?;
-        state::hang(&gpu.switch("hang-set"));
-        if !gpu.has("ignore-set") {
-            gpu.set_mode(mode);
-            state::log(&format!("set {} {mode}", gpu.minor));
-        }
-        state::hang(&gpu.switch("hang-after-set"));
-        Ok(())
-    }))
+    if mode == EXCLUSIVE_THREAD {
+        return NOT_SUPPORTED;
+    }
+    code(gpu(handle).and_then(|gpu| gpu.set_mode(mode)))
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,9 @@
 use std::ffi::{c_char, c_ulong};
 use std::sync::OnceLock;
 
-use crate::nvml::{self, Handle, NOT_SUPPORTED};
+use sim_state::code::NOT_SUPPORTED;
+
+use crate::nvml::{self, Handle};
 
 const TABLE_SLOTS: usize = 512;
 const HANDLE_BY_INDEX_SLOT: usize = 81;

@@ -1,0 +1,35 @@
+#!/bin/bash
+# Fetches NVIDIA's own NVML and nvidia-smi into CACHE/nvidia, if they are not there yet. Each driver gets a folder that
+# can be copied over a root. The packages are only unpacked, because they would pull in a kernel module.
+#
+# Usage, as root: setup-nvidia.sh CACHE x86_64|aarch64
+set -euo pipefail
+cache=$1/nvidia arch=$2
+
+declare -A suites=([535]=bookworm [550]=trixie)
+declare -A debian_arch=([x86_64]=amd64 [aarch64]=arm64)
+
+fetch_driver() {
+    local driver=$1 folder=$cache/$1 fetched=$cache/$1.fetched deb library
+    [[ ! -d $folder ]] || return 0
+    echo "Fetching NVML $driver (Debian ${suites[$driver]}) into $folder"
+    # shellcheck disable=SC2016
+    "$(dirname "$0")/bootstrap.sh" "$fetched" "${suites[$driver]}" --variant=extract --arch="${debian_arch[$arch]}" \
+        --components=main,non-free --include=base-files \
+        --extract-hook='cd "$1" && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download libnvidia-ml1 nvidia-smi'
+    for deb in "$fetched"/*.deb; do dpkg-deb -x "$deb" "$fetched/unpacked"; done
+    library=$(find "$fetched/unpacked" -type f -name "libnvidia-ml.so.$driver.*")
+    [[ $library ]] || { echo "Debian ${suites[$driver]} no longer has driver $driver." >&2; exit 1; }
+    install -D "$library" "$fetched/layer/usr/lib/libnvidia-ml.so.1"
+    find "$fetched/unpacked" -type f -name nvidia-smi -perm -100 -exec install -D -t "$fetched/layer/usr/local/bin" {} +
+    mv "$fetched/layer" "$folder"
+    rm -rf --one-file-system "$fetched"
+}
+
+mkdir -p "$cache"
+fetchers=()
+for driver in "${!suites[@]}"; do
+    fetch_driver "$driver" &
+    fetchers+=($!)
+done
+for fetcher in "${fetchers[@]}"; do wait "$fetcher"; done
