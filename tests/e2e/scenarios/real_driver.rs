@@ -56,7 +56,8 @@ fn all_gpus_are_seen_if_the_site_says_so_or_none_can_be_hidden(release: Release)
     // A daemon whose /dev is a plain folder cannot keep its mounts to itself.
     cluster.n1().stop_daemon("TERM");
     let plain_dev = "cp -a /dev/{null,nvidia*} /work/dev; umount -l /dev; mv /work/dev/* /dev; exec prologd";
-    cluster.n1().root(&format!("mkdir /work/dev; start unshare --mount bash -c '{plain_dev}'")).ok();
+    cluster.write("/work/prologd", &format!("#!/bin/sh\nexec unshare --mount bash -c '{plain_dev}'\n"));
+    cluster.n1().root("mkdir /work/dev; chmod +x /work/prologd; start /work/prologd").ok();
     wait_until("prologd", || cluster.n1().root("gpu-mode status").code == 0);
     assert_eq!(attaches(&cluster, P2P), "01230123");
     cluster.n1().root("gpu-mode selftest").fails().has("NVML cannot be kept to one GPU");
