@@ -14,8 +14,8 @@ use nix::fcntl::Flock;
 use nix::sys::{prctl, signal::Signal};
 
 use super::hide::hide;
-use super::library::Library;
-use super::{Answer, Call, DriverError, Purpose};
+use super::library::{self, Library};
+use super::{Answer, Call, DriverError, Purpose, Scan};
 use crate::gpu::Minor;
 use crate::protocol::{self, Channel};
 use crate::util::{lock, run_path, try_lock_file};
@@ -42,7 +42,7 @@ fn occupy(purpose: Purpose, call: &Call) -> Result<Flock<File>, DriverError> {
     }
 }
 
-fn perform(library: &Library, purpose: Purpose, call: &Call) -> Answer {
+fn perform(library: &Library<'_>, purpose: Purpose, call: &Call) -> Answer {
     let _busy = occupy(purpose, call)?;
     library.perform(call)
 }
@@ -68,15 +68,13 @@ fn side_by_side(count: usize, work: impl Fn(usize) + Sync) {
     });
 }
 
-/// Starts NVML without the `hidden` GPUs, or with them if they cannot be hidden.
-fn start(hidden: &BTreeSet<Minor>) -> Result<Library, DriverError> {
-    let hiding_error = hide(hidden).err().map(|errno| errno.to_string());
-    let mut library = Library::start(hidden).map_err(|error| match error {
+/// Tells the daemon that NVML did not start. No GPU is to blame for that.
+fn report_no_start(channel: &mut Channel, error: DriverError) -> io::Result<()> {
+    let error = match error {
         DriverError::Lost(why) => DriverError::NoStart(why),
         other => other,
-    })?;
-    library.scan.hiding_error = hiding_error;
-    Ok(library)
+    };
+    channel.send(&Err::<Scan, _>(error))
 }
 
 /// Learns which GPUs to leave alone, and reports what NVML found of the others. Then answers batches of calls, each as
@@ -92,9 +90,18 @@ pub fn serve(daemon_pid: u32) -> io::Result<()> {
     let writer = Mutex::new(stream.try_clone()?);
     let mut channel = Channel::new(stream)?;
 
-    let started = start(&channel.receive(IDLE_LIMIT)?);
-    channel.send(&started.as_ref().map(|library| &library.scan))?;
-    let Ok(library) = started else { return Ok(()) };
+    let hidden: BTreeSet<Minor> = channel.receive(IDLE_LIMIT)?;
+    // Where GPUs cannot be hidden, NVML sees them all.
+    let hiding_error = hide(&hidden).err().map(|errno| errno.to_string());
+    let nvml = match library::start() {
+        Ok(nvml) => nvml,
+        Err(error) => return report_no_start(&mut channel, error),
+    };
+    let library = match Library::list(&nvml, &hidden) {
+        Ok(library) => library,
+        Err(error) => return report_no_start(&mut channel, error),
+    };
+    channel.send(&Ok::<_, DriverError>(Scan { hiding_error, ..library.scan.clone() }))?;
 
     while let Ok((purpose, calls)) = channel.receive::<(Purpose, Vec<Call>)>(IDLE_LIMIT) {
         side_by_side(calls.len(), |number| {

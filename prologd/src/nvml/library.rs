@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::MetadataExt;
-use std::sync::Mutex;
+use std::panic::resume_unwind;
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use gpu_mode_common::device_check::device_file;
@@ -48,11 +49,28 @@ fn patiently<T>(mut call: impl FnMut() -> Result<T, NvmlError>) -> Result<T, Nvm
     call()
 }
 
-fn identify(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
+fn identify(nvml: &Nvml, index: u32) -> Result<(Gpu, Device<'_>), NvmlError> {
     let device = nvml.device_by_index(index)?;
     let id =
         GpuId { uuid: Uuid(device.uuid()?), minor: Minor(device.minor_number()?), pci: Pci(device.pci_info()?.bus_id) };
-    Ok(Gpu { id, index: NvmlIndex(index), model: device.name()? })
+    Ok((Gpu { id, index: NvmlIndex(index), model: device.name()? }, device))
+}
+
+/// A GPU at one index, with its handle.
+type Found<'a> = Result<(Gpu, Device<'a>), NvmlError>;
+
+/// NVML's own list. Driver 550 sleeps for 5 ms whenever it is asked for a handle, so all are asked for at once.
+fn identify_all(nvml: &Nvml) -> Result<Vec<Found<'_>>, NvmlError> {
+    let count = nvml.device_count()?;
+    Ok(std::thread::scope(|scope| {
+        let start = |index| scope.spawn(move || patiently(|| identify(nvml, index)));
+        let threads: Vec<_> = (0..count).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    }))
+}
+
+pub fn start() -> Result<Nvml, DriverError> {
+    Ok(patiently(Nvml::init)?)
 }
 
 /// Why NVML does not list the GPU of a device file. `None` if the file is only left over, and there is no such GPU.
@@ -90,36 +108,45 @@ fn list_processes(device: &Device<'_>) -> Option<Vec<Process>> {
     Some(found.iter().map(|process| Process { pid: process.pid, uid: owner(process.pid) }).collect())
 }
 
-/// NVML, started.
-pub struct Library {
-    nvml: Nvml,
+fn shared<T>(handle: &RwLock<T>) -> RwLockReadGuard<'_, T> {
+    handle.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The GPUs of an NVML that has started.
+pub struct Library<'a> {
     pub scan: Scan,
+    /// NVML's look-up by UUID can fail if any GPU is lost.
+    handles: BTreeMap<Uuid, (GpuId, RwLock<Device<'a>>)>,
     /// The last reading of each GPU, so that a later call reads only what it may have changed.
     known: Mutex<BTreeMap<Uuid, Reading>>,
 }
 
-impl Library {
-    /// Starts NVML, and lists the GPUs that are not `hidden`.
-    pub fn start(hidden: &BTreeSet<Minor>) -> Result<Library, DriverError> {
-        let nvml = patiently(Nvml::init)?;
+impl<'a> Library<'a> {
+    /// Lists the GPUs that are not `hidden`.
+    pub fn list(nvml: &'a Nvml, hidden: &BTreeSet<Minor>) -> Result<Library<'a>, DriverError> {
+        let mut handles = BTreeMap::new();
         let mut scan = Scan { driver: nvml.sys_driver_version().unwrap_or_default(), ..Scan::default() };
-        for index in 0..nvml.device_count()? {
-            scan.listed.push(patiently(|| identify(&nvml, index)).map_err(DriverError::from));
+        for found in identify_all(nvml)? {
+            match found {
+                Ok((gpu, device)) => {
+                    handles.insert(gpu.id.uuid.clone(), (gpu.id.clone(), RwLock::new(device)));
+                    scan.listed.push(Ok(gpu));
+                }
+                Err(error) => scan.listed.push(Err(error.into())),
+            }
         }
         for minor in devices::present() {
             if !hidden.contains(&minor) && scan.gpu_with(minor).is_none() {
                 scan.unlisted.extend(why_unlisted(minor, &scan.listed).map(|error| (minor, error)));
             }
         }
-        Ok(Library { nvml, scan, known: Mutex::default() })
+        Ok(Library { scan, handles, known: Mutex::default() })
     }
 
-    /// The GPU as it is now, which may be at another address. NVML's look-up by UUID would fail if any GPU were lost.
-    fn open(&self, wanted: &GpuId) -> Result<(Device<'_>, &GpuId), DriverError> {
-        match self.scan.gpus().find(|gpu| gpu.id.uuid == wanted.uuid) {
-            Some(gpu) => Ok((self.nvml.device_by_index(gpu.index.0)?, &gpu.id)),
-            None => Err(self.scan.fault_of(wanted.minor).cloned().unwrap_or(DriverError::NotFound)),
-        }
+    /// The GPU as it is now, which may be at another address, and its handle.
+    fn find(&self, wanted: &GpuId) -> Result<&(GpuId, RwLock<Device<'a>>), DriverError> {
+        let why_not = || self.scan.fault_of(wanted.minor).cloned().unwrap_or(DriverError::NotFound);
+        self.handles.get(&wanted.uuid).ok_or_else(why_not)
     }
 
     fn read(&self, device: &Device<'_>, gpu: &GpuId) -> Answer {
@@ -142,24 +169,27 @@ impl Library {
     }
 
     fn has_no_path(&self, device: &Device<'_>, other: &GpuId) -> bool {
-        let Ok((peer, _)) = self.open(other) else { return false };
-        let status = device.p2p_status(&peer, P2pCapabilitiesIndex::Read);
+        let Ok((_, peer)) = self.find(other) else { return false };
+        let status = device.p2p_status(&shared(peer), P2pCapabilitiesIndex::Read);
         status.is_ok_and(|status| !matches!(status, P2pStatus::Ok | P2pStatus::Unknown))
     }
 
     pub fn perform(&self, call: &Call) -> Answer {
-        let (mut device, gpu) = self.open(call.gpu())?;
+        let (gpu, handle) = self.find(call.gpu())?;
         match call {
             Call::Read { processes, .. } => {
+                let device = shared(handle);
                 let processes = processes.then(|| list_processes(&device)).flatten();
                 Ok(Reading { processes, ..self.read(&device, gpu)? })
             }
             Call::Set { mode, .. } => {
+                let mut device = handle.write().unwrap_or_else(PoisonError::into_inner);
                 let before = self.recall(&device, gpu)?;
                 patiently(|| device.set_compute_mode(nvml_mode(*mode)))?;
                 Ok(Reading { mode: mode_of(&device)?, ..before })
             }
             Call::Peers { others, .. } => {
+                let device = shared(handle);
                 let cut_off = others.iter().filter(|other| self.has_no_path(&device, other));
                 let no_peer_path = cut_off.map(|other| other.pci.clone()).collect();
                 Ok(Reading { no_peer_path, ..self.recall(&device, gpu)? })

@@ -62,14 +62,14 @@ fn against_the_script(node: Node<'_>, measure: &str, count: usize, rounds: usize
 }
 
 fn free_attaches(release: Release) {
-    for (gpus, goal) in [(4, Some(1.0)), (8, Some(1.0))] {
+    for gpus in [4, 8] {
         let cluster = with_scripts(Spec::new(release).confined(), gpus);
-        against_the_script(cluster.n1(), &format!("{gpus} GPUs, free attaches"), gpus as usize, 300, goal);
+        against_the_script(cluster.n1(), &format!("{gpus} GPUs, free attaches"), gpus as usize, 100, Some(1.0));
     }
     let cluster = with_scripts(Spec::new(release), 4);
-    against_the_script(cluster.n1(), "4 GPUs, free attaches, no device cgroup", 4, 300, Some(1.0));
+    against_the_script(cluster.n1(), "4 GPUs, free attaches, no device cgroup", 4, 100, Some(1.0));
     let starts = "{ for _ in 1 2; do gpu-mode --version; prologd --version; done; }";
-    let [starts, script] = race(cluster.n1(), HOOKS, [starts, "script 1 0,1,2,3"], 300);
+    let [starts, script] = race(cluster.n1(), HOOKS, [starts, "script 1 0,1,2,3"], 100);
     row("Only starting our four processes", format!("{starts:.1} ms, {script:.1} ms"), starts / script, None);
 }
 
