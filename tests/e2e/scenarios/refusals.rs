@@ -104,7 +104,7 @@ fn a_failed_restore_always_drains(release: Release) {
 }
 
 fn each_driver_fault_has_its_own_message(release: Release) {
-    // The real library binds its own symbols, so it does not load once one is renamed.
+    // This edits the library to stand for older drivers, which we do only to our own.
     let cluster = Spec::new(release).driver(e2e::Driver::Own).plugin_args("on_node_fault=fail-job").start();
     for (code, message) in [("9", "kernel driver is not loaded"), ("18", "differ in version")] {
         cluster.n1().switch("init-error", code);
