@@ -37,6 +37,7 @@ macro_rules! scenarios {
 mod building;
 mod cgroup_v2;
 mod commands;
+mod conformance;
 mod crashes;
 mod damage;
 mod defence;
@@ -85,6 +86,7 @@ const ONE_RELEASE: &[(&str, &[Scenario])] = &[
     ("removal", removal::ALL),
     ("plugin_folder", plugin_folder::ALL),
     ("selftest", selftest::ALL),
+    ("conformance", conformance::ALL),
 ];
 
 /// These come last, so that no other test waits behind those that wait for a virtual machine.

@@ -18,7 +18,7 @@ fn is_permitted(gpu: &Gpu) -> bool {
 
 /// The GPUs that `CUDA_VISIBLE_DEVICES` selects, by UUID or by their place among those that can be opened.
 pub fn devices() -> Vec<Gpu> {
-    let all: Vec<Gpu> = Gpu::all().into_iter().filter(is_permitted).collect();
+    let all: Vec<Gpu> = Gpu::in_nvmls_order().into_iter().filter(is_permitted).collect();
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return all };
     let find = |name: &str| all.iter().find(|gpu| gpu.uuid == name).or_else(|| all.get(name.parse::<usize>().ok()?));
     list.split(',').map_while(find).cloned().collect()

@@ -50,7 +50,7 @@ fn find(is_it: impl Fn(&Gpu) -> bool) -> Result<Handle, u32> {
 /// Like the real library, this attaches every GPU that it can open, one after another, and leaves the others out.
 fn attach_all() -> Vec<Gpu> {
     let mut attached = Vec::new();
-    for gpu in Gpu::all() {
+    for gpu in Gpu::in_nvmls_order() {
         let opened = OpenOptions::new().read(true).write(true).open(gpu.device_file());
         if opened.is_ok() {
             gpu.attach();

@@ -37,6 +37,13 @@ impl Gpu {
         fs::read_to_string(path("gpus")).unwrap_or_default().lines().filter_map(Gpu::parse).collect()
     }
 
+    /// NVML sorts by PCI address, whatever the order in which the module lists the GPUs.
+    pub fn in_nvmls_order() -> Vec<Gpu> {
+        let mut gpus = Gpu::all();
+        gpus.sort_by(|first, second| first.pci.cmp(&second.pci));
+        gpus
+    }
+
     pub fn device_file(&self) -> String {
         format!("/dev/nvidia{}", self.minor)
     }

@@ -1,6 +1,6 @@
 //! The simulated node, in `/run/nvml-sim`. The simulated kernel module and the simulated library both work on it.
 //!
-//! - `gpus`: a line for each GPU in NVML's order, with minor number, UUID, PCI bus id and model.
+//! - `gpus`: a line for each GPU, with minor number, UUID, PCI bus id and model.
 //! - `UUID.mode`: NVML's number for its compute mode.
 //! - `log`: a line for each event, with the process's id and name.
 //!
