@@ -1,6 +1,6 @@
 #!/bin/bash
 # Fetches what the test cluster needs into CACHE, if it is not there yet: a Debian root for each Slurm release, and
-# NVIDIA's nvidia-smi. The host gets build tools, and no Slurm.
+# NVIDIA's nvidia-smi for our own simulated NVML. The host gets build tools, and no Slurm.
 #
 # Usage, as root: setup.sh CACHE RELEASE...
 set -euo pipefail

@@ -1,4 +1,5 @@
-//! End-to-end tests: real Slurm and the installed programs, on a simulated driver. Each test has a cluster to itself.
+//! End-to-end tests: real Slurm and the installed programs, with NVIDIA's NVML on a simulated kernel module. Each test
+//! has a cluster to itself.
 
 use std::process::ExitCode;
 use std::sync::Mutex;
