@@ -20,7 +20,7 @@ scripts = .ci/run spank-plugin/src/end_job.sh \
 
 roots:
 	$(sudo) tests/cluster/setup.sh $(GPU_MODE_TEST_CACHE) $(RELEASES)
-	$(sudo) tests/cluster/setup-nvidia.sh $(GPU_MODE_TEST_CACHE) $(shell uname -m)
+	$(sudo) tests/cluster/setup-nvidia.sh $(GPU_MODE_TEST_CACHE)
 
 machines: roots
 	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE) $(shell uname -m) $(RELEASES)
@@ -62,7 +62,6 @@ test-e2e: stage machines
 # The cgroup v2 tests on an emulated aarch64 machine. All that is for that machine is in folders named aarch64.
 test-aarch64: roots
 	$(sudo) tests/cluster/setup-aarch64.sh $(GPU_MODE_TEST_CACHE)/aarch64
-	$(sudo) tests/cluster/setup-nvidia.sh $(GPU_MODE_TEST_CACHE)/aarch64 aarch64
 	$(sudo) tests/cluster/setup-machine.sh $(GPU_MODE_TEST_CACHE)/aarch64 aarch64 24.11
 	tests/cluster/with-aarch64-rust.sh $(CARGO_TARGET_DIR)/aarch64-rust $(MAKE) fill-stage guest-program RELEASES=24.11 \
 		GLIBC=$(OLDEST_GLIBC) triple=aarch64-unknown-linux-gnu multiarch=aarch64-linux-gnu zig=$(zig) \

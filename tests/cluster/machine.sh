@@ -13,11 +13,12 @@ TIME_LIMIT_SECONDS=1200
 # The guest finds all this under /mnt.
 pack_payload() {
     local payload=$scratch/payload
-    mkdir -p "$payload"/{repository/tests,target,lib,cache/nvidia}
+    mkdir -p "$payload"/{repository/tests,target,lib,cache}
     cp -r "$repository"/{README.md,config,docs,packaging} "$payload/repository"
     cp -r "$repository/tests/cluster" "$payload/repository/tests"
     cp -r "$stage" "$payload/target/stage"
-    cp -r "$cache"/nvidia/*/ "$payload/cache/nvidia"
+    # A machine of another architecture has none of NVIDIA's libraries.
+    if [[ -d $cache/nvidia ]]; then cp -r "$cache/nvidia" "$payload/cache"; fi
     cp "$program" "$payload/scenarios"
     # A program built here may need a newer C library than the guest's.
     if [[ $arch == "$host_arch" ]]; then

@@ -2,19 +2,18 @@
 # Fetches NVIDIA's own NVML and nvidia-smi into CACHE/nvidia, if they are not there yet. Each driver gets a folder that
 # can be copied over a root. The packages are only unpacked, because they would pull in a kernel module.
 #
-# Usage, as root: setup-nvidia.sh CACHE x86_64|aarch64
+# Usage, as root: setup-nvidia.sh CACHE
 set -euo pipefail
-cache=$1/nvidia arch=$2
+cache=$1/nvidia
 
 declare -A suites=([535]=bookworm [550]=trixie)
-declare -A debian_arch=([x86_64]=amd64 [aarch64]=arm64)
 
 fetch_driver() {
     local driver=$1 folder=$cache/$1 fetched=$cache/$1.fetched deb library
     [[ ! -d $folder ]] || return 0
     echo "Fetching NVML $driver (Debian ${suites[$driver]}) into $folder"
     # shellcheck disable=SC2016
-    "$(dirname "$0")/bootstrap.sh" "$fetched" "${suites[$driver]}" --variant=extract --arch="${debian_arch[$arch]}" \
+    "$(dirname "$0")/bootstrap.sh" "$fetched" "${suites[$driver]}" --variant=extract \
         --components=main,non-free --include=base-files \
         --extract-hook='cd "$1" && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download libnvidia-ml1 nvidia-smi'
     for deb in "$fetched"/*.deb; do dpkg-deb -x "$deb" "$fetched/unpacked"; done

@@ -17,9 +17,10 @@ pub enum Driver {
 impl Driver {
     pub const ALL: [Driver; 3] = [Driver::Real535, Driver::Real550, Driver::Own];
 
-    /// Both real libraries are in use all the time.
+    /// Both real libraries are in use all the time. On aarch64 they have not been tried.
     pub fn usual_for(release: Release) -> Driver {
         match release {
+            _ if cfg!(target_arch = "aarch64") => Driver::Own,
             "22.05" => Driver::Real535,
             _ => Driver::Real550,
         }
