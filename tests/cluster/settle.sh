@@ -13,6 +13,8 @@ copy_to_root() {
 
 for layer; do copy_to_root "$layer"; done
 furnish
+# Otherwise the kernel runs modprobe each time that a GPU's device file is opened, which is slow under emulation.
+echo >/proc/sys/kernel/modprobe
 copy_to_root /nodes/n1
 chmod 666 /run/nvml-sim/log
 rm -r /nodes/n1 && ln -s .. /nodes/n1
