@@ -121,7 +121,8 @@ fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, B
     }
     if checks.iter().all(|check| check.passed != Some(false)) {
         let chosen = Config::load()?.nvml_sees;
-        for (sees, mode) in [(Sees::Own, modes[0]), (Sees::All, modes[2])] {
+        // Whether or not the first succeeds, the second is a change too.
+        for (sees, mode) in [(Sees::Own, modes[0]), (Sees::All, modes[1])] {
             checks.push(time_a_set(&mut daemon, &trial(mode, Some(sees)), sees, chosen));
         }
     }

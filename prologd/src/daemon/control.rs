@@ -101,8 +101,10 @@ fn answer(engine: &Engine, request: Request, selftest: &mut Option<Job>, channel
     let mut send = |reply: &Reply| drop(channel.send(reply));
     let done = |records: Result<Vec<Record>, Problem>| records.map_or_else(Reply::Error, Reply::Done);
     match request {
-        Request::Apply(apply) => send(&engine.apply(&apply).map(Reply::Applied).answer),
-        Request::Restore { job_id, admin } => send(&engine.restore(job_id, admin.as_deref()).map(done).answer),
+        Request::Apply(apply) => engine.apply(&apply).tell(|applied| send(&Reply::Applied(applied))),
+        Request::Restore { job_id, admin } => {
+            engine.restore(job_id, admin.as_deref()).tell(|records| send(&done(records)))
+        }
         Request::Release(id) => send(&Reply::Done(engine.release(id))),
         Request::Record(record) => {
             engine.record(&record);

@@ -5,7 +5,7 @@ use super::plan::Wish;
 use super::{Engine, Work, apply};
 use crate::Mode;
 use crate::audit::{Event, Record};
-use crate::gpu::GpuId;
+use crate::gpu::{GpuId, Inventory, Uuid};
 use crate::ledger::{HeldGpu, Holding, Job, Phase, RunId};
 use crate::nvml::{DriverError, Reading, Sees};
 use crate::policy::{Grant, Source};
@@ -60,13 +60,21 @@ impl Engine {
         Ok(records)
     }
 
+    /// While any GPU has never answered, there is no inventory.
+    fn find(&self, uuid: &Uuid) -> Result<GpuId, Problem> {
+        let in_it = |inventory: Inventory| inventory.known().find(|gpu| gpu.id.uuid == *uuid).map(|gpu| gpu.id.clone());
+        let found = match self.inventory().and_then(in_it) {
+            Some(gpu) => Some(gpu),
+            None => in_it(self.root_look()?.inventory()),
+        };
+        found.ok_or_else(|| DriverError::NotFound.about(uuid))
+    }
+
     /// Sets one idle GPU for a selftest. `job` is from [`Engine::admin_job`], and the same for all its steps.
     pub fn trial(&self, job: &Job, trial: &Trial, first: bool) -> Result<Vec<Record>, Problem> {
         let mut work = self.work_seeing(Some(&trial.admin), trial.sees.unwrap_or(self.config().nvml_sees));
         let _job = work.claim(vec![Key::Job(job.id.job_id)])?;
-        let inventory = self.inventory().unwrap_or_default();
-        let gpu = inventory.known().find(|gpu| gpu.id.uuid == trial.gpu);
-        let gpu = &gpu.ok_or_else(|| DriverError::NotFound.about(&trial.gpu))?.id;
+        let gpu = &self.find(&trial.gpu)?;
         let _gpu = work.claim(Key::gpus([gpu]))?;
         if !first && lock(&self.ledger).get(job.id).is_none() {
             return Err(Cause::SharedGpu.says(format!("a job has been given {gpu}, so the selftest let go of it")));
@@ -96,6 +104,9 @@ impl Work<'_> {
         let Holding { job, grant, gpus, phase: Phase::Held, .. } = &holding else { return Err(apply::ended()) };
         let wish = Wish { job, grant: *grant, part: None, shareable: &[], baseline: None };
         let readings = self.read_all(&gpus.iter().map(|gpu| &gpu.id).collect::<Vec<_>>());
+        if grant.mode != Mode::P2p && readings.iter().flatten().any(|reading| reading.mode == Mode::P2p) {
+            self.doubt_that_driver_keeps_modes();
+        }
         readings.and_then(|now| self.settle(&wish, &now)).inspect_err(|it| self.audit_denial(job, Some(*grant), it))
     }
 

@@ -3,9 +3,9 @@
 //! With a device cgroup, a job has the GPUs of its device files, and no other matters. Without one, it has what CUDA
 //! opens, and CUDA counts: so every GPU that comes before the job's matters too.
 
-use crate::allocation::{Allocation, uncertain};
+use crate::allocation::{Allocation, Layout, uncertain};
 use crate::gpu::{Gpu, GpuId, Inventory, Minor};
-use crate::nvml::{DriverError, Scan, View};
+use crate::nvml::{Scan, View};
 use crate::problem::Problem;
 
 /// A job's GPUs in device order, and the inventory in which they were found.
@@ -43,16 +43,10 @@ pub fn view_for(allocation: &Allocation, kept: Option<&Inventory>) -> View {
     View::Without(needless.map(|gpu| gpu.id.minor).collect())
 }
 
-/// Adds the GPUs that Slurm has, and that were there before, but are now not even refused by the kernel.
-pub fn with_vanished(mut scan: Scan, view: &View, allocation: &Allocation, kept: Option<&Inventory>) -> Scan {
-    for gpu in kept.into_iter().flat_map(Inventory::known) {
-        let minor = gpu.id.minor;
-        let is_expected = view.shows(minor) && allocation.layout.has(minor);
-        if is_expected && scan.gpu_with(minor).is_none() && scan.fault_of(minor).is_none() {
-            scan.unlisted.push((minor, DriverError::NotFound));
-        }
-    }
-    scan
+/// The GPUs that a scan must show: Slurm has them, they were there before, and they are in sight.
+pub fn expected(view: &View, layout: &Layout, kept: Option<&Inventory>) -> Vec<Minor> {
+    let known = kept.into_iter().flat_map(Inventory::known).map(|gpu| gpu.id.minor);
+    known.filter(|minor| view.shows(*minor) && layout.has(*minor)).collect()
 }
 
 /// Fails if one of these GPUs is lost or hangs.
@@ -72,13 +66,39 @@ fn renumbered(lost: Minor) -> Problem {
 fn choose_by_kept(allocation: &Allocation, scan: &Scan, kept: &Inventory) -> Result<Chosen, Problem> {
     let chosen = chosen_in(allocation, kept.clone())?;
     check_faults(&chosen.gpus.iter().map(|gpu| gpu.minor).collect::<Vec<_>>(), scan)?;
-    // One that hangs, or has left a gap, is still counted.
-    let all_left_gaps = scan.gaps() >= scan.unlisted.len();
-    let has_dropped_out = |gpu: &&Gpu| scan.fault_of(gpu.id.minor).is_some_and(|it| !it.is_hang() && !all_left_gaps);
-    match deciding(allocation, kept).unwrap_or_default().into_iter().find(has_dropped_out) {
+    let deciding = deciding(allocation, kept).unwrap_or_default();
+    match deciding.iter().find(|gpu| is_uncounted(gpu.id.minor, scan)) {
         Some(lost) => Err(renumbered(lost.id.minor)),
         None => Ok(chosen),
     }
+}
+
+/// Whether a GPU has dropped out of the count. One that hangs, or has left a gap, is still in it.
+fn is_uncounted(minor: Minor, scan: &Scan) -> bool {
+    let all_left_gaps = scan.gaps() >= scan.unlisted.len();
+    scan.fault_of(minor).is_some_and(|fault| !fault.is_hang() && !all_left_gaps)
+}
+
+/// Where the GPU `lost` has never answered, so that its place is not known. Device files and CUDA must then agree.
+fn choose_by_agreement(allocation: &Allocation, scan: &Scan, lost: Minor) -> Result<Chosen, Problem> {
+    check_faults(&allocation.minors(), scan)?;
+    let sure = scan.sure_indices.unwrap_or(usize::MAX);
+    let is_counted = allocation.uuids.is_empty();
+    if is_counted && allocation.positions.iter().any(|position| position.0 as usize >= sure) {
+        return Err(renumbered(lost));
+    }
+    // With shuffled minors they never agree. Any job may then be on the lost GPU, and the node can serve none.
+    let is_shuffled = !scan.gpus().is_sorted_by_key(|gpu| gpu.id.minor);
+    match (chosen_in(allocation, scan.inventory()), scan.fault_of(lost)) {
+        (Ok(chosen), _) => Ok(chosen),
+        (Err(_), Some(fault)) if is_shuffled && allocation.layout.has(lost) => Err(fault.about(lost.gpu_name())),
+        (Err(_), _) => Err(renumbered(lost)),
+    }
+}
+
+fn choose_by_file(allocation: &Allocation, scan: &Scan) -> Result<Chosen, Problem> {
+    check_faults(&allocation.minors(), scan)?;
+    chosen_in(allocation, Inventory(scan.gpus().cloned().map(Some).collect()))
 }
 
 /// Whether a scan of the GPUs that decide shows them as `kept` has them.
@@ -95,24 +115,23 @@ pub fn choose(
     view: &View,
     scan: &Scan,
     kept: Option<&Inventory>,
-) -> Option<Result<Chosen, Problem>> {
+) -> Result<Option<Chosen>, Problem> {
     if allocation.goes_by_file() {
-        let answering = Inventory(scan.gpus().cloned().map(Some).collect());
-        return Some(check_faults(&allocation.minors(), scan).and_then(|()| chosen_in(allocation, answering)));
+        return choose_by_file(allocation, scan).map(Some);
     }
-    let fitting = kept.filter(|kept| kept.is_complete() && scan.fits(kept));
-    match (fitting, scan.unlisted.first()) {
-        (Some(kept), Some(_)) => Some(choose_by_kept(allocation, scan, kept)),
-        (Some(kept), None) if *view != View::All && confirms(allocation, scan, kept) => {
-            Some(chosen_in(allocation, kept.clone()))
+    let lost = scan.unlisted.first().map(|(minor, _)| *minor);
+    if let Some(kept) = kept.filter(|kept| kept.is_complete() && scan.fits(kept)) {
+        let is_usable = lost.is_some() || (*view != View::All && confirms(allocation, scan, kept));
+        if is_usable {
+            return choose_by_kept(allocation, scan, kept).map(Some);
         }
-        _ if *view != View::All => None,
-        (_, None) => Some(chosen_in(allocation, scan.inventory())),
-        // It is not known where the GPU that does not answer belongs, so device files and CUDA must agree.
-        (None, Some((lost, _))) => Some(
-            check_faults(&allocation.minors(), scan)
-                .and_then(|()| chosen_in(allocation, scan.inventory()).map_err(|_| renumbered(*lost))),
-        ),
+    }
+    if *view != View::All {
+        return Ok(None);
+    }
+    match lost {
+        Some(lost) => choose_by_agreement(allocation, scan, lost).map(Some),
+        None => chosen_in(allocation, scan.inventory()).map(Some),
     }
 }
 
@@ -121,6 +140,7 @@ mod tests {
     use super::*;
     use crate::allocation::tests::{inventory, job};
     use crate::gpu::NvmlIndex;
+    use crate::nvml::DriverError;
     use crate::problem::Cause;
 
     const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
@@ -134,6 +154,9 @@ mod tests {
                 Some((minor, error)) if *minor == gpu.id.minor.0 => scan.unlisted.push((gpu.id.minor, error.clone())),
                 _ => scan.listed.push(Ok(Gpu { index: NvmlIndex(scan.listed.len() as u32), ..gpu.clone() })),
             }
+        }
+        if let Some((minor, DriverError::Hung)) = fault {
+            scan.sure_indices = node.known().position(|gpu| gpu.id.minor.0 == minor);
         }
         scan
     }
@@ -161,7 +184,8 @@ mod tests {
             (SHUFFLED, false, true, lost(3), 2, Err(Cause::Uncertain)),
             (SHUFFLED, false, true, hung(3), 1, Err(Cause::GpuHung)),
             (SHUFFLED, false, true, hung(3), 2, Ok(0)),
-            (SHUFFLED, false, false, lost(3), 1, Err(Cause::Uncertain)),
+            (SHUFFLED, false, false, lost(3), 1, Err(Cause::GpuLost)),
+            ([1, 0, 2, 3], false, false, hung(1), 0, Err(Cause::Uncertain)),
             (STRAIGHT, false, false, lost(1), 0, Ok(0)),
             (STRAIGHT, false, false, lost(1), 1, Err(Cause::GpuLost)),
             (STRAIGHT, false, false, lost(1), 2, Err(Cause::Uncertain)),
@@ -171,8 +195,8 @@ mod tests {
             let kept = Some(&node).filter(|_| seen_before);
             // The second is a child that could not be kept from any GPU.
             for seen in [view_for(&job, kept), View::All] {
-                let chosen = choose(&job, &view_for(&job, kept), &scan(&node, &seen, fault.clone()), kept).unwrap();
-                let answer = chosen.map(|chosen| chosen.gpus[0].minor.0).map_err(|problem| problem.cause);
+                let chosen = choose(&job, &view_for(&job, kept), &scan(&node, &seen, fault.clone()), kept);
+                let answer = chosen.map(|chosen| chosen.unwrap().gpus[0].minor.0).map_err(|problem| problem.cause);
                 assert_eq!(answer, expected, "{minors:?} {confined} {seen_before} {fault:?} {position} {seen:?}");
             }
         }
@@ -182,7 +206,7 @@ mod tests {
     fn an_inventory_that_is_out_of_date_is_not_used() {
         let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, false, &[1]));
         let view = view_for(&job, Some(&kept));
-        assert_eq!(choose(&job, &view, &scan(&inventory(&SHUFFLED), &view, None), Some(&kept)), None);
+        assert_eq!(choose(&job, &view, &scan(&inventory(&SHUFFLED), &view, None), Some(&kept)), Ok(None));
     }
 
     #[test]
@@ -190,8 +214,9 @@ mod tests {
         let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, true, &[3]));
         let view = view_for(&job, None);
         for (kept, cause) in [(Some(&kept), Cause::GpuLost), (None, Cause::Uncertain)] {
-            let scan = with_vanished(scan(&inventory(&[0, 1, 2]), &view, None), &view, &job, kept);
-            assert_eq!(choose(&job, &view, &scan, kept).unwrap().unwrap_err().cause, cause);
+            let mut scan = scan(&inventory(&[0, 1, 2]), &view, None);
+            scan.add_vanished(expected(&view, &job.layout, kept));
+            assert_eq!(choose(&job, &view, &scan, kept).unwrap_err().cause, cause);
         }
     }
 }

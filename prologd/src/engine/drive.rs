@@ -4,7 +4,7 @@ use super::Work;
 use crate::Mode;
 use crate::audit::GpuChange;
 use crate::gpu::GpuId;
-use crate::nvml::{Answer, Call, DriverError};
+use crate::nvml::{Answer, Call, DriverError, Reading};
 use crate::problem::{Cause, Problem};
 use crate::util::lock;
 
@@ -91,7 +91,12 @@ impl Work<'_> {
         let must_look_again = !to_set.is_empty() && !self.driver_is_known_to_keep_modes();
         if must_look_again {
             self.session.close();
-            let answers = self.read(&to_set.iter().map(|(at, ..)| &moves[*at].gpu).collect::<Vec<_>>());
+            let all_have_left = self.engine.driver.is_unused();
+            let calls = to_set.iter().map(|(at, ..)| Call::Read { gpu: moves[*at].gpu.clone(), processes: true });
+            let answers = self.run(&calls.collect::<Vec<_>>());
+            // Any client that stayed on a GPU would have kept its mode alive.
+            let is_empty = |reading: &Reading| reading.processes.as_ref().is_some_and(Vec::is_empty);
+            let is_proof = all_have_left && answers.iter().flatten().all(is_empty);
             for ((at, mode, _), answer) in to_set.iter().zip(answers) {
                 moves[*at].judge(answer, *mode, |gpu, _| {
                     Cause::Forgotten.says(format!(
@@ -100,7 +105,7 @@ impl Work<'_> {
                     ))
                 });
             }
-            if to_set.iter().all(|(at, ..)| moves[*at].problem.is_none()) {
+            if is_proof && to_set.iter().all(|(at, ..)| moves[*at].problem.is_none()) {
                 self.note_that_driver_keeps_modes();
             }
         }

@@ -41,12 +41,12 @@ impl<'a> Work<'a> {
     /// `None` if this view does not tell which GPUs are the job's.
     fn choose_in(&mut self, allocation: &Allocation, view: &View) -> Result<Option<Chosen>, Problem> {
         let kept = self.engine.inventory();
-        let scan = self.session.scan(view).map_err(|error| error.about("the GPUs"))?;
-        let scan = choose::with_vanished(scan, view, allocation, kept.as_ref());
+        let mut scan = self.session.scan(view).map_err(|error| error.about("the GPUs"))?;
+        scan.add_vanished(choose::expected(view, &allocation.layout, kept.as_ref()));
         if *view == View::All && scan.is_whole() {
             self.engine.keep_inventory(&scan.inventory());
         }
-        choose::choose(allocation, view, &scan, kept.as_ref()).transpose()
+        choose::choose(allocation, view, &scan, kept.as_ref())
     }
 
     fn choose(&mut self, allocation: &Allocation) -> Result<Chosen, Problem> {

@@ -3,11 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Engine;
 use super::claims::Key;
+use super::{Engine, choose};
 use crate::gpu::{Gpu, Inventory, Minor};
 use crate::nvml::{Answer, Call, DriverError, Purpose, Reading, Scan, Session, Terms, View};
 use crate::problem::Problem;
+use crate::slurm::node::Node;
 use crate::util::lock;
 
 /// A look gives up on a GPU sooner than a change does, since nothing depends on it.
@@ -93,14 +94,16 @@ impl Engine {
         let config = self.config();
         let terms = Terms { purpose, limit: config.nvml_timeout.min(LOOK_LIMIT), sees: config.nvml_sees };
         let mut session = self.driver.session(terms);
-        let scan = session.scan(&View::All);
+        let mut scan = session.scan(&View::All);
         let kept = self.inventory();
+        let node = Node::load(&self.run_dir);
+        if let (Ok(scan), Some(node)) = (&mut scan, node) {
+            scan.add_vanished(choose::expected(&View::All, &node.layout, kept.as_ref()));
+        }
         let mut gpus = scan.as_ref().map(|scan| arrange(scan, kept.as_ref())).unwrap_or_default();
         self.read_free_gpus(&mut *session, purpose, &mut gpus);
 
-        // Whether a GPU that has vanished is missed is for the next job to say, which knows Slurm's list.
-        let has_all = |scan: &&Scan| scan.is_whole() && scan.listed.len() >= kept.map_or(1, |kept| kept.0.len());
-        if let Some(scan) = scan.as_ref().ok().filter(has_all) {
+        if let Some(scan) = scan.as_ref().ok().filter(|scan| scan.is_whole() && !scan.listed.is_empty()) {
             self.keep_inventory(&scan.inventory());
         }
         let listed = scan.as_ref().map_or(0, |scan| scan.listed.len());

@@ -66,12 +66,14 @@ struct Work<'a> {
 /// The answer to a request, with its NVML session. That ends when this is dropped, which a hook need not wait for.
 pub struct Answered<'a, T> {
     pub answer: T,
-    _session: Box<dyn Session + 'a>,
+    session: Box<dyn Session + 'a>,
 }
 
-impl<'a, T> Answered<'a, T> {
-    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Answered<'a, U> {
-        Answered { answer: change(self.answer), _session: self._session }
+impl<T> Answered<'_, T> {
+    /// Hands the answer on, and only then ends the session.
+    pub fn tell(self, send: impl FnOnce(T)) {
+        send(self.answer);
+        drop(self.session);
     }
 }
 
@@ -201,7 +203,7 @@ impl<'a> Work<'a> {
     }
 
     fn answer<T>(self, answer: T) -> Answered<'a, T> {
-        Answered { answer, _session: self.session }
+        Answered { answer, session: self.session }
     }
 
     fn audit(&mut self, mut record: Record) {

@@ -90,9 +90,12 @@ pub fn serve(daemon_pid: u32) -> io::Result<()> {
     let writer = Mutex::new(stream.try_clone()?);
     let mut channel = Channel::new(stream)?;
 
-    let hidden: BTreeSet<Minor> = channel.receive(IDLE_LIMIT)?;
+    let mut hidden: BTreeSet<Minor> = channel.receive(IDLE_LIMIT)?;
     // Where GPUs cannot be hidden, NVML sees them all.
     let hiding_error = hide(&hidden).err().map(|errno| errno.to_string());
+    if hiding_error.is_some() {
+        hidden.clear();
+    }
     let nvml = match library::start() {
         Ok(nvml) => nvml,
         Err(error) => return report_no_start(&mut channel, error),

@@ -61,7 +61,7 @@ type Found<'a> = Result<(Gpu, Device<'a>), NvmlError>;
 
 /// NVML's own list. Driver 550 sleeps for 5 ms whenever it is asked for a handle, so all are asked for at once.
 fn identify_all(nvml: &Nvml) -> Result<Vec<Found<'_>>, NvmlError> {
-    let count = nvml.device_count()?;
+    let count = patiently(|| nvml.device_count())?;
     Ok(std::thread::scope(|scope| {
         let start = |index| scope.spawn(move || patiently(|| identify(nvml, index)));
         let threads: Vec<_> = (0..count).map(start).collect();

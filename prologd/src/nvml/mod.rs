@@ -161,4 +161,6 @@ pub struct Terms {
 
 pub trait Driver: Send + Sync {
     fn session(&self, terms: Terms) -> Box<dyn Session + '_>;
+    /// Whether no session has NVML open.
+    fn is_unused(&self) -> bool;
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::DriverError;
-use crate::gpu::{Gpu, Inventory, Minor, NvmlIndex};
+use crate::gpu::{Gpu, Inventory, Minor, NvmlIndex, Pci};
 
 /// The site's choice, by `nvml_sees`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +47,8 @@ pub struct Scan {
     pub listed: Vec<Result<Gpu, DriverError>>,
     /// The GPUs that exist and that NVML does not name. One that cannot be opened leaves no gap in its list.
     pub unlisted: Vec<(Minor, DriverError)>,
+    /// If the GPUs had to be found one by one: how many come before the first that is unlisted, and so have sure indices.
+    pub sure_indices: Option<usize>,
     /// Why the child could not be kept from other GPUs.
     pub hiding_error: Option<String>,
 }
@@ -66,6 +68,19 @@ impl Scan {
 
     pub fn gaps(&self) -> usize {
         self.listed.iter().filter(|gpu| gpu.is_err()).count()
+    }
+
+    pub fn hanging(&self) -> Vec<(Minor, DriverError)> {
+        self.unlisted.iter().filter(|(_, error)| error.is_hang()).cloned().collect()
+    }
+
+    /// Adds the GPUs that are `expected`, but are now not even refused by the kernel.
+    pub fn add_vanished(&mut self, expected: Vec<Minor>) {
+        for minor in expected {
+            if self.gpu_with(minor).is_none() && self.fault_of(minor).is_none() {
+                self.unlisted.push((minor, DriverError::NotFound));
+            }
+        }
     }
 
     /// Whether every GPU in sight answered.
@@ -97,11 +112,13 @@ impl Scan {
         }
     }
 
-    /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses.
-    pub(super) fn number_by_address(&mut self) {
+    /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses. `all` are
+    /// the addresses of the node's GPUs, those that hang included.
+    pub(super) fn number_by_address(&mut self, all: &[Pci]) {
         self.listed.sort_by_key(|gpu| gpu.as_ref().ok().map(|gpu| gpu.id.pci.clone()));
         for (index, gpu) in (0..).zip(self.listed.iter_mut().flatten()) {
             gpu.index = NvmlIndex(index);
         }
+        self.sure_indices = Some(self.gpus().zip(all).take_while(|(gpu, address)| gpu.id.pci == **address).count());
     }
 }

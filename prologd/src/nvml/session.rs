@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Answer, Call, Driver, DriverError, Purpose, Scan, Sees, Session, Terms, View};
@@ -40,11 +40,17 @@ struct Straggler {
 #[derive(Default)]
 pub struct Children {
     stragglers: Mutex<Vec<Straggler>>,
+    /// Each child that is starting or running holds a copy.
+    alive: Arc<()>,
 }
 
 impl Driver for Children {
     fn session(&self, terms: Terms) -> Box<dyn Session + '_> {
         Box::new(ChildSession { starter: Starter { children: self, terms }, running: None, last_scan: None })
+    }
+
+    fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.alive) == 1 && lock(&self.stragglers).is_empty()
     }
 }
 
@@ -53,6 +59,7 @@ struct Running {
     channel: Channel,
     files: Files,
     scan: Scan,
+    _alive: Arc<()>,
 }
 
 /// Starts and ends the children of one session.
@@ -91,7 +98,7 @@ impl Starter<'_> {
         }
     }
 
-    fn end(&self, Running { mut child, channel, files, .. }: Running) {
+    fn end(&self, Running { mut child, channel, files, _alive, .. }: Running) {
         channel.hang_up(EXIT_LIMIT.min(self.terms.limit));
         let has_ended = exits_within(&mut child, KILL_LIMIT);
         if !has_ended {
@@ -113,9 +120,10 @@ impl Starter<'_> {
         if stuck >= MAX_STUCK {
             return Err(DriverError::Busy);
         }
+        let alive = self.children.alive.clone();
         let (child, mut channel) = spawn(&files.hidden).map_err(|error| DriverError::Child(error.to_string()))?;
         let error = match channel.receive(self.terms.limit) {
-            Ok(Ok(scan)) => return Ok(Running { child, channel, files: files.clone(), scan }),
+            Ok(Ok(scan)) => return Ok(Running { child, channel, files: files.clone(), scan, _alive: alive }),
             Ok(Err(error)) => error,
             Err(error) if error.kind() == ErrorKind::TimedOut => DriverError::Hung,
             Err(error) => DriverError::Child(error.to_string()),
@@ -143,31 +151,45 @@ impl Starter<'_> {
         Ok(scan)
     }
 
-    /// After a start on `files` has ended in `hang`, finds out which GPUs hang by starting NVML on each alone.
-    fn scan_apart(&self, files: &Files, hang: &DriverError) -> Result<Scan, DriverError> {
-        // With no GPU in sight, only the driver itself can hang.
-        let without_gpus = match self.terms.sees {
-            Sees::Own => self.scan_and_end(&View::only([])),
-            Sees::All => Err(hang.clone()),
-        };
-        let mut merged = match without_gpus {
-            Err(DriverError::Hung) => return Err(DriverError::NoStart("it hangs".to_owned())),
-            Err(DriverError::Busy) => return Err(DriverError::NoStart("earlier attempts still hang".to_owned())),
-            other => Scan { driver: other.map(|scan| scan.driver).unwrap_or_default(), ..Scan::default() },
-        };
-        let alone = |minor: Minor| match files.visible.len() {
-            1 => Err(hang.clone()),
-            _ => self.scan_and_end(&View::only([minor])),
-        };
+    /// Fails if NVML hangs with no GPU in sight too, since then no GPU is to blame. Returns the driver's version.
+    fn check_driver_itself(&self) -> Result<String, DriverError> {
+        match self.scan_and_end(&View::only([])) {
+            Err(hang) if hang.is_hang() => Err(driver_hangs(&hang)),
+            other => Ok(other.map(|scan| scan.driver).unwrap_or_default()),
+        }
+    }
+
+    fn scan_each_alone(&self, minors: &BTreeSet<Minor>, merged: &mut Scan) {
         std::thread::scope(|scope| {
-            let threads: Vec<_> = files.visible.iter().map(|minor| (*minor, scope.spawn(|| alone(*minor)))).collect();
+            let start = |minor: Minor| (minor, scope.spawn(move || self.scan_and_end(&View::only([minor]))));
+            let threads: Vec<_> = minors.iter().copied().map(start).collect();
             for (minor, thread) in threads {
                 merged.add(minor, thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             }
         });
-        merged.number_by_address();
+    }
+
+    /// After a start on `files` has ended in `hang`, finds out which GPUs hang by starting NVML on each alone.
+    fn scan_apart(&self, files: &Files, hang: DriverError) -> Result<Scan, DriverError> {
+        if self.terms.sees == Sees::All {
+            return Err(driver_hangs(&hang));
+        }
+        let mut merged = Scan { driver: self.check_driver_itself()?, ..Scan::default() };
+        match Vec::from_iter(&files.visible)[..] {
+            [only] => merged.unlisted.push((*only, hang)),
+            _ => self.scan_each_alone(&files.visible, &mut merged),
+        }
+        if merged.hanging().is_empty() {
+            return Err(DriverError::NoStart("it takes too long for all GPUs together".to_owned()));
+        }
+        merged.number_by_address(&devices::pci_addresses());
         Ok(merged)
     }
+}
+
+fn driver_hangs(hang: &DriverError) -> DriverError {
+    let why = if *hang == DriverError::Busy { "earlier attempts still hang" } else { "it hangs" };
+    DriverError::NoStart(why.to_owned())
 }
 
 struct ChildSession<'a> {
@@ -183,9 +205,12 @@ impl ChildSession<'_> {
         let files = self.starter.files_for(view);
         let scan = match self.starter.start(&files) {
             Ok(running) => self.running.insert(running).scan.clone(),
-            Err(hang @ (DriverError::Hung | DriverError::Busy)) => self.starter.scan_apart(&files, &hang)?,
+            Err(hang @ (DriverError::Hung | DriverError::Busy)) => self.starter.scan_apart(&files, hang)?,
             Err(error) => return Err(error),
         };
+        if let Some(why) = &scan.hiding_error {
+            tracing::warn!("NVML sees all GPUs, because the others cannot be hidden from it: {why}");
+        }
         Ok(self.last_scan.insert(scan).clone())
     }
 
@@ -195,13 +220,16 @@ impl ChildSession<'_> {
         if self.running.as_ref().is_some_and(|running| running.files.hidden.is_disjoint(&needed)) {
             return Ok(Vec::new());
         }
+        // What this session has found to hang is not waited for a second time.
+        let mut hanging = self.last_scan.as_ref().map(Scan::hanging).unwrap_or_default();
+        needed.retain(|minor| hanging.iter().all(|(hung, _)| hung != minor));
         let scan = self.start(&View::Only(needed.clone()))?;
-        if self.running.is_some() {
-            return Ok(Vec::new());
+        if self.running.is_none() {
+            hanging.extend(scan.hanging());
+            needed.retain(|minor| scan.fault_of(*minor).is_none());
+            self.running = Some(self.starter.start(&self.starter.files_for(&View::Only(needed)))?);
         }
-        needed.retain(|minor| scan.fault_of(*minor).is_none());
-        self.running = Some(self.starter.start(&self.starter.files_for(&View::Only(needed)))?);
-        Ok(scan.unlisted)
+        Ok(hanging)
     }
 
     /// Fills in the answers that are missing. An error is the answer to all that are still missing then.

@@ -94,6 +94,10 @@ impl Driver for World {
     fn session(&self, _: Terms) -> Box<dyn Session + '_> {
         Box::new(Open(self.clone(), Scan { driver: "fake".into(), ..Scan::default() }))
     }
+
+    fn is_unused(&self) -> bool {
+        true
+    }
 }
 
 impl Session for Open {

@@ -172,6 +172,8 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
         .root(&format!("grep -E 'Seccomp:|CapEff' {daemon}/status | xargs"))
         .is("CapEff: 0000000008200003 Seccomp: 2");
     cluster.root(&format!("[ $(readlink {daemon}/ns/net) != $(readlink /proc/1/ns/net) ]")).ok();
+    // The unit lets an NVML child hide the GPUs that it does not need.
+    cluster.root("gpu-mode selftest | grep 'seeing only this GPU'").ok().has("passed");
     let gpus = format!("GPU={},{}", e2e::uuid("n1", 0), e2e::uuid("n1", 1));
     cluster
         .root(&format!("journalctl -o cat JOB_ID=1 {gpus}"))

@@ -8,7 +8,10 @@ scenarios![
         without_a_cgroup_only_earlier_gpus_are_attached_too,
         all_gpus_are_seen_if_the_site_says_so_or_none_can_be_hidden,
         another_gpu_that_hangs_on_open_holds_up_no_job,
+        a_hanging_gpu_that_was_never_seen_is_not_counted_past,
         a_gpu_that_hangs_on_open_is_named_and_its_sibling_restored,
+        a_hook_does_not_wait_for_nvml_to_shut_down,
+        a_gpu_that_has_vanished_is_named_and_selftest_takes_another,
         a_gpu_that_drops_out_is_lost_with_a_cgroup,
         a_gpu_that_drops_out_is_lost_without_a_cgroup,
         a_passing_time_out_is_tried_again_but_not_for_ever,
@@ -90,6 +93,38 @@ fn another_gpu_that_hangs_on_open_holds_up_no_job(release: Release) {
         node.unswitch("3.hang-open");
         cluster.assert_clean();
     }
+}
+
+fn a_hanging_gpu_that_was_never_seen_is_not_counted_past(release: Release) {
+    let spec = Spec::new(release).config("nvml_timeout_secs = 4");
+    let cluster = spec.clone().start();
+    cluster.n1().switch("3.hang-open", "");
+    cluster.submit(P2P, TOLD).completes().is("p2p");
+
+    // CUDA's first GPU is the one that hangs, although the first that answers has the job's device file.
+    let cluster = spec.minors([1, 0, 2, 3]).start();
+    cluster.n1().switch("1.hang-open", "");
+    cluster.submit(P2P, "echo ran").is_refused("GPU 1 (/dev/nvidia1) does not answer");
+    assert_eq!(cluster.n1().sets(), [""; 0]);
+}
+
+fn a_hook_does_not_wait_for_nvml_to_shut_down(release: Release) {
+    let cluster = Spec::new(release).confined().start();
+    cluster.n1().switch("hang-shutdown", "");
+    let hooks = "export SLURM_JOB_ID=9 SLURM_JOB_UID=0 SLURMD_NODENAME=n1 SLURM_JOB_GPUS=0 SPANK_GPU_MODE=p2p
+        gpu-mode prolog && pgrep -cx prologd-nvml; gpu-mode epilog && pgrep -x prologd-nvml >/dev/null && echo open";
+    cluster.n1().root(hooks).is("1\nopen");
+    assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3"]);
+}
+
+fn a_gpu_that_has_vanished_is_named_and_selftest_takes_another(release: Release) {
+    let cluster = Spec::new(release).confined().start();
+    let node = cluster.n1();
+    node.switch("0.open-error", EIO);
+    node.root("gpu-mode selftest --gpu 2").ok();
+    node.unswitch("0.open-error");
+    node.root("gpu-mode status; sed -i 2d /run/nvml-sim/gpus").ok();
+    status_names(node, 1, "is gone");
 }
 
 fn a_gpu_that_hangs_on_open_is_named_and_its_sibling_restored(release: Release) {

@@ -15,7 +15,7 @@ fn it_proves_each_mode_on_an_idle_gpu(release: Release) {
     node.switch("1.process", "1");
     let report = node.root("gpu-mode selftest").ok().has("GPU 2 (/dev/nvidia2").has("0.0-simulated");
     assert_eq!(report.has("first admitted, second refused (CUDA error 46)").text.matches("passed").count(), 9);
-    assert_eq!(node.sets(), ["set 2 0", "set 2 0", "set 2 2", "set 2 3", "set 2 3"]);
+    assert_eq!(node.sets(), ["set 2 0", "set 2 0", "set 2 2", "set 2 2", "set 2 3", "set 2 3"]);
     let timed = node.root("gpu-mode selftest --json").ok().json()["checks"].clone();
     for (at, way) in [(6, "only this GPU"), (7, "all GPUs")] {
         let (check, seen) = (timed[at]["check"].as_str().unwrap(), timed[at]["seen"].as_str().unwrap());

@@ -92,9 +92,15 @@ fn sixteen_gpus_with_no_gpu_env(release: Release) {
     expect(&cluster, "--gres=gpu:16", &"D".repeat(16));
 }
 
+/// Closes to users the GPUs that Slurm does not manage. NVIDIA's library would open them again, unless its module was
+/// loaded with `NVreg_ModifyDeviceFiles=0`.
+fn closing(spec: Spec, files: &str) -> Spec {
+    spec.prepare("echo 'ModifyDeviceFiles: 0' >/nodes/n1/run/nvml-sim/params").prepare(&format!("chmod 600 {files}"))
+}
+
 fn a_confined_subset_is_found_by_its_files(release: Release) {
     let spec = Spec::new(release).gres("gpu:2", "Name=gpu File=/dev/nvidia[2-3]");
-    expect(&spec.confined().prepare("chmod 600 /dev/nvidia[01]").start(), "--gres=gpu:1", "EEDE");
+    expect(&closing(spec.confined(), "/dev/nvidia[01]").start(), "--gres=gpu:1", "EEDE");
 }
 
 fn an_unconfined_subset_is_refused_where_the_readings_differ(release: Release) {
@@ -247,7 +253,7 @@ fn text_that_imitates_scontrol_moves_nothing(release: Release) {
 
 fn an_edited_gres_conf_leaves_no_stale_map(release: Release) {
     let spec = Spec::new(release).gres("gpu:2", "Name=gpu File=/dev/nvidia[0-1]").confined();
-    let cluster = spec.prepare("chmod 600 /dev/nvidia[23]").start();
+    let cluster = closing(spec, "/dev/nvidia[23]").start();
     cluster.root("echo '# a comment' >>/etc/slurm/gres.conf").ok();
     expect(&cluster, "--gres=gpu:1", "DEEE");
 

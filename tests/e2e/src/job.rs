@@ -74,6 +74,11 @@ impl Job<'_> {
             return Output { command: format!("AdminComment of job {}", self.id), code: 0, text }.has(cause);
         }
         assert_eq!(state, "FAILED", "{}", self.output().text);
-        self.output().has_once("gpu-mode: n").has(cause)
+        // The helper's notice, which srun prints as an error, can also reach a job that is slow to fail.
+        let output = self.output();
+        let count = |text: &str| output.text.lines().filter(|line| line.contains(text)).count();
+        let notices = count("error: gpu-mode: n");
+        assert!(notices <= 1 && count("gpu-mode: n") - notices == 1, "{}", output.text);
+        output.has(cause)
     }
 }

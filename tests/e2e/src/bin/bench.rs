@@ -54,9 +54,12 @@ fn with_scripts(spec: Spec, gpus: u32) -> Cluster {
 /// Races our hooks against the script, for a job that has the first `count` GPUs.
 fn against_the_script(node: Node<'_>, measure: &str, count: usize, rounds: usize, goal: Option<f64>) -> f64 {
     let gpus = (0..count).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
-    let before = node.sets().len();
+    // nvidia-smi can exit with 0 having set nothing, so the script's sets are counted too.
+    let all_sets = || node.read("/run/nvml-sim/log").matches(" set ").count();
+    let (ours_before, all_before) = (node.sets().len(), all_sets());
     let [ours, script] = race(node, HOOKS, [&format!("ours 1 {gpus}"), &format!("script 1 {gpus}")], rounds);
-    assert_eq!(node.sets().len() - before, 2 * (rounds + 1) * count);
+    assert_eq!(node.sets().len() - ours_before, 2 * (rounds + 1) * count);
+    assert_eq!(all_sets() - all_before, 4 * (rounds + 1) * count);
     row(&format!("Prolog plus epilog, {measure}"), format!("{ours:.1} ms, {script:.1} ms"), ours / script, goal);
     ours
 }
