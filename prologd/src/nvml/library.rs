@@ -115,7 +115,7 @@ fn shared<T>(handle: &RwLock<T>) -> RwLockReadGuard<'_, T> {
 /// The GPUs of an NVML that has started.
 pub struct Library<'a> {
     pub scan: Scan,
-    /// NVML's look-up by UUID can fail if any GPU is lost.
+    /// Each is asked for once, since a look-up can sleep.
     handles: BTreeMap<Uuid, (GpuId, RwLock<Device<'a>>)>,
     /// The last reading of each GPU, so that a later call reads only what it may have changed.
     known: Mutex<BTreeMap<Uuid, Reading>>,
