@@ -26,7 +26,7 @@ fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
          slurm_spank_job_prolog slurm_spank_task_init_privileged",
     );
     host(&format!("readelf -d {plugin}")).has("NODELETE").lacks("libslurm").lacks("nvidia");
-    host("cargo tree --locked -p spank-plugin -e normal --prefix none | cut -d' ' -f1 | sort | xargs")
+    host("cargo tree --quiet --locked -p spank-plugin -e normal --prefix none | cut -d' ' -f1 | sort | xargs")
         .is("gpu-mode-common libc slurm-sys spank-plugin");
 }
 
