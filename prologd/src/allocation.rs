@@ -68,34 +68,59 @@ pub fn uncertain(why: impl std::fmt::Display) -> Problem {
 /// A GPU that is not in the inventory is lost if one did not answer; otherwise Slurm's list is wrong.
 fn missing(inventory: &Inventory, what: String) -> Problem {
     if inventory.is_complete() {
-        uncertain(format!("the NVIDIA driver has no {what}; an admin must check gres.conf and restart slurmd"))
+        uncertain(format!(
+            "the NVIDIA driver has no {what}; an admin must check gres.conf and restart slurmd"
+        ))
     } else {
-        Cause::GpuLost.says(format!("{what} is lost or hangs; an admin must reset it or reboot the node"))
+        Cause::GpuLost.says(format!(
+            "{what} is lost or hangs; an admin must reset it or reboot the node"
+        ))
     }
 }
 
 impl Layout {
     pub fn device(&self, position: Position) -> Result<Device, Problem> {
         let device = self.devices.get(position.0 as usize).copied();
-        device.ok_or_else(|| uncertain(format!("slurmd's GRES list has no position {position}; restart slurmd")))
+        device.ok_or_else(|| {
+            uncertain(format!(
+                "slurmd's GRES list has no position {position}; restart slurmd"
+            ))
+        })
     }
 
     /// Whether Slurm hands out this GPU, whole or in parts.
     pub fn has(&self, minor: Minor) -> bool {
-        self.devices.iter().any(|device| device.minor() == Some(minor))
+        self.devices
+            .iter()
+            .any(|device| device.minor() == Some(minor))
     }
 
     /// The positions of NVIDIA's GPUs that are not split with MIG.
     pub fn whole_positions(&self) -> Vec<Position> {
         let positions = (0..).map(Position).zip(&self.devices);
-        positions.filter(|(_, device)| device.is_whole()).map(|(position, _)| position).collect()
+        positions
+            .filter(|(_, device)| device.is_whole())
+            .map(|(position, _)| position)
+            .collect()
     }
 
     /// The GPU of a job that has just this position.
-    pub fn gpu_at<'a>(&self, position: Position, inventory: &'a Inventory) -> Result<&'a Gpu, Problem> {
+    pub fn gpu_at<'a>(
+        &self,
+        position: Position,
+        inventory: &'a Inventory,
+    ) -> Result<&'a Gpu, Problem> {
         let part = matches!(self.device(position)?, Device::Mig(_)).then_some(Part::Mig);
-        let alone = Allocation { layout: self.clone(), positions: vec![position], uuids: Vec::new(), part };
-        alone.resolve(inventory)?.pop().ok_or_else(|| uncertain("a position has no GPU"))
+        let alone = Allocation {
+            layout: self.clone(),
+            positions: vec![position],
+            uuids: Vec::new(),
+            part,
+        };
+        alone
+            .resolve(inventory)?
+            .pop()
+            .ok_or_else(|| uncertain("a position has no GPU"))
     }
 
     /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does. A GPU that does not
@@ -104,8 +129,12 @@ impl Layout {
         let first = inventory.known().next();
         inventory.is_complete()
             && self.devices.len() == inventory.0.len()
-            && inventory.known().all(|gpu| self.devices.contains(&Device::Whole(gpu.id.minor)))
-            && inventory.known().all(|gpu| first.is_some_and(|first| first.model == gpu.model))
+            && inventory
+                .known()
+                .all(|gpu| self.devices.contains(&Device::Whole(gpu.id.minor)))
+            && inventory
+                .known()
+                .all(|gpu| first.is_some_and(|first| first.model == gpu.model))
     }
 }
 
@@ -117,7 +146,10 @@ impl Allocation {
 
     /// The minor numbers of the job's device files.
     pub fn minors(&self) -> Vec<Minor> {
-        self.positions.iter().filter_map(|position| self.layout.device(*position).ok()?.minor()).collect()
+        self.positions
+            .iter()
+            .filter_map(|position| self.layout.device(*position).ok()?.minor())
+            .collect()
     }
 
     /// The job's GPUs in device order.
@@ -125,24 +157,34 @@ impl Allocation {
         let by_file = || {
             self.gpus(&self.positions, |position| {
                 let minor = self.layout.device(*position)?.minor();
-                let minor = minor.ok_or_else(|| Cause::NotNvidia.says("one of the job's GPUs is not NVIDIA's"))?;
+                let minor = minor.ok_or_else(|| {
+                    Cause::NotNvidia.says("one of the job's GPUs is not NVIDIA's")
+                })?;
                 let gpu = inventory.known().find(|gpu| gpu.id.minor == minor);
                 gpu.ok_or_else(|| missing(inventory, minor.gpu_name()))
             })
         };
         let by_index = || {
             self.gpus(&self.positions, |position| {
-                let gpu = inventory.0.get(position.0 as usize).and_then(Option::as_ref);
+                let gpu = inventory
+                    .0
+                    .get(position.0 as usize)
+                    .and_then(Option::as_ref);
                 gpu.ok_or_else(|| missing(inventory, format!("GPU with index {position}")))
             })
         };
 
         if !self.uuids.is_empty() {
             let named = self.gpus(&self.uuids, |uuid| {
-                inventory.known().find(|gpu| gpu.id.uuid == *uuid).ok_or_else(|| missing(inventory, uuid.to_string()))
+                inventory
+                    .known()
+                    .find(|gpu| gpu.id.uuid == *uuid)
+                    .ok_or_else(|| missing(inventory, uuid.to_string()))
             })?;
             if self.layout.confined && named != by_file()? {
-                return Err(uncertain("the GPUs have changed places since slurmd started; an admin must restart it"));
+                return Err(uncertain(
+                    "the GPUs have changed places since slurmd started; an admin must restart it",
+                ));
             }
             Ok(named)
         } else if self.goes_by_file() {
@@ -161,12 +203,18 @@ impl Allocation {
         }
     }
 
-    fn gpus<'a, T>(&self, names: &[T], find: impl Fn(&T) -> Result<&'a Gpu, Problem>) -> Result<Vec<&'a Gpu>, Problem> {
+    fn gpus<'a, T>(
+        &self,
+        names: &[T],
+        find: impl Fn(&T) -> Result<&'a Gpu, Problem>,
+    ) -> Result<Vec<&'a Gpu>, Problem> {
         let mut gpus = names.iter().map(find).collect::<Result<Vec<_>, _>>()?;
         gpus.sort_by_key(|gpu| gpu.id.minor);
         gpus.dedup();
         if self.part.is_none() && gpus.len() != self.positions.len() {
-            return Err(uncertain("two of its positions are the same GPU; an admin must check gres.conf"));
+            return Err(uncertain(
+                "two of its positions are the same GPU; an admin must check gres.conf",
+            ));
         }
         Ok(gpus)
     }
@@ -179,7 +227,11 @@ pub(crate) mod tests {
 
     pub fn inventory(minors: &[u32]) -> Inventory {
         let gpu = |(index, minor): (usize, &u32)| Gpu {
-            id: GpuId { uuid: Uuid(format!("GPU-{index}")), minor: Minor(*minor), pci: Pci(format!("pci{index}")) },
+            id: GpuId {
+                uuid: Uuid(format!("GPU-{index}")),
+                minor: Minor(*minor),
+                pci: Pci(format!("pci{index}")),
+            },
             index: NvmlIndex(index as u32),
             model: "A100".into(),
         };
@@ -187,13 +239,26 @@ pub(crate) mod tests {
     }
 
     pub fn job(files: &[u32], confined: bool, positions: &[u32]) -> Allocation {
-        let devices = files.iter().map(|minor| Device::Whole(Minor(*minor))).collect();
+        let devices = files
+            .iter()
+            .map(|minor| Device::Whole(Minor(*minor)))
+            .collect();
         let positions = positions.iter().copied().map(Position).collect();
-        Allocation { layout: Layout { devices, confined, ..Layout::default() }, positions, ..Allocation::default() }
+        Allocation {
+            layout: Layout {
+                devices,
+                confined,
+                ..Layout::default()
+            },
+            positions,
+            ..Allocation::default()
+        }
     }
 
     fn indices(job: &Allocation, inventory: &Inventory) -> Result<Vec<u32>, Cause> {
-        job.resolve(inventory).map(|gpus| gpus.iter().map(|gpu| gpu.index.0).collect()).map_err(|problem| problem.cause)
+        job.resolve(inventory)
+            .map(|gpus| gpus.iter().map(|gpu| gpu.index.0).collect())
+            .map_err(|problem| problem.cause)
     }
 
     #[test]
@@ -202,13 +267,21 @@ pub(crate) mod tests {
         for (job, inventory, expected) in [
             (job(&[0, 1, 2, 3], true, &[0]), &shuffled, Ok(vec![2])),
             (job(&[0, 1, 2, 3], false, &[0]), &shuffled, Ok(vec![0])),
-            (job(&[0, 1, 2, 3], false, &[1, 2]), &shuffled, Ok(vec![2, 1])),
+            (
+                job(&[0, 1, 2, 3], false, &[1, 2]),
+                &shuffled,
+                Ok(vec![2, 1]),
+            ),
             (job(&[2, 3], true, &[0]), &straight, Ok(vec![2])),
             (job(&[2, 3], false, &[0]), &straight, Err(Cause::Uncertain)),
             (job(&[0, 1], false, &[1]), &straight, Ok(vec![1])),
             (job(&[0, 7], true, &[1]), &straight, Err(Cause::Uncertain)),
             (job(&[0, 1], true, &[2]), &straight, Err(Cause::Uncertain)),
-            (job(&[0, 0], true, &[0, 1]), &straight, Err(Cause::Uncertain)),
+            (
+                job(&[0, 0], true, &[0, 1]),
+                &straight,
+                Err(Cause::Uncertain),
+            ),
         ] {
             assert_eq!(indices(&job, inventory), expected, "{job:?}");
         }
@@ -218,17 +291,29 @@ pub(crate) mod tests {
     fn mixed_models_need_both_readings_to_agree() {
         let mut mixed = inventory(&[1, 0, 2]);
         mixed.0[0].as_mut().unwrap().model = "T4".into();
-        assert_eq!(indices(&job(&[0, 1, 2], false, &[0]), &mixed), Err(Cause::Uncertain));
-        assert_eq!(indices(&job(&[0, 1, 2], false, &[0, 1]), &mixed), Ok(vec![1, 0]));
+        assert_eq!(
+            indices(&job(&[0, 1, 2], false, &[0]), &mixed),
+            Err(Cause::Uncertain)
+        );
+        assert_eq!(
+            indices(&job(&[0, 1, 2], false, &[0, 1]), &mixed),
+            Ok(vec![1, 0])
+        );
         assert_eq!(indices(&job(&[0, 1, 2], false, &[2]), &mixed), Ok(vec![2]));
     }
 
     #[test]
     fn uuids_decide_unless_the_cgroup_admits_other_gpus() {
-        let named = |confined| Allocation { uuids: vec![Uuid("GPU-1".into())], ..job(&[0, 1], confined, &[0]) };
+        let named = |confined| Allocation {
+            uuids: vec![Uuid("GPU-1".into())],
+            ..job(&[0, 1], confined, &[0])
+        };
         assert_eq!(indices(&named(false), &inventory(&[0, 1])), Ok(vec![1]));
         assert_eq!(indices(&named(true), &inventory(&[1, 0])), Ok(vec![1]));
-        assert_eq!(indices(&named(true), &inventory(&[0, 1])), Err(Cause::Uncertain));
+        assert_eq!(
+            indices(&named(true), &inventory(&[0, 1])),
+            Err(Cause::Uncertain)
+        );
     }
 
     #[test]
@@ -236,8 +321,14 @@ pub(crate) mod tests {
         let mut damaged = inventory(&[0, 1]);
         damaged.0[0] = None;
         for confined in [true, false] {
-            assert_eq!(indices(&job(&[0, 1], confined, &[0]), &damaged), Err(Cause::GpuLost));
-            assert_eq!(indices(&job(&[0, 1], confined, &[1]), &damaged), Ok(vec![1]));
+            assert_eq!(
+                indices(&job(&[0, 1], confined, &[0]), &damaged),
+                Err(Cause::GpuLost)
+            );
+            assert_eq!(
+                indices(&job(&[0, 1], confined, &[1]), &damaged),
+                Ok(vec![1])
+            );
         }
     }
 }

@@ -62,7 +62,9 @@ enum Command {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Prolog { on_node_fault } => {
-            return hooks::fenced(|| hooks::prolog::run(on_node_fault.map(|action| action == "fail-job")));
+            return hooks::fenced(|| {
+                hooks::prolog::run(on_node_fault.map(|action| action == "fail-job"))
+            });
         }
         Command::Epilog => return hooks::fenced(hooks::epilog::run),
         Command::Capture => return hooks::fenced(hooks::capture),
@@ -82,11 +84,18 @@ pub fn main() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         // As in `gpu-mode audit | head`.
-        Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+        {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            error.to_string().lines().for_each(|line| eprintln!("gpu-mode: {}", printable(line)));
+            error
+                .to_string()
+                .lines()
+                .for_each(|line| eprintln!("gpu-mode: {}", printable(line)));
             ExitCode::FAILURE
         }
     }

@@ -6,11 +6,15 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::files;
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials};
+use nix::sys::socket::{
+    self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials,
+};
 
 use crate::audit::Record;
 use crate::problem::{Cause, Problem};
-use crate::protocol::{self, CONTROL_SOCKET, Channel, Greeting, Reply, Request, STATUS_SOCKET, Status};
+use crate::protocol::{
+    self, CONTROL_SOCKET, Channel, Greeting, Reply, Request, STATUS_SOCKET, Status,
+};
 use crate::util::run_path;
 
 /// The daemon greets before it does anything else, so this much silence means that it is stopped or stuck.
@@ -20,22 +24,36 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 fn connect(name: &str) -> io::Result<Channel> {
     let path = run_path(name);
-    let stream = UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+    let stream = UnixStream::from(socket::socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?);
     // This also bounds connect, which waits while the daemon's backlog is full.
     stream.set_write_timeout(Some(GREETING_LIMIT))?;
-    socket::connect(stream.as_raw_fd(), &UnixAddr::new(&path)?).map_err(|errno| files::at(&path)(errno.into()))?;
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(&path)?)
+        .map_err(|errno| files::at(&path)(errno.into()))?;
     if socket::getsockopt(&stream, PeerCredentials)?.uid() != 0 {
-        return Err(io::Error::new(ErrorKind::InvalidData, format!("{} is not root's", path.display())));
+        return Err(io::Error::new(
+            ErrorKind::InvalidData,
+            format!("{} is not root's", path.display()),
+        ));
     }
     Channel::new(stream)
 }
 
 fn unanswered(error: io::Error) -> Problem {
     match error.kind() {
-        ErrorKind::InvalidData => Cause::Internal.says(format!("prologd is not understood: {error}")),
-        ErrorKind::PermissionDenied => Cause::Internal.says(format!("only root may do this ({error})")),
-        _ => Cause::Daemon
-            .says(format!("prologd does not answer ({error}); an admin must run `systemctl start prologd`")),
+        ErrorKind::InvalidData => {
+            Cause::Internal.says(format!("prologd is not understood: {error}"))
+        }
+        ErrorKind::PermissionDenied => {
+            Cause::Internal.says(format!("only root may do this ({error})"))
+        }
+        _ => Cause::Daemon.says(format!(
+            "prologd does not answer ({error}); an admin must run `systemctl start prologd`"
+        )),
     }
 }
 
@@ -58,7 +76,10 @@ pub struct Control {
 
 impl Control {
     pub fn open() -> Result<Control, Problem> {
-        Ok(Control { channel: connect(CONTROL_SOCKET).map_err(unanswered)?, greeting: None })
+        Ok(Control {
+            channel: connect(CONTROL_SOCKET).map_err(unanswered)?,
+            greeting: None,
+        })
     }
 
     pub fn greeting(&mut self) -> Result<Greeting, Problem> {
@@ -89,13 +110,17 @@ impl Control {
 }
 
 /// Tries again for `grace` after the first failure to reach the daemon, to ride out a restart.
-pub fn persist<T>(grace: Duration, mut attempt: impl FnMut() -> Result<T, Problem>) -> Result<T, Problem> {
+pub fn persist<T>(
+    grace: Duration,
+    mut attempt: impl FnMut() -> Result<T, Problem>,
+) -> Result<T, Problem> {
     let mut deadline = None;
     loop {
         match attempt() {
             Err(problem)
                 if problem.cause == Cause::Daemon
-                    && Instant::now() + RETRY_PAUSE < *deadline.get_or_insert(Instant::now() + grace) =>
+                    && Instant::now() + RETRY_PAUSE
+                        < *deadline.get_or_insert(Instant::now() + grace) =>
             {
                 std::thread::sleep(RETRY_PAUSE);
             }
@@ -109,7 +134,10 @@ pub fn status() -> Result<Status, Problem> {
     let reply = if nix::unistd::geteuid().is_root() {
         Control::open()?.ask(&Request::Status)?
     } else {
-        next_reply(&mut connect(STATUS_SOCKET).map_err(unanswered)?, STATUS_LIMIT)?
+        next_reply(
+            &mut connect(STATUS_SOCKET).map_err(unanswered)?,
+            STATUS_LIMIT,
+        )?
     };
     match reply {
         Reply::Status(status) => Ok(status),

@@ -15,8 +15,18 @@ const PCI_ADDRESS_WIDTH: usize = "00000000:00:00.0".len();
 /// The N of each `/dev/nvidiaN`.
 pub fn present() -> Vec<Minor> {
     let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("nvidia")?.parse().ok());
-    let mut minors: Vec<Minor> = numbers.filter(|number| *number < FIRST_CONTROL_MINOR).map(Minor).collect();
+    let numbers = entries.filter_map(|entry| {
+        entry
+            .file_name()
+            .to_str()?
+            .strip_prefix("nvidia")?
+            .parse()
+            .ok()
+    });
+    let mut minors: Vec<Minor> = numbers
+        .filter(|number| *number < FIRST_CONTROL_MINOR)
+        .map(Minor)
+        .collect();
     minors.sort();
     minors
 }
@@ -24,7 +34,10 @@ pub fn present() -> Vec<Minor> {
 /// The GPUs that this process may not open. Nothing is opened, so the driver is not touched.
 pub fn denied() -> Vec<Minor> {
     let is_denied = |minor: &Minor| {
-        access(device_file(minor.0).as_str(), AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EPERM)
+        access(
+            device_file(minor.0).as_str(),
+            AccessFlags::R_OK | AccessFlags::W_OK,
+        ) == Err(Errno::EPERM)
     };
     present().into_iter().filter(is_denied).collect()
 }
@@ -32,9 +45,14 @@ pub fn denied() -> Vec<Minor> {
 /// The PCI addresses of NVIDIA's GPUs in NVML's spelling and order, from the kernel's own list. No GPU is touched.
 pub fn pci_addresses() -> Vec<Pci> {
     let mut addresses = Vec::new();
-    for entry in std::fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir("/sys/bus/pci/devices")
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
         let attribute = |name| std::fs::read_to_string(entry.path().join(name)).unwrap_or_default();
-        let is_gpu = attribute("vendor").trim() == NVIDIA_VENDOR && attribute("class").starts_with(DISPLAY_CLASS);
+        let is_gpu = attribute("vendor").trim() == NVIDIA_VENDOR
+            && attribute("class").starts_with(DISPLAY_CLASS);
         if is_gpu {
             let address = entry.file_name().to_string_lossy().to_ascii_uppercase();
             addresses.push(Pci(format!("{address:0>PCI_ADDRESS_WIDTH$}")));

@@ -30,7 +30,10 @@ impl RunId {
     pub const ADMIN_JOB: u32 = 0;
 
     pub fn of(verdict: &Verdict) -> RunId {
-        RunId { job_id: verdict.job_id, run: verdict.run }
+        RunId {
+            job_id: verdict.job_id,
+            run: verdict.run,
+        }
     }
 
     pub fn is_admin(self) -> bool {
@@ -112,7 +115,10 @@ pub struct Ledger {
 
 impl Default for Ledger {
     fn default() -> Ledger {
-        Ledger { v: VERSION, holdings: Vec::new() }
+        Ledger {
+            v: VERSION,
+            holdings: Vec::new(),
+        }
     }
 }
 
@@ -120,10 +126,16 @@ impl Ledger {
     pub fn parse(bytes: &[u8]) -> Result<Ledger, String> {
         let ledger: Ledger = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
         if ledger.v != VERSION {
-            return Err(format!("its format is version {}, and this program knows {VERSION}", ledger.v));
+            return Err(format!(
+                "its format is version {}, and this program knows {VERSION}",
+                ledger.v
+            ));
         }
         let owners = ledger.holdings.iter().filter(|holding| !holding.guest);
-        let mut owned: Vec<_> = owners.flat_map(|holding| &holding.gpus).map(|gpu| &gpu.id.uuid).collect();
+        let mut owned: Vec<_> = owners
+            .flat_map(|holding| &holding.gpus)
+            .map(|gpu| &gpu.id.uuid)
+            .collect();
         owned.sort();
         if owned.windows(2).any(|pair| pair[0] == pair[1]) {
             return Err("it gives a GPU two owners".to_owned());
@@ -134,13 +146,20 @@ impl Ledger {
     /// A damaged file is an error of kind [`io::ErrorKind::InvalidData`].
     pub fn load(run_dir: &Path) -> io::Result<Ledger> {
         let path = run_dir.join(LEDGER_FILE);
-        let Some(bytes) = files::read_trusted(&path)? else { return Ok(Ledger::default()) };
-        Ledger::parse(&bytes).map_err(|fault| files::at(&path)(io::Error::new(io::ErrorKind::InvalidData, fault)))
+        let Some(bytes) = files::read_trusted(&path)? else {
+            return Ok(Ledger::default());
+        };
+        Ledger::parse(&bytes)
+            .map_err(|fault| files::at(&path)(io::Error::new(io::ErrorKind::InvalidData, fault)))
     }
 
     /// No fsync: whatever loses the page cache also resets the modes.
     pub fn store(&self, run_dir: &Path) -> io::Result<()> {
-        files::replace(&run_dir.join(LEDGER_FILE), &serde_json::to_vec(self)?, 0o600)
+        files::replace(
+            &run_dir.join(LEDGER_FILE),
+            &serde_json::to_vec(self)?,
+            0o600,
+        )
     }
 
     pub fn get(&self, id: RunId) -> Option<&Holding> {
@@ -157,6 +176,8 @@ impl Ledger {
 
     /// The owner of a GPU, and its guests.
     pub fn on<'a>(&'a self, uuid: &'a Uuid) -> impl Iterator<Item = &'a Holding> {
-        self.holdings.iter().filter(|holding| holding.gpu(uuid).is_some())
+        self.holdings
+            .iter()
+            .filter(|holding| holding.gpu(uuid).is_some())
     }
 }

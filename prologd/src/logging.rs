@@ -48,7 +48,10 @@ impl Write for SyslogMessage {
         let socket = UnixDatagram::unbound()?;
         socket.set_write_timeout(Some(SEND_LIMIT))?;
         // A node without syslog is no error.
-        let _ = socket.send_to(format!("<{priority}>{IDENTIFIER}[{pid}]: {}", text.trim_end()).as_bytes(), "/dev/log");
+        let _ = socket.send_to(
+            format!("<{priority}>{IDENTIFIER}[{pid}]: {}", text.trim_end()).as_bytes(),
+            "/dev/log",
+        );
         Ok(bytes.len())
     }
 
@@ -60,7 +63,11 @@ impl Write for SyslogMessage {
 /// Sends tracing's events to the system log, and to standard error if that is asked for and is not the journal too.
 pub fn init(also_stderr: bool) {
     let journal = tracing_journald::layer().ok();
-    let journal = journal.map(|layer| layer.with_field_prefix(None).with_syslog_identifier(IDENTIFIER.to_owned()));
+    let journal = journal.map(|layer| {
+        layer
+            .with_field_prefix(None)
+            .with_syslog_identifier(IDENTIFIER.to_owned())
+    });
     let message_only = || {
         fmt::format::debug_fn(|writer, field, value| match field.name() {
             "message" => writer.write_str(&printable(&format!("{value:?}"))),
@@ -68,11 +75,23 @@ pub fn init(also_stderr: bool) {
         })
     };
     let syslog = journal.is_none().then(|| {
-        fmt::layer().fmt_fields(message_only()).without_time().with_level(false).with_target(false).with_writer(Syslog)
+        fmt::layer()
+            .fmt_fields(message_only())
+            .without_time()
+            .with_level(false)
+            .with_target(false)
+            .with_writer(Syslog)
     });
-    let stderr = (also_stderr && std::env::var_os("JOURNAL_STREAM").is_none())
-        .then(|| fmt::layer().fmt_fields(message_only()).with_target(false).with_writer(io::stderr));
-    let subscriber = tracing_subscriber::registry().with(journal).with(syslog).with(stderr);
+    let stderr = (also_stderr && std::env::var_os("JOURNAL_STREAM").is_none()).then(|| {
+        fmt::layer()
+            .fmt_fields(message_only())
+            .with_target(false)
+            .with_writer(io::stderr)
+    });
+    let subscriber = tracing_subscriber::registry()
+        .with(journal)
+        .with(syslog)
+        .with(stderr);
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 

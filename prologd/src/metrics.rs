@@ -60,25 +60,58 @@ impl Metrics {
     pub fn render(&self) -> String {
         let mut text = String::new();
         let mut family = |name: &str, kind: &str, help: &str, samples: Vec<String>| {
-            let _ = writeln!(text, "# HELP gpu_mode_{name} {help}\n# TYPE gpu_mode_{name} {kind}");
+            let _ = writeln!(
+                text,
+                "# HELP gpu_mode_{name} {help}\n# TYPE gpu_mode_{name} {kind}"
+            );
             for sample in samples {
                 let _ = writeln!(text, "gpu_mode_{name}{sample}");
             }
         };
 
         let modes = self.modes.iter().flat_map(|(uuid, (minor, seen))| {
-            let uuid: String = uuid.0.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').collect();
-            Mode::ALL
-                .map(|mode| format!(r#"{{uuid="{uuid}",minor="{minor}",mode="{mode}"}} {}"#, u8::from(mode == *seen)))
+            let uuid: String = uuid
+                .0
+                .chars()
+                .filter(|c| c.is_ascii_alphanumeric() || *c == '-')
+                .collect();
+            Mode::ALL.map(|mode| {
+                format!(
+                    r#"{{uuid="{uuid}",minor="{minor}",mode="{mode}"}} {}"#,
+                    u8::from(mode == *seen)
+                )
+            })
         });
-        family("compute_mode", "gauge", "1 for the mode that a GPU was in when it was last read.", modes.collect());
+        family(
+            "compute_mode",
+            "gauge",
+            "1 for the mode that a GPU was in when it was last read.",
+            modes.collect(),
+        );
         for (name, event, help) in [
             ("applies_total", Event::Apply, "Modes given to jobs."),
-            ("restores_total", Event::Restore, "Jobs whose GPUs were put back."),
-            ("reclaims_total", Event::Reclaim, "Jobs whose GPUs were put back without their epilog."),
-            ("drifts_total", Event::Drift, "Times that GPUs were found in a wrong mode and mended."),
+            (
+                "restores_total",
+                Event::Restore,
+                "Jobs whose GPUs were put back.",
+            ),
+            (
+                "reclaims_total",
+                Event::Reclaim,
+                "Jobs whose GPUs were put back without their epilog.",
+            ),
+            (
+                "drifts_total",
+                Event::Drift,
+                "Times that GPUs were found in a wrong mode and mended.",
+            ),
         ] {
-            family(name, "counter", help, vec![format!(" {}", self.successes.get(&event).unwrap_or(&0))]);
+            family(
+                name,
+                "counter",
+                help,
+                vec![format!(" {}", self.successes.get(&event).unwrap_or(&0))],
+            );
         }
         for (name, counts, help) in [
             ("refusals_total", &self.refusals, "Refusals by cause."),
@@ -92,13 +125,24 @@ impl Metrics {
         for (event, histogram) in &self.latency {
             let label = format!(r#"event="{}""#, name_of(event));
             for (limit, count) in BUCKETS_MS.iter().zip(histogram.at_most) {
-                samples.push(format!(r#"_bucket{{{label},le="{}"}} {count}"#, seconds(*limit)));
+                samples.push(format!(
+                    r#"_bucket{{{label},le="{}"}} {count}"#,
+                    seconds(*limit)
+                ));
             }
-            samples.push(format!(r#"_bucket{{{label},le="+Inf"}} {}"#, histogram.count));
+            samples.push(format!(
+                r#"_bucket{{{label},le="+Inf"}} {}"#,
+                histogram.count
+            ));
             samples.push(format!("_sum{{{label}}} {}", seconds(histogram.sum_ms)));
             samples.push(format!("_count{{{label}}} {}", histogram.count));
         }
-        family("duration_seconds", "histogram", "Time that the daemon took for a job.", samples);
+        family(
+            "duration_seconds",
+            "histogram",
+            "Time that the daemon took for a job.",
+            samples,
+        );
         text
     }
 }

@@ -65,15 +65,20 @@ impl Rule {
             list.as_ref().is_none_or(|names| names.iter().any(test))
         };
         any(&self.partition, &|name| *name == facts.job.partition)
-            && any(&self.account, &|name| name.eq_ignore_ascii_case(&facts.job.account))
-            && any(&self.user, &|name| *name == facts.job.user || *name == facts.job.uid.to_string())
+            && any(&self.account, &|name| {
+                name.eq_ignore_ascii_case(&facts.job.account)
+            })
+            && any(&self.user, &|name| {
+                *name == facts.job.user || *name == facts.job.uid.to_string()
+            })
             && any(&self.group, &|name| facts.groups.contains(name))
             && (self.min_gpus as usize..=self.max_gpus as usize).contains(&facts.gpus)
     }
 
     /// Whether this rule applies to every job that `later` applies to.
     pub fn covers(&self, later: &Rule) -> bool {
-        let wider = |ours: &Option<Vec<String>>, theirs: &Option<Vec<String>>| match (ours, theirs) {
+        let wider = |ours: &Option<Vec<String>>, theirs: &Option<Vec<String>>| match (ours, theirs)
+        {
             (None, _) => true,
             (Some(ours), Some(theirs)) => theirs.iter().all(|name| ours.contains(name)),
             (Some(_), None) => false,
@@ -104,18 +109,31 @@ impl Policy {
     }
 
     /// The mode that the job gets, if any. Only a job that `asked` can be refused.
-    pub fn decide(&self, facts: &Facts<'_>, asked: Option<Grant>) -> Result<Option<Grant>, Problem> {
+    pub fn decide(
+        &self,
+        facts: &Facts<'_>,
+        asked: Option<Grant>,
+    ) -> Result<Option<Grant>, Problem> {
         let rule = self.rules.iter().find(|rule| rule.applies(facts));
         let Some(asked) = asked else {
-            let by_rule = rule.and_then(|rule| rule.default).map(|mode| Grant { mode, source: Source::Rule });
-            return Ok(by_rule.or(self.baseline.map(|mode| Grant { mode, source: Source::Baseline })));
+            let by_rule = rule.and_then(|rule| rule.default).map(|mode| Grant {
+                mode,
+                source: Source::Rule,
+            });
+            return Ok(by_rule.or(self.baseline.map(|mode| Grant {
+                mode,
+                source: Source::Baseline,
+            })));
         };
         let advice = match rule.map_or(&USUALLY_ALLOWED[..], |rule| &rule.allow) {
             allowed if allowed.contains(&asked.mode) => return Ok(Some(asked)),
             [] => "none; drop --gpu-mode".to_owned(),
             allowed => join(allowed, ", "),
         };
-        Err(Cause::Policy.says(format!("the site does not allow {} for this job; allowed here: {advice}", asked.mode)))
+        Err(Cause::Policy.says(format!(
+            "the site does not allow {} for this job; allowed here: {advice}",
+            asked.mode
+        )))
     }
 }
 
@@ -140,13 +158,35 @@ mod tests {
         default = "p2p"
     "#;
 
-    fn decide(partition: &str, groups: &[&str], gpus: usize, asked: Option<Mode>) -> Result<(Mode, Source), String> {
-        let job = Job { uid: 1000, account: "chem".into(), partition: partition.into(), ..Job::default() };
+    fn decide(
+        partition: &str,
+        groups: &[&str],
+        gpus: usize,
+        asked: Option<Mode>,
+    ) -> Result<(Mode, Source), String> {
+        let job = Job {
+            uid: 1000,
+            account: "chem".into(),
+            partition: partition.into(),
+            ..Job::default()
+        };
         let groups: Vec<String> = groups.iter().map(|name| (*name).into()).collect();
-        let asked = asked.map(|mode| Grant { mode, source: Source::Option });
+        let asked = asked.map(|mode| Grant {
+            mode,
+            source: Source::Option,
+        });
         let policy = Config::parse(SITE.as_bytes()).unwrap().policy;
-        let decision = policy.decide(&Facts { job: &job, groups: &groups, gpus }, asked);
-        decision.map(|grant| grant.map(|grant| (grant.mode, grant.source)).unwrap()).map_err(|problem| problem.text)
+        let decision = policy.decide(
+            &Facts {
+                job: &job,
+                groups: &groups,
+                gpus,
+            },
+            asked,
+        );
+        decision
+            .map(|grant| grant.map(|grant| (grant.mode, grant.source)).unwrap())
+            .map_err(|problem| problem.text)
     }
 
     #[test]
@@ -154,14 +194,28 @@ mod tests {
         assert_eq!(decide("gpu", &[], 2, None), Ok((Mode::P2p, Source::Rule)));
         assert_eq!(decide("gpu", &[], 4, None), Ok((Mode::P2p, Source::Rule)));
         for (partition, gpus) in [("gpu", 1), ("gpu", 5), ("teach", 2)] {
-            assert_eq!(decide(partition, &[], gpus, None), Ok((Mode::Exclusive, Source::Baseline)));
+            assert_eq!(
+                decide(partition, &[], gpus, None),
+                Ok((Mode::Exclusive, Source::Baseline))
+            );
         }
     }
 
     #[test]
     fn prohibited_needs_a_rule_and_a_refusal_lists_what_is_allowed() {
-        assert_eq!(decide("gpu", &["ops"], 1, Some(Mode::Prohibited)), Ok((Mode::Prohibited, Source::Option)));
-        assert!(decide("gpu", &[], 1, Some(Mode::Prohibited)).unwrap_err().ends_with("here: p2p, exclusive"));
-        assert!(decide("teach", &[], 1, Some(Mode::P2p)).unwrap_err().ends_with("none; drop --gpu-mode"));
+        assert_eq!(
+            decide("gpu", &["ops"], 1, Some(Mode::Prohibited)),
+            Ok((Mode::Prohibited, Source::Option))
+        );
+        assert!(
+            decide("gpu", &[], 1, Some(Mode::Prohibited))
+                .unwrap_err()
+                .ends_with("here: p2p, exclusive")
+        );
+        assert!(
+            decide("teach", &[], 1, Some(Mode::P2p))
+                .unwrap_err()
+                .ends_with("none; drop --gpu-mode")
+        );
     }
 }

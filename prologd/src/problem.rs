@@ -42,7 +42,10 @@ impl Cause {
     }
 
     pub fn says(self, text: impl Into<String>) -> Problem {
-        Problem { cause: self, text: text.into() }
+        Problem {
+            cause: self,
+            text: text.into(),
+        }
     }
 }
 

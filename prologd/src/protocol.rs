@@ -143,12 +143,23 @@ impl GpuStatus {
     /// The error, with the index by which the table shows this GPU.
     pub fn fault(&self) -> Option<String> {
         let error = self.error.as_ref()?;
-        Some(self.index.map_or_else(|| error.clone(), |index| format!("index {index}: {error}")))
+        Some(
+            self.index
+                .map_or_else(|| error.clone(), |index| format!("index {index}: {error}")),
+        )
     }
 
     pub fn gpu(&self) -> Option<Gpu> {
-        let id = GpuId { uuid: self.uuid.clone()?, minor: self.minor?, pci: self.pci.clone()? };
-        Some(Gpu { id, index: self.index?, model: self.model.clone()? })
+        let id = GpuId {
+            uuid: self.uuid.clone()?,
+            minor: self.minor?,
+            pci: self.pci.clone()?,
+        };
+        Some(Gpu {
+            id,
+            index: self.index?,
+            model: self.model.clone()?,
+        })
     }
 }
 
@@ -188,10 +199,17 @@ pub fn encode<T: Serialize>(body: &T) -> io::Result<Vec<u8>> {
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
     let (version, body) = match serde_json::from_slice::<Envelope<T>>(line) {
         Ok(Envelope { v, body }) => (v, Ok(body)),
-        Err(error) => (serde_json::from_slice::<Envelope<IgnoredAny>>(line).map_err(invalid)?.v, Err(invalid(error))),
+        Err(error) => (
+            serde_json::from_slice::<Envelope<IgnoredAny>>(line)
+                .map_err(invalid)?
+                .v,
+            Err(invalid(error)),
+        ),
     };
     if version != VERSION {
-        return Err(invalid(format!("protocol version {version} is not {VERSION}; restart prologd after an upgrade")));
+        return Err(invalid(format!(
+            "protocol version {version} is not {VERSION}; restart prologd after an upgrade"
+        )));
     }
     body
 }
@@ -221,19 +239,33 @@ impl Channel {
         while line.last() != Some(&b'\n') {
             // Even past the deadline there is one look, for what arrived while this process was stopped.
             let left = deadline.saturating_duration_since(Instant::now());
-            self.0.get_ref().set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
+            self.0
+                .get_ref()
+                .set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
             let bytes = match self.0.fill_buf() {
-                Ok([]) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
+                Ok([]) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "the connection was closed",
+                    ));
+                }
                 Ok(bytes) => bytes,
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(ErrorKind::TimedOut.into()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Err(ErrorKind::TimedOut.into());
+                }
                 Err(error) => return Err(error),
             };
-            let taken = bytes.iter().position(|byte| *byte == b'\n').map_or(bytes.len(), |end| end + 1);
+            let taken = bytes
+                .iter()
+                .position(|byte| *byte == b'\n')
+                .map_or(bytes.len(), |end| end + 1);
             line.extend_from_slice(&bytes[..taken]);
             self.0.consume(taken);
             if line.len() > MAX_MESSAGE {
-                return Err(invalid(format!("a message is longer than {MAX_MESSAGE} bytes")));
+                return Err(invalid(format!(
+                    "a message is longer than {MAX_MESSAGE} bytes"
+                )));
             }
         }
         decode(&line)

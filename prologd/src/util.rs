@@ -43,7 +43,10 @@ pub fn run_path(name: &str) -> PathBuf {
 }
 
 pub fn hostname() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn short_hostname() -> String {
@@ -51,12 +54,19 @@ pub fn short_hostname() -> String {
 }
 
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(separator)
 }
 
 /// The word that stands for an enum's variant in JSON.
 pub fn name_of(variant: &impl serde::Serialize) -> String {
-    serde_json::to_string(variant).unwrap_or_default().trim_matches('"').to_owned()
+    serde_json::to_string(variant)
+        .unwrap_or_default()
+        .trim_matches('"')
+        .to_owned()
 }
 
 /// Stores a [`Mode`](crate::Mode) by its name. The crate that defines it does without serde.
@@ -70,18 +80,27 @@ pub mod by_name {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Mode, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(D::Error::custom)
     }
 
     pub mod optional {
         use super::*;
 
-        pub fn serialize<S: Serializer>(mode: &Option<Mode>, serializer: S) -> Result<S::Ok, S::Error> {
+        pub fn serialize<S: Serializer>(
+            mode: &Option<Mode>,
+            serializer: S,
+        ) -> Result<S::Ok, S::Error> {
             serde::Serialize::serialize(&mode.map(Mode::name), serializer)
         }
 
-        pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mode>, D::Error> {
-            Option::<String>::deserialize(deserializer)?.map(|name| name.parse().map_err(D::Error::custom)).transpose()
+        pub fn deserialize<'de, D: Deserializer<'de>>(
+            deserializer: D,
+        ) -> Result<Option<Mode>, D::Error> {
+            Option::<String>::deserialize(deserializer)?
+                .map(|name| name.parse().map_err(D::Error::custom))
+                .transpose()
         }
     }
 }

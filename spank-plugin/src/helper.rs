@@ -25,7 +25,9 @@ pub enum Ending {
 
 /// Runs a hook with the part of Slurm's environment that it needs.
 pub fn run_hook(args: &Args, words: &[&str], limit: Duration) -> Ending {
-    let passed = PROLOG_VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", variable(name)?)));
+    let passed = PROLOG_VARIABLES
+        .iter()
+        .filter_map(|name| Some(format!("{name}={}", variable(name)?)));
     run(args, words, &passed.collect::<Vec<_>>(), limit)
 }
 
@@ -46,7 +48,9 @@ pub fn run_program(words: &[&str], environment: &[String], limit: Duration) -> E
     };
     let fault = match result {
         Ok((Some(0), output)) => return Ending::Done(output),
-        Ok((Some(code), output)) if code == i32::from(EXIT_NODE_FAULT) => return Ending::NodeFault(output),
+        Ok((Some(code), output)) if code == i32::from(EXIT_NODE_FAULT) => {
+            return Ending::NodeFault(output);
+        }
         Ok((Some(code), _)) => format!("exited with {code}"),
         Ok((None, _)) => "was killed".to_owned(),
         Err(error) => format!("cannot run: {error}"),
@@ -54,12 +58,21 @@ pub fn run_program(words: &[&str], environment: &[String], limit: Duration) -> E
     Ending::Broken(format!("the helper {program} {fault}; tell your admin"))
 }
 
-fn run_once(words: &[CString], environment: &[CString], deadline: Instant) -> io::Result<(Option<i32>, String)> {
+fn run_once(
+    words: &[CString],
+    environment: &[CString],
+    deadline: Instant,
+) -> io::Result<(Option<i32>, String)> {
     let mut child = Child::spawn(words, environment)?;
     let (mut output, mut chunk) = (Vec::new(), [0; 512]);
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
         match child.read(&mut chunk, left) {
-            Some(0) => return Ok((child.wait()?, String::from_utf8_lossy(output.trim_ascii()).into_owned())),
+            Some(0) => {
+                return Ok((
+                    child.wait()?,
+                    String::from_utf8_lossy(output.trim_ascii()).into_owned(),
+                ));
+            }
             Some(count) if output.len() < OUTPUT_LIMIT => output.extend(chunk.iter().take(count)),
             _ => {}
         }

@@ -26,7 +26,9 @@ pub fn report(job_id: u32, text: &str) {
 
 pub fn slurmd_starts(args: &Args) {
     for word in &args.not_understood {
-        host::log_error(&format!("gpu-mode: ignoring the plugin argument '{word}'; see gpu-mode(1)"));
+        host::log_error(&format!(
+            "gpu-mode: ignoring the plugin argument '{word}'; see gpu-mode(1)"
+        ));
     }
     let _ = std::fs::remove_file(Path::new(RUN_DIR).join(NODE_FILE));
     // Nodes without GPUs need no helper.
@@ -44,29 +46,51 @@ pub fn slurmd_starts(args: &Args) {
 fn end_job_soon(jobs: &Jobs, verdict: &Verdict, cause: &str) {
     let slurmstepd = std::env::current_exe().unwrap_or_default();
     let folder = slurmstepd.parent().unwrap_or(&slurmstepd).to_string_lossy();
-    let (target, file) = (verdict.het_leader.unwrap_or(verdict.job_id).to_string(), jobs.path(verdict.job_id, ""));
-    let start = ["/usr/bin/setsid", "/bin/sh", "-c", IN_BACKGROUND, include_str!("end_job.sh")];
+    let (target, file) = (
+        verdict.het_leader.unwrap_or(verdict.job_id).to_string(),
+        jobs.path(verdict.job_id, ""),
+    );
+    let start = [
+        "/usr/bin/setsid",
+        "/bin/sh",
+        "-c",
+        IN_BACKGROUND,
+        include_str!("end_job.sh"),
+    ];
     let (file, line) = (file.to_string_lossy(), message(&verdict.node, cause));
     let words = [&start[..], &[&folder, &target, &file, &line]].concat();
     helper::run_program(
         &words,
-        &[format!("SLURM_CONF={}", verdict.slurm_conf), "PATH=/usr/bin:/bin".to_owned()],
+        &[
+            format!("SLURM_CONF={}", verdict.slurm_conf),
+            "PATH=/usr/bin:/bin".to_owned(),
+        ],
         START_LIMIT,
     );
 }
 
 pub fn prolog(args: &Args) -> HookResult {
-    let Some(fresh) = Verdict::from_prolog(variable).filter(|_| !args.disabled) else { return Ok(()) };
+    let Some(fresh) = Verdict::from_prolog(variable).filter(|_| !args.disabled) else {
+        return Ok(());
+    };
     let jobs = Jobs::default();
     let wanted = variable("SPANK_GPU_MODE").is_some() || !fresh.positions.is_empty();
     let mut cause = String::new();
     if wanted {
-        match helper::run_hook(args, &["prolog", "--on-node-fault", args.on_node_fault], helper::JOB_LIMIT) {
+        match helper::run_hook(
+            args,
+            &["prolog", "--on-node-fault", args.on_node_fault],
+            helper::JOB_LIMIT,
+        ) {
             Ending::Done(_) => return Ok(()),
             Ending::NodeFault(fault) => return node_fault(&fault),
             Ending::Broken(why) => cause = why,
         }
-        let consequence = if fresh.named.is_some() { "refused" } else { "runs with no default mode" };
+        let consequence = if fresh.named.is_some() {
+            "refused"
+        } else {
+            "runs with no default mode"
+        };
         report(fresh.job_id, &format!("{consequence}: {cause}"));
     }
     // Even a CPU job gets a verdict: its tasks may carry the mode of another component of a heterogeneous job.
@@ -83,7 +107,9 @@ pub fn prolog(args: &Args) -> HookResult {
 
 /// Runs under `disabled=yes` too, for the jobs that started before.
 pub fn epilog(args: &Args) -> HookResult {
-    let Some(job_id) = variable("SLURM_JOB_ID").and_then(|id| id.parse().ok()) else { return Ok(()) };
+    let Some(job_id) = variable("SLURM_JOB_ID").and_then(|id| id.parse().ok()) else {
+        return Ok(());
+    };
     let jobs = Jobs::default();
     let known = jobs.read(job_id).is_some();
     // The mark comes first, so the daemon restores at its next chance even if the helper never runs.
@@ -91,7 +117,9 @@ pub fn epilog(args: &Args) -> HookResult {
     if marked || !known {
         match helper::run_hook(args, &["epilog"], helper::JOB_LIMIT) {
             Ending::NodeFault(fault) => return node_fault(&fault),
-            Ending::Broken(cause) if marked => report(job_id, &format!("restore left to the daemon: {cause}")),
+            Ending::Broken(cause) if marked => {
+                report(job_id, &format!("restore left to the daemon: {cause}"))
+            }
             _ => {}
         }
     }

@@ -31,12 +31,15 @@ impl Slot {
     }
 
     fn get(&self) -> Option<Mode> {
-        Mode::ALL.into_iter().find(|mode| *mode as u8 == self.0.load(Relaxed))
+        Mode::ALL
+            .into_iter()
+            .find(|mode| *mode as u8 == self.0.load(Relaxed))
     }
 
     fn replace(&self, mode: Option<Mode>) -> Option<Mode> {
         let old = self.get();
-        self.0.store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
+        self.0
+            .store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
         old
     }
 }
@@ -54,7 +57,9 @@ fn fail(text: &str) -> Failed {
 
 fn program_is(name: &str) -> bool {
     let program = std::env::args_os().next().unwrap_or_default();
-    Path::new(&program).file_name().is_some_and(|file| file.to_string_lossy().contains(name))
+    Path::new(&program)
+        .file_name()
+        .is_some_and(|file| file.to_string_lossy().contains(name))
 }
 
 pub fn offer_options(spank: &Spank, args: &Args) {
@@ -64,7 +69,11 @@ pub fn offer_options(spank: &Spank, args: &Args) {
         c"Compute mode of the job's GPUs: p2p (many processes per GPU) or exclusive (one process per GPU)",
     );
     if args.gpu_cmode {
-        spank.register(GPU_CMODE, c"gpu_cmode", c"Older name of --gpu-mode: shared, exclusive or prohibited");
+        spank.register(
+            GPU_CMODE,
+            c"gpu_cmode",
+            c"Older name of --gpu-mode: shared, exclusive or prohibited",
+        );
     }
 }
 
@@ -77,10 +86,16 @@ pub fn command_starts(spank: &Spank, args: &Args) {
 
 pub fn option_given(option: c_int, value: &str) -> HookResult {
     if program_is("scrontab") {
-        return Err(fail("scrontab cannot pass this option on; submit with sbatch, or ask for a site default"));
+        return Err(fail(
+            "scrontab cannot pass this option on; submit with sbatch, or ask for a site default",
+        ));
     }
     // The gpu_cmode plugin takes 1 for exclusive.
-    let value = if option == GPU_CMODE && value == "1" { "exclusive" } else { value };
+    let value = if option == GPU_CMODE && value == "1" {
+        "exclusive"
+    } else {
+        value
+    };
     OPTION.replace(Some(value.parse().map_err(|bad| fail(&format!("{bad}")))?));
     Ok(())
 }
@@ -106,7 +121,10 @@ fn chosen_mode(context: Context) -> Result<Option<Mode>, Failed> {
 
 /// Slurm's own copies of an option would reach later components and nested jobs, and beat their `#SBATCH` lines.
 fn forget_slurms_copies(spank: &Spank) {
-    for name in ["_SLURM_SPANK_OPTION_gpu_mode_gpu_mode", "_SLURM_SPANK_OPTION_gpu_mode_gpu_cmode"] {
+    for name in [
+        "_SLURM_SPANK_OPTION_gpu_mode_gpu_mode",
+        "_SLURM_SPANK_OPTION_gpu_mode_gpu_cmode",
+    ] {
         spank.set_for_prolog(name, None);
         host::set_own_variable(name, None);
         host::set_own_variable(&format!("SLURM_SPANK_{name}"), None);
@@ -117,8 +135,13 @@ fn forget_slurms_copies(spank: &Spank) {
 fn name_step_mode(mode: Option<Mode>, in_job: bool) -> HookResult {
     let bit = mode.map_or(1, |mode| 2 << mode as u8);
     let mixed = STEP_MODES.fetch_or(bit, Relaxed) & !bit != 0;
-    if mixed && (in_job || std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--jobid"))) {
-        return Err(fail("the components of one step cannot differ in --gpu-mode; name the modes on the job"));
+    if mixed
+        && (in_job
+            || std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--jobid")))
+    {
+        return Err(fail(
+            "the components of one step cannot differ in --gpu-mode; name the modes on the job",
+        ));
     }
     host::set_own_variable(STEP_VARIABLE, mode.filter(|_| !mixed).map(Mode::name));
     Ok(())
@@ -136,19 +159,30 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     forget_slurms_copies(spank);
     let mut mode = chosen_mode(context)?;
     if args.disabled && mode.take().is_some() {
-        host::tell_user("gpu-mode: switched off at this site; the option is accepted and no GPU is changed");
+        host::tell_user(
+            "gpu-mode: switched off at this site; the option is accepted and no GPU is changed",
+        );
     }
 
-    let in_job = context == Context::Srun && variable("SLURM_JOB_ID").or(variable("SLURM_JOBID")).is_some();
+    let in_job = context == Context::Srun
+        && variable("SLURM_JOB_ID")
+            .or(variable("SLURM_JOBID"))
+            .is_some();
     name_step_mode(mode.filter(|_| context == Context::Srun), in_job)?;
     // Without PrologFlags=Alloc, a step's launch is what starts the prolog on a new node, and must bring the job's mode.
-    let job_mode = if in_job { variable(JOB_VARIABLE) } else { mode.map(|mode| mode.name().to_owned()) };
+    let job_mode = if in_job {
+        variable(JOB_VARIABLE)
+    } else {
+        mode.map(|mode| mode.name().to_owned())
+    };
     if !in_job {
         host::set_own_variable(JOB_VARIABLE, job_mode.as_deref());
         host::set_own_variable(IN_FORCE_VARIABLE, None);
     }
     if !spank.set_for_prolog(JOB_CONTROL_NAME, job_mode.as_deref()) && mode.is_some() {
-        return Err(fail("this command cannot pass a mode on to the job; submit with sbatch, salloc or srun"));
+        return Err(fail(
+            "this command cannot pass a mode on to the job; submit with sbatch, salloc or srun",
+        ));
     }
     Ok(())
 }

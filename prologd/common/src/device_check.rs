@@ -36,7 +36,9 @@ fn write_list(f: &mut fmt::Formatter<'_>, minors: &[u32]) -> fmt::Result {
 }
 
 fn parse_list(text: &str) -> Option<Vec<u32>> {
-    text.split_terminator(',').map(|minor| minor.parse().ok()).collect()
+    text.split_terminator(',')
+        .map(|minor| minor.parse().ok())
+        .collect()
 }
 
 /// As the verdict has it: the three lists, parted by slashes.
@@ -63,14 +65,20 @@ impl DeviceCheck {
 
     /// A GPU that a confined task can open although it was not set. A task that is denied no GPU is not confined.
     pub fn unset_gpu(&self, access: impl Fn(u32) -> Access) -> Option<u32> {
-        let first = |minors: &[u32], answer: Access| minors.iter().copied().find(|minor| access(*minor) == answer);
+        let first = |minors: &[u32], answer: Access| {
+            minors
+                .iter()
+                .copied()
+                .find(|minor| access(*minor) == answer)
+        };
         let other = first(&self.others, Access::Open);
         // Slurm denies only what it manages. So the GRES list that we have is wrong, and excuses no GPU.
         let list_is_wrong = first(&self.outside_slurm, Access::Denied).is_some();
         if list_is_wrong {
             return other.or_else(|| first(&self.outside_slurm, Access::Open));
         }
-        let is_confined = first(&self.set, Access::Denied).is_some() || first(&self.others, Access::Denied).is_some();
+        let is_confined = first(&self.set, Access::Denied).is_some()
+            || first(&self.others, Access::Denied).is_some();
         if is_confined { other } else { None }
     }
 }
@@ -105,7 +113,13 @@ mod tests {
             ("0,1//2,3", &[0, 1, 2], Some(2)),
         ] {
             let check = DeviceCheck::parse(lists).unwrap();
-            let access = |minor| if open.contains(&minor) { Access::Open } else { Access::Denied };
+            let access = |minor| {
+                if open.contains(&minor) {
+                    Access::Open
+                } else {
+                    Access::Denied
+                }
+            };
             assert_eq!(check.unset_gpu(access), expected, "{lists} {open:?}");
             assert_eq!(check.to_string(), lists);
         }
@@ -113,7 +127,16 @@ mod tests {
 
     #[test]
     fn a_missing_device_file_is_no_sign_of_a_cgroup() {
-        let access = |minor| if minor == 2 { Access::Unknown } else { Access::Open };
-        assert_eq!(DeviceCheck::parse("0/1,2/").unwrap().unset_gpu(access), None);
+        let access = |minor| {
+            if minor == 2 {
+                Access::Unknown
+            } else {
+                Access::Open
+            }
+        };
+        assert_eq!(
+            DeviceCheck::parse("0/1,2/").unwrap().unset_gpu(access),
+            None
+        );
     }
 }

@@ -21,7 +21,10 @@ pub fn check_trusted(path: &Path, metadata: &Metadata) -> io::Result<()> {
     } else {
         return Ok(());
     };
-    Err(io::Error::new(ErrorKind::PermissionDenied, format!("{0} {fault}; run `{fix} {0}`", path.display())))
+    Err(io::Error::new(
+        ErrorKind::PermissionDenied,
+        format!("{0} {fault}; run `{fix} {0}`", path.display()),
+    ))
 }
 
 /// Makes the folder with `mode`, whatever the umask, or checks the one that is there.
@@ -51,10 +54,18 @@ pub fn read_trusted(path: &Path) -> io::Result<Option<Vec<u8>>> {
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
     let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{}-{}.tmp", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed)));
+    draft.push(format!(
+        ".{}-{}.tmp",
+        std::process::id(),
+        SERIAL.fetch_add(1, Ordering::Relaxed)
+    ));
     let write = || {
         let _ = fs::remove_file(&draft);
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(mode)
+            .open(&draft)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.write_all(bytes)?;
         fs::rename(&draft, path)
@@ -67,5 +78,10 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
 
 /// Opens a file for `flock`. Whoever can open a file can lock it, so only the owner may.
 pub fn lock_file(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(at(path))
+    OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(at(path))
 }

@@ -24,7 +24,9 @@ impl Default for Jobs {
 
 impl Jobs {
     pub fn under(run_dir: &Path) -> Self {
-        Jobs { run_dir: run_dir.to_owned() }
+        Jobs {
+            run_dir: run_dir.to_owned(),
+        }
     }
 
     /// The job's verdict file, or with a suffix one of its others.
@@ -40,12 +42,17 @@ impl Jobs {
 
     /// A live job's verdict. One that is damaged, or not root's, is none.
     pub fn read(&self, job_id: u32) -> Option<Verdict> {
-        Verdict::parse(&files::read_trusted(&self.path(job_id, "")).ok()??).filter(|verdict| verdict.job_id == job_id)
+        Verdict::parse(&files::read_trusted(&self.path(job_id, "")).ok()??)
+            .filter(|verdict| verdict.job_id == job_id)
     }
 
     pub fn write(&self, verdict: &Verdict) -> io::Result<()> {
         self.prepare()?;
-        files::replace(&self.path(verdict.job_id, ""), verdict.render().as_bytes(), 0o600)
+        files::replace(
+            &self.path(verdict.job_id, ""),
+            verdict.render().as_bytes(),
+            0o600,
+        )
     }
 
     /// The verdict for a prolog to work on: the stored one if a hook of this run came before, else `fresh`, once
@@ -53,7 +60,10 @@ impl Jobs {
     pub fn begin(&self, fresh: Verdict) -> Verdict {
         match self.read(fresh.job_id) {
             Some(stored) if stored.launch == fresh.launch => stored,
-            _ => Verdict { held: self.end(fresh.job_id), ..fresh },
+            _ => Verdict {
+                held: self.end(fresh.job_id),
+                ..fresh
+            },
         }
     }
 
@@ -72,7 +82,8 @@ impl Jobs {
 
     /// Whether this node has evidence that a run is over: its epilog's mark, or the prolog of a later run.
     pub fn is_over(&self, job_id: u32, run: u64) -> bool {
-        self.read(job_id).map_or_else(|| self.has_ended(job_id), |verdict| verdict.run != run)
+        self.read(job_id)
+            .map_or_else(|| self.has_ended(job_id), |verdict| verdict.run != run)
     }
 
     fn has_ended(&self, job_id: u32) -> bool {
@@ -86,7 +97,10 @@ impl Jobs {
 
     /// True for the first task that asks, which then shows the notices.
     pub fn first_to_tell(&self, job_id: u32) -> bool {
-        let created = OpenOptions::new().write(true).create_new(true).open(self.path(job_id, ".told"));
+        let created = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .open(self.path(job_id, ".told"));
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
     }
 
@@ -102,13 +116,28 @@ impl Jobs {
     }
 
     fn ids(&self, suffix: &str) -> Vec<u32> {
-        let entries = fs::read_dir(self.run_dir.join("jobs")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.strip_suffix(suffix)?.parse().ok()).collect()
+        let entries = fs::read_dir(self.run_dir.join("jobs"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        entries
+            .filter_map(|entry| {
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(suffix)?
+                    .parse()
+                    .ok()
+            })
+            .collect()
     }
 
     /// The verdicts of all jobs whose epilog has not run.
     pub fn live(&self) -> Vec<Verdict> {
-        self.ids("").into_iter().filter_map(|job_id| self.read(job_id)).collect()
+        self.ids("")
+            .into_iter()
+            .filter_map(|job_id| self.read(job_id))
+            .collect()
     }
 
     /// The jobs with a mark.

@@ -73,12 +73,23 @@ impl FromStr for Mode {
             "p2p" | "shared" | "default" | "0" => return Ok(Mode::P2p),
             "exclusive" | "exclusive_process" | "3" => return Ok(Mode::Exclusive),
             "prohibited" | "2" => return Ok(Mode::Prohibited),
-            "1" | "exclusive_thread" => ": NVIDIA removed the exclusive-thread mode, and exclusive replaces it",
+            "1" | "exclusive_thread" => {
+                ": NVIDIA removed the exclusive-thread mode, and exclusive replaces it"
+            }
             "mps" => ": MPS is a service, which you get with --gres=mps:N or start in your job",
             _ => "",
         };
-        let harmless = |c: char| if c.is_ascii_alphanumeric() || "_-.".contains(c) { c } else { '?' };
-        Err(BadMode { echo: text.chars().take(ECHO_LIMIT).map(harmless).collect(), hint })
+        let harmless = |c: char| {
+            if c.is_ascii_alphanumeric() || "_-.".contains(c) {
+                c
+            } else {
+                '?'
+            }
+        };
+        Err(BadMode {
+            echo: text.chars().take(ECHO_LIMIT).map(harmless).collect(),
+            hint,
+        })
     }
 }
 
@@ -90,7 +101,10 @@ mod tests {
     fn every_documented_spelling_is_accepted() {
         for (mode, spellings) in [
             (Mode::P2p, &["p2p", "P2P", "shared", "Default", "0"][..]),
-            (Mode::Exclusive, &["exclusive", "EXCLUSIVE_PROCESS", "exclusive-process", "3"]),
+            (
+                Mode::Exclusive,
+                &["exclusive", "EXCLUSIVE_PROCESS", "exclusive-process", "3"],
+            ),
             (Mode::Prohibited, &["prohibited", "2"]),
         ] {
             for spelling in spellings.iter().chain(&[mode.name(), mode.nvml_name()]) {
@@ -101,15 +115,28 @@ mod tests {
 
     #[test]
     fn near_misses_get_their_own_hint() {
-        for (text, hint) in [("1", "removed"), ("Exclusive-Thread", "removed"), ("mps", "--gres=mps"), ("", "use p2p")]
-        {
-            assert!(text.parse::<Mode>().unwrap_err().to_string().contains(hint), "{text}");
+        for (text, hint) in [
+            ("1", "removed"),
+            ("Exclusive-Thread", "removed"),
+            ("mps", "--gres=mps"),
+            ("", "use p2p"),
+        ] {
+            assert!(
+                text.parse::<Mode>().unwrap_err().to_string().contains(hint),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn junk_is_echoed_short_and_harmless() {
-        let message = format!("a\n\x1b\"$(x){}", "y".repeat(999)).parse::<Mode>().unwrap_err().to_string();
-        assert!(message.starts_with(&format!("'a?????x?{}' is not", "y".repeat(24))), "{message}");
+        let message = format!("a\n\x1b\"$(x){}", "y".repeat(999))
+            .parse::<Mode>()
+            .unwrap_err()
+            .to_string();
+        assert!(
+            message.starts_with(&format!("'a?????x?{}' is not", "y".repeat(24))),
+            "{message}"
+        );
     }
 }

@@ -41,10 +41,20 @@ mod tests {
 
     #[test]
     fn mistakes_are_set_aside_and_the_rest_applies() {
-        let args =
-            Args::parse(["helper=bin/x", "gpu_cmode=yes", "disabled=1", "on_node_fault=fail-job"].map(Into::into));
+        let args = Args::parse(
+            [
+                "helper=bin/x",
+                "gpu_cmode=yes",
+                "disabled=1",
+                "on_node_fault=fail-job",
+            ]
+            .map(Into::into),
+        );
         assert_eq!(args.not_understood, ["helper=bin/x", "disabled=1"]);
-        assert_eq!((args.gpu_cmode, args.disabled, args.on_node_fault), (true, false, "fail-job"));
+        assert_eq!(
+            (args.gpu_cmode, args.disabled, args.on_node_fault),
+            (true, false, "fail-job")
+        );
         assert_eq!(args.helper, DEFAULT_HELPER);
     }
 }

@@ -83,7 +83,9 @@ pub const PROLOG_VARIABLES: [&str; 15] = [
 
 /// A variable of this process, which need not be UTF-8. An empty one counts as absent.
 pub fn variable(name: &str) -> Option<String> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
+    std::env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(|value| value.to_string_lossy().into_owned())
 }
 
 /// The notice for a job that runs without the mode that the site would have given it.
@@ -93,7 +95,9 @@ pub fn default_missed(cause: &str) -> String {
 
 /// A value for [`Verdict::run`] that no earlier run on this node had.
 pub fn new_run() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as u64)
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .map_or(0, |time| time.as_nanos() as u64)
 }
 
 impl Verdict {
@@ -103,7 +107,13 @@ impl Verdict {
         let number = |name| get(name)?.parse::<u32>().ok();
         let request = get("SPANK_GPU_MODE").map(|value| value.parse::<Mode>());
         let named = request.clone().and_then(Result::ok);
-        let launch = ["SLURM_JOB_UID", "SLURM_JOB_RESTART_COUNT", "SLURM_JOB_START_TIME", "SLURM_JOB_GPUS"].map(text);
+        let launch = [
+            "SLURM_JOB_UID",
+            "SLURM_JOB_RESTART_COUNT",
+            "SLURM_JOB_START_TIME",
+            "SLURM_JOB_GPUS",
+        ]
+        .map(text);
         Some(Verdict {
             job_id: number("SLURM_JOB_ID").filter(|id| *id != 0)?,
             run: new_run(),
@@ -113,7 +123,11 @@ impl Verdict {
             user: text("SLURM_JOB_USER"),
             account: text("SLURM_JOB_ACCOUNT"),
             // A job submitted to several partitions may list them all, with the one that it runs in first.
-            partition: text("SLURM_JOB_PARTITION").split(',').next().unwrap_or_default().to_owned(),
+            partition: text("SLURM_JOB_PARTITION")
+                .split(',')
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
             cluster: text("SLURM_CLUSTER_NAME"),
             node: text("SLURMD_NODENAME"),
             slurm_conf: text("SLURM_CONF"),
@@ -166,9 +180,13 @@ impl Verdict {
         self.het_leader.iter().for_each(|id| put("het_leader", id));
         self.named.iter().for_each(|mode| put("named", mode));
         self.in_force.iter().for_each(|mode| put("in_force", mode));
-        self.device_check.iter().for_each(|check| put("device_check", check));
+        self.device_check
+            .iter()
+            .for_each(|check| put("device_check", check));
         self.notices.iter().for_each(|notice| put("notice", notice));
-        self.refused_step.iter().for_each(|(step, cause)| put("refused_step", &format_args!("{step} {cause}")));
+        self.refused_step
+            .iter()
+            .for_each(|(step, cause)| put("refused_step", &format_args!("{step} {cause}")));
         match &self.outcome {
             Outcome::Pending => put("outcome", &"pending"),
             Outcome::Run => put("outcome", &"run"),
@@ -179,7 +197,10 @@ impl Verdict {
 
     /// Reads what [`Verdict::render`] wrote. The outcome is written last, so a file cut short is `None`.
     pub fn parse(bytes: &[u8]) -> Option<Verdict> {
-        let mut lines = std::str::from_utf8(bytes).ok()?.strip_suffix('\n')?.split('\n');
+        let mut lines = std::str::from_utf8(bytes)
+            .ok()?
+            .strip_suffix('\n')?
+            .split('\n');
         if lines.next()? != HEADER {
             return None;
         }
@@ -223,7 +244,10 @@ impl Verdict {
                 _ => {}
             }
         }
-        Some(Verdict { outcome: outcome?, ..verdict })
+        Some(Verdict {
+            outcome: outcome?,
+            ..verdict
+        })
     }
 }
 
@@ -232,16 +256,28 @@ mod tests {
     use super::*;
 
     fn prolog(extra: &[(&str, &str)]) -> Option<Verdict> {
-        let base = [("SLURM_JOB_ID", "7"), ("SLURM_JOB_UID", "1000"), ("SLURM_JOB_GPUS", "0,1")];
+        let base = [
+            ("SLURM_JOB_ID", "7"),
+            ("SLURM_JOB_UID", "1000"),
+            ("SLURM_JOB_GPUS", "0,1"),
+        ];
         Verdict::from_prolog(|name| {
-            assert!(PROLOG_VARIABLES.contains(&name), "the plugin would not pass {name} to the helper");
-            extra.iter().chain(&base).find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+            assert!(
+                PROLOG_VARIABLES.contains(&name),
+                "the plugin would not pass {name} to the helper"
+            );
+            extra
+                .iter()
+                .chain(&base)
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| (*value).to_owned())
         })
     }
 
     #[test]
     fn a_verdict_survives_the_file() {
-        let mut verdict = prolog(&[("SPANK_GPU_MODE", "shared"), ("SLURM_HET_JOB_ID", "6")]).unwrap();
+        let mut verdict =
+            prolog(&[("SPANK_GPU_MODE", "shared"), ("SLURM_HET_JOB_ID", "6")]).unwrap();
         verdict.notices = vec!["a=b".into(), "c".into()];
         verdict.refused_step = Some((3, "no, not here".into()));
         verdict.in_force = Some(Mode::P2p);
@@ -251,30 +287,51 @@ mod tests {
 
     #[test]
     fn text_cannot_add_a_line() {
-        let verdict = Verdict { account: "x\nin_force=p2p".into(), ..Verdict::default() };
-        assert_eq!(Verdict::parse(verdict.render().as_bytes()).unwrap().in_force, None);
+        let verdict = Verdict {
+            account: "x\nin_force=p2p".into(),
+            ..Verdict::default()
+        };
+        assert_eq!(
+            Verdict::parse(verdict.render().as_bytes())
+                .unwrap()
+                .in_force,
+            None
+        );
     }
 
     #[test]
     fn a_file_cut_anywhere_is_no_verdict() {
-        let file = Verdict { outcome: Outcome::Run, ..Verdict::default() }.render();
+        let file = Verdict {
+            outcome: Outcome::Run,
+            ..Verdict::default()
+        }
+        .render();
         assert!((0..file.len()).all(|end| Verdict::parse(&file.as_bytes()[..end]).is_none()));
     }
 
     #[test]
     fn keys_of_a_later_version_are_skipped() {
         let verdict = prolog(&[]).unwrap();
-        assert_eq!(Verdict::parse(verdict.render().replace("\nuid", "\nnew=1\nuid").as_bytes()), Some(verdict));
+        assert_eq!(
+            Verdict::parse(verdict.render().replace("\nuid", "\nnew=1\nuid").as_bytes()),
+            Some(verdict)
+        );
     }
 
     #[test]
     fn junk_for_a_mode_is_a_refusal() {
-        assert!(matches!(prolog(&[("SPANK_GPU_MODE", "; reboot")]).unwrap().outcome, Outcome::Refused(_)));
+        assert!(matches!(
+            prolog(&[("SPANK_GPU_MODE", "; reboot")]).unwrap().outcome,
+            Outcome::Refused(_)
+        ));
     }
 
     #[test]
     fn a_requeue_is_another_launch() {
         assert_eq!(prolog(&[]).unwrap().launch, prolog(&[]).unwrap().launch);
-        assert_ne!(prolog(&[]).unwrap().launch, prolog(&[("SLURM_JOB_RESTART_COUNT", "1")]).unwrap().launch);
+        assert_ne!(
+            prolog(&[]).unwrap().launch,
+            prolog(&[("SLURM_JOB_RESTART_COUNT", "1")]).unwrap().launch
+        );
     }
 }

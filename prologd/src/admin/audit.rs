@@ -60,22 +60,35 @@ fn parse_time(text: &str, within_day: fn(&DateTime) -> DateTime) -> Result<Times
     } else if let Ok(date) = text.parse::<Date>() {
         local(within_day(&date.into()))
     } else {
-        text.parse::<Span>().and_then(|age| ZonedDateTime::now().checked_sub(age.abs())).map(|then| then.timestamp())
+        text.parse::<Span>()
+            .and_then(|age| ZonedDateTime::now().checked_sub(age.abs()))
+            .map(|then| then.timestamp())
     };
-    parsed.map_err(|_| "use a date (2026-12-25), a time (2026-12-25T10:00) or an age (90m, 2h, 7d)".to_owned())
+    parsed.map_err(|_| {
+        "use a date (2026-12-25), a time (2026-12-25T10:00) or an age (90m, 2h, 7d)".to_owned()
+    })
 }
 
 impl Query {
     fn matches(&self, record: &Record) -> bool {
         let is_user = |name: &String| {
-            [&record.user, &record.admin].iter().any(|who| who.as_ref() == Some(name))
+            [&record.user, &record.admin]
+                .iter()
+                .any(|who| who.as_ref() == Some(name))
                 || record.uid.is_some_and(|uid| name.parse() == Ok(uid))
         };
-        let id = |gpu: &GpuChange| GpuId { uuid: gpu.uuid.clone(), minor: gpu.minor, pci: gpu.pci.clone() };
+        let id = |gpu: &GpuChange| GpuId {
+            uuid: gpu.uuid.clone(),
+            minor: gpu.minor,
+            pci: gpu.pci.clone(),
+        };
         self.job.is_none_or(|job| record.job_id == Some(job))
             && self.user.as_ref().is_none_or(is_user)
             && self.node.as_ref().is_none_or(|node| record.node == *node)
-            && self.gpu.as_ref().is_none_or(|name| record.gpus.iter().any(|gpu| names_gpu(name, &id(gpu))))
+            && self
+                .gpu
+                .as_ref()
+                .is_none_or(|name| record.gpus.iter().any(|gpu| names_gpu(name, &id(gpu))))
             && self.since.is_none_or(|since| record.time >= since)
             && self.until.is_none_or(|until| record.time <= until)
             && (!self.failed || record.result != audit::Outcome::Ok)
@@ -90,25 +103,44 @@ pub struct Printer {
     any: bool,
 }
 
-const HEADER: [&str; 9] = ["TIME", "NODE", "JOB", "USER", "EVENT", "RESULT", "MODE", "SOURCE", "GPUS AND REASON"];
+const HEADER: [&str; 9] = [
+    "TIME",
+    "NODE",
+    "JOB",
+    "USER",
+    "EVENT",
+    "RESULT",
+    "MODE",
+    "SOURCE",
+    "GPUS AND REASON",
+];
 const WIDTHS: [usize; 9] = [19, 8, 8, 10, 7, 7, 10, 8, 0];
 
 /// As in `0,1: exclusive -> p2p`.
 fn changes(gpus: &[GpuChange]) -> impl Iterator<Item = String> {
-    let short = |name: &str| name.parse::<Mode>().map_or_else(|_| name.to_owned(), |mode| mode.to_string());
-    gpus.chunk_by(|a, b| (&a.before, &a.after) == (&b.before, &b.after)).map(move |alike| {
-        format!(
-            "{}: {} -> {}",
-            join(alike.iter().map(|gpu| gpu.minor), ","),
-            short(&alike[0].before),
-            short(&alike[0].after)
-        )
-    })
+    let short = |name: &str| {
+        name.parse::<Mode>()
+            .map_or_else(|_| name.to_owned(), |mode| mode.to_string())
+    };
+    gpus.chunk_by(|a, b| (&a.before, &a.after) == (&b.before, &b.after))
+        .map(move |alike| {
+            format!(
+                "{}: {} -> {}",
+                join(alike.iter().map(|gpu| gpu.minor), ","),
+                short(&alike[0].before),
+                short(&alike[0].after)
+            )
+        })
 }
 
 impl Printer {
     pub fn new(output: Output) -> Printer {
-        Printer { out: BufWriter::new(io::stdout().lock()), output, zone: TimeZone::system(), any: false }
+        Printer {
+            out: BufWriter::new(io::stdout().lock()),
+            output,
+            zone: TimeZone::system(),
+            any: false,
+        }
     }
 
     pub fn print(&mut self, record: &Record, json: &str) -> io::Result<()> {
@@ -117,11 +149,18 @@ impl Printer {
             return writeln!(self.out, "{json}");
         }
         if first {
-            writeln!(self.out, "{}", Style::Bold.paint(&table::line(&HEADER, &WIDTHS)))?;
+            writeln!(
+                self.out,
+                "{}",
+                Style::Bold.paint(&table::line(&HEADER, &WIDTHS))
+            )?;
         }
         let by = record.admin.as_ref().map(|admin| format!("by {admin}"));
         let cells = [
-            self.zone.to_datetime(record.time).strftime("%F %T").to_string(),
+            self.zone
+                .to_datetime(record.time)
+                .strftime("%F %T")
+                .to_string(),
             record.node.clone(),
             or_dash(record.job_id),
             or_dash(record.user.as_ref()),
@@ -129,7 +168,10 @@ impl Printer {
             name_of(&record.result),
             or_dash(record.mode),
             or_dash(record.source.as_ref().map(name_of)),
-            join(changes(&record.gpus).chain(by).chain(record.reason.clone()), "; "),
+            join(
+                changes(&record.gpus).chain(by).chain(record.reason.clone()),
+                "; ",
+            ),
         ];
         writeln!(self.out, "{}", table::line(&cells, &WIDTHS))
     }
@@ -157,12 +199,18 @@ fn add_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
 
 fn files_to_search(named: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn std::error::Error>> {
     let mut found = Vec::new();
-    named.iter().try_for_each(|path| add_files(path, &mut found))?;
+    named
+        .iter()
+        .try_for_each(|path| add_files(path, &mut found))?;
     if named.is_empty() {
         let template = Config::load()?.audit_path;
-        found = glob::glob(&(glob::Pattern::escape(&template) + "*").replace("%n*", "*").replace("%n", "*"))?
-            .flatten()
-            .collect();
+        found = glob::glob(
+            &(glob::Pattern::escape(&template) + "*")
+                .replace("%n*", "*")
+                .replace("%n", "*"),
+        )?
+        .flatten()
+        .collect();
         if found.is_empty() {
             return Err(format!(
                 "no audit log can be read at {template}; run this as root on a GPU node, or name files"
@@ -178,37 +226,57 @@ fn files_to_search(named: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn std::error
 pub fn run(query: &Query) -> Outcome {
     let paths = files_to_search(&query.paths)?;
     // Logs from many nodes overlap in time, so one for each node is open at once.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     let mut all_read = true;
     let mut report = |damage: Damage<'_>| match damage {
-        Damage::Line(path, line) => warn(&format!("{}: line {line} is damaged, and was skipped", path.display())),
+        Damage::Line(path, line) => warn(&format!(
+            "{}: line {line} is damaged, and was skipped",
+            path.display()
+        )),
         Damage::File(path, error) => {
             warn(&format!("{}: {error}", path.display()));
             all_read = false;
         }
     };
 
-    let (mut printer, mut open, mut unexplained) = (Printer::new(query.output), OpenChanges::default(), false);
+    let (mut printer, mut open, mut unexplained) =
+        (Printer::new(query.output), OpenChanges::default(), false);
     let ledger = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
     let mut list_open = |printer: &mut Printer, records: Vec<Record>| {
-        records.into_iter().filter(|record| query.matches(record)).try_for_each(|mut record| {
-            let mut held = ledger.holdings.iter().filter(|holding| holding.phase == Phase::Held).map(|it| &it.job);
-            if held.any(|job| Some(job.id.job_id) == record.job_id && job.node == record.node) {
-                record.reason = Some("the job still holds these GPUs".to_owned());
-            } else {
-                unexplained = true;
-            }
-            printer.print(&record, &record.to_json())
-        })
+        records
+            .into_iter()
+            .filter(|record| query.matches(record))
+            .try_for_each(|mut record| {
+                let mut held = ledger
+                    .holdings
+                    .iter()
+                    .filter(|holding| holding.phase == Phase::Held)
+                    .map(|it| &it.job);
+                if held.any(|job| Some(job.id.job_id) == record.job_id && job.node == record.node) {
+                    record.reason = Some("the job still holds these GPUs".to_owned());
+                } else {
+                    unexplained = true;
+                }
+                printer.print(&record, &record.to_json())
+            })
     };
-    search::merge(&paths, &mut report, &mut |Entry { record, json }| match query.check {
-        true => list_open(&mut printer, open.follow(record)),
-        false if query.matches(record) => printer.print(record, json),
-        false => Ok(()),
-    })?;
+    search::merge(
+        &paths,
+        &mut report,
+        &mut |Entry { record, json }| match query.check {
+            true => list_open(&mut printer, open.follow(record)),
+            false if query.matches(record) => printer.print(record, json),
+            false => Ok(()),
+        },
+    )?;
     list_open(&mut printer, open.finish())?;
     if !printer.finish()? && !query.output.json {
-        warn(if query.check { "every change has its restore" } else { "no record matches" });
+        warn(if query.check {
+            "every change has its restore"
+        } else {
+            "no record matches"
+        });
     }
     Ok(all_read && !unexplained)
 }

@@ -32,13 +32,20 @@ fn open_gpu() -> Result<Admission, libloading::Error> {
         let cuda = std::mem::ManuallyDrop::new(libloading::Library::new("libcuda.so.1")?);
         let init = cuda.get::<unsafe extern "C" fn(c_uint) -> c_int>(b"cuInit")?;
         let get = cuda.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?;
-        let retain = cuda.get::<unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int>(b"cuDevicePrimaryCtxRetain")?;
-        Ok(match Some(init(0)).filter(|code| *code != 0).unwrap_or_else(|| get(&mut device, 0)) {
-            0 => Some(retain(&mut context, device))
+        let retain = cuda.get::<unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int>(
+            b"cuDevicePrimaryCtxRetain",
+        )?;
+        Ok(
+            match Some(init(0))
                 .filter(|code| *code != 0)
-                .map_or(Admission::Admitted, Admission::Refused),
-            code => Admission::Broken(code),
-        })
+                .unwrap_or_else(|| get(&mut device, 0))
+            {
+                0 => Some(retain(&mut context, device))
+                    .filter(|code| *code != 0)
+                    .map_or(Admission::Admitted, Admission::Refused),
+                code => Admission::Broken(code),
+            },
+        )
     }
 }
 

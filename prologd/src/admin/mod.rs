@@ -42,9 +42,16 @@ fn admin_name() -> Result<String, &'static str> {
     if !geteuid().is_root() {
         return Err("only root may do this; use sudo");
     }
-    let login = std::fs::read_to_string("/proc/self/loginuid").ok().and_then(|uid| uid.parse().ok());
-    let user = login.filter(|uid| *uid != 0).and_then(|uid| User::from_uid(Uid::from_raw(uid)).ok()?);
-    Ok(user.map(|user| user.name).or_else(|| variable("SUDO_USER")).unwrap_or_else(|| "root".to_owned()))
+    let login = std::fs::read_to_string("/proc/self/loginuid")
+        .ok()
+        .and_then(|uid| uid.parse().ok());
+    let user = login
+        .filter(|uid| *uid != 0)
+        .and_then(|uid| User::from_uid(Uid::from_raw(uid)).ok()?);
+    Ok(user
+        .map(|user| user.name)
+        .or_else(|| variable("SUDO_USER"))
+        .unwrap_or_else(|| "root".to_owned()))
 }
 
 /// Whether `name`, as an admin types it, is this GPU: its minor number, device file, PCI id, or the start of its UUID.

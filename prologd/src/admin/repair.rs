@@ -36,12 +36,16 @@ pub struct Restore {
 }
 
 fn stored_node() -> io::Result<Node> {
-    Node::stored().ok_or_else(|| io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`"))
+    Node::stored().ok_or_else(|| {
+        io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`")
+    })
 }
 
 /// Finishes the capture of a `slurmd -F` before its first job, so that no later edit of Slurm's files is in the way.
 fn complete_capture() {
-    let Some(stored) = Node::stored().filter(|node| node.known_name().is_none()) else { return };
+    let Some(stored) = Node::stored().filter(|node| node.known_name().is_none()) else {
+        return;
+    };
     if let Err(problem) = capture::for_admin(&stored) {
         warn(&problem.text);
     }
@@ -64,27 +68,46 @@ pub fn idle_here() -> io::Result<Allocation> {
     }
     let mut taken = Vec::new();
     for job_id in jobs {
-        taken.extend(match Jobs::default().read(job_id).filter(|verdict| verdict.exact || node.is_ordinary()) {
-            Some(verdict) => node.allocation_of(&verdict).map_err(io::Error::other)?.positions,
-            None => match controller.job_gres(job_id, &node.name) {
-                Ok(JobGres { gpus, part: None, .. }) => gpus,
-                // The job has a share, is just starting or ending, or its text hides its GPUs. It may be on any.
-                _ => return Ok(Allocation::default()),
+        taken.extend(
+            match Jobs::default()
+                .read(job_id)
+                .filter(|verdict| verdict.exact || node.is_ordinary())
+            {
+                Some(verdict) => {
+                    node.allocation_of(&verdict)
+                        .map_err(io::Error::other)?
+                        .positions
+                }
+                None => match controller.job_gres(job_id, &node.name) {
+                    Ok(JobGres {
+                        gpus, part: None, ..
+                    }) => gpus,
+                    // The job has a share, is just starting or ending, or its text hides its GPUs. It may be on any.
+                    _ => return Ok(Allocation::default()),
+                },
             },
-        });
+        );
     }
     let mut positions = node.layout.whole_positions();
     positions.retain(|position| !taken.contains(position));
-    Ok(Allocation { layout: node.layout, positions, ..Allocation::default() })
+    Ok(Allocation {
+        layout: node.layout,
+        positions,
+        ..Allocation::default()
+    })
 }
 
 fn report(records: &[Record], output: Output, or_else: &str) -> Outcome {
     let mut printer = Printer::new(output);
-    records.iter().try_for_each(|record| printer.print(record, &record.to_json()))?;
+    records
+        .iter()
+        .try_for_each(|record| printer.print(record, &record.to_json()))?;
     if !printer.finish()? && !output.json {
         say(or_else)?;
     }
-    Ok(records.iter().all(|record| record.result == audit::Outcome::Ok))
+    Ok(records
+        .iter()
+        .all(|record| record.result == audit::Outcome::Ok))
 }
 
 pub fn restore(restore: &Restore) -> Outcome {
@@ -93,19 +116,31 @@ pub fn restore(restore: &Restore) -> Outcome {
     holdings.retain(|holding| restore.all || restore.job == Some(holding.job.id.job_id));
     holdings.sort_by_key(|holding| (holding.job.id.job_id, holding.phase != Phase::Held));
     holdings.dedup_by_key(|holding| holding.job.id.job_id);
-    let running = if restore.force || holdings.is_empty() { Ok(Vec::new()) } else { jobs_here() };
+    let running = if restore.force || holdings.is_empty() {
+        Ok(Vec::new())
+    } else {
+        jobs_here()
+    };
 
     let (mut records, mut all_done) = (Vec::new(), true);
     for holding in holdings {
         let job_id = holding.job.id.job_id;
-        let is_over = holding.phase == Phase::Stuck || Jobs::default().is_over(job_id, holding.job.id.run);
+        let is_over =
+            holding.phase == Phase::Stuck || Jobs::default().is_over(job_id, holding.job.id.run);
         match &running {
             Ok(running) if !is_over && running.contains(&job_id) => {
-                warn(&format!("job {job_id} is still running; cancel it, or add --force to change its GPUs under it"));
+                warn(&format!(
+                    "job {job_id} is still running; cancel it, or add --force to change its GPUs under it"
+                ));
             }
-            Err(error) if !is_over => warn(&format!("job {job_id} may still be running ({error}); add --force if not")),
+            Err(error) if !is_over => warn(&format!(
+                "job {job_id} may still be running ({error}); add --force if not"
+            )),
             _ => {
-                records.extend(Control::open()?.have_done(&Request::Restore { job_id, admin: Some(admin.clone()) })?);
+                records.extend(Control::open()?.have_done(&Request::Restore {
+                    job_id,
+                    admin: Some(admin.clone()),
+                })?);
                 continue;
             }
         }
@@ -119,13 +154,20 @@ pub fn reconcile(output: Output) -> Outcome {
     complete_capture();
     // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken for one that is over.
     let mut over: Vec<RunId> = Jobs::default().live().iter().map(RunId::of).collect();
-    over.extend(Ledger::load(Path::new(RUN_DIR))?.holdings.iter().map(|holding| holding.job.id));
+    over.extend(
+        Ledger::load(Path::new(RUN_DIR))?
+            .holdings
+            .iter()
+            .map(|holding| holding.job.id),
+    );
     over.retain(|id| !id.is_admin());
     let has_baseline = Control::open()?.greeting()?.has_baseline;
 
     let mut reached = true;
     let mut unreached = |what: &str, error: io::Error| {
-        warn(&format!("{what}, since the controller cannot be asked: {error}"));
+        warn(&format!(
+            "{what}, since the controller cannot be asked: {error}"
+        ));
         reached = false;
     };
     if !over.is_empty() {
@@ -137,15 +179,28 @@ pub fn reconcile(output: Output) -> Outcome {
             }
         }
     }
-    let idle = if has_baseline { idle_here() } else { Ok(Allocation::default()) };
-    let mut idle = idle.map_err(|error| unreached("no GPU is taken to be idle", error)).unwrap_or_default();
-    idle.positions.retain(|position| !idle.layout.shareable.contains(position));
+    let idle = if has_baseline {
+        idle_here()
+    } else {
+        Ok(Allocation::default())
+    };
+    let mut idle = idle
+        .map_err(|error| unreached("no GPU is taken to be idle", error))
+        .unwrap_or_default();
+    idle.positions
+        .retain(|position| !idle.layout.shareable.contains(position));
 
-    let records = Control::open()?.have_done(&Request::Reconcile(Reconcile { admin, over, idle }))?;
+    let records =
+        Control::open()?.have_done(&Request::Reconcile(Reconcile { admin, over, idle }))?;
     // A failed restore always drains, and these had no epilog to fail.
-    if let Some(failed) = records.iter().find(|record| record.cause == Some(Cause::RestoreFailed)) {
+    if let Some(failed) = records
+        .iter()
+        .find(|record| record.cause == Some(Cause::RestoreFailed))
+    {
         let reason = failed.reason.as_deref().unwrap_or_default();
-        if let Err(error) = stored_node().and_then(|node| Controller::of(&node)?.drain(&node.name, reason)) {
+        if let Err(error) =
+            stored_node().and_then(|node| Controller::of(&node)?.drain(&node.name, reason))
+        {
             warn(&format!("cannot drain this node: {error}"));
         }
     }

@@ -37,30 +37,51 @@ struct Check {
 }
 
 /// A GPU that neither Slurm, the ledger nor any process has.
-fn choose<'a>(status: &'a Status, wanted: Option<&str>) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
+fn choose<'a>(
+    status: &'a Status,
+    wanted: Option<&str>,
+) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
     let inventory = status.inventory();
     let by_slurm = Node::stored().map(|_| repair::idle_here()).transpose();
-    let by_slurm = by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;
+    let by_slurm =
+        by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;
     let slurm_spares = |gpu: &Gpu| {
-        by_slurm
-            .as_ref()
-            .is_none_or(|idle| idle.positions.iter().any(|at| idle.layout.gpu_at(*at, &inventory) == Ok(gpu)))
+        by_slurm.as_ref().is_none_or(|idle| {
+            idle.positions
+                .iter()
+                .any(|at| idle.layout.gpu_at(*at, &inventory) == Ok(gpu))
+        })
     };
-    let is_idle = |row: &&GpuStatus| !row.in_use && row.mig == Some(false) && row.processes.unwrap_or(0) == 0;
-    let mut idle = status.gpus.iter().filter(is_idle).filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)));
+    let is_idle =
+        |row: &&GpuStatus| !row.in_use && row.mig == Some(false) && row.processes.unwrap_or(0) == 0;
+    let mut idle = status
+        .gpus
+        .iter()
+        .filter(is_idle)
+        .filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)));
     let found = idle.find(|(gpu, _)| wanted.is_none_or(|name| names_gpu(name, &gpu.id)));
     Ok(found.ok_or(match wanted {
-        Some(name) => format!("'{name}' is not an idle, whole GPU that Slurm manages; see `gpu-mode status`"),
+        Some(name) => {
+            format!("'{name}' is not an idle, whole GPU that Slurm manages; see `gpu-mode status`")
+        }
         None => "no whole GPU is idle; drain the node and wait for its jobs to end".to_owned(),
     })?)
 }
 
 /// Reads the mode in an NVML session of its own.
 fn read_back(check: String, gpu: &Gpu, expected: Option<Mode>) -> Check {
-    let row =
-        client::status().ok().and_then(|status| status.gpus.into_iter().find(|row| row.gpu().as_ref() == Some(gpu)));
+    let row = client::status().ok().and_then(|status| {
+        status
+            .gpus
+            .into_iter()
+            .find(|row| row.gpu().as_ref() == Some(gpu))
+    });
     let seen = row.and_then(|row| row.mode);
-    Check { check, passed: Some(seen.is_some() && seen == expected), seen: format!("reads back as {}", or_dash(seen)) }
+    Check {
+        check,
+        passed: Some(seen.is_some() && seen == expected),
+        seen: format!("reads back as {}", or_dash(seen)),
+    }
 }
 
 fn admissions(gpu: &Gpu, mode: Mode) -> Check {
@@ -69,14 +90,17 @@ fn admissions(gpu: &Gpu, mode: Mode) -> Check {
         Mode::Exclusive => ([true, false], "refuses a second process"),
         Mode::Prohibited => ([false, false], "refuses every process"),
     };
-    let both = Probe::start(&gpu.id.uuid).and_then(|(_first, first)| Ok([first, Probe::start(&gpu.id.uuid)?.1]));
+    let both = Probe::start(&gpu.id.uuid)
+        .and_then(|(_first, first)| Ok([first, Probe::start(&gpu.id.uuid)?.1]));
     let word = |admission| match admission {
         Admission::Refused(code) => format!("refused (CUDA error {code})"),
         _ => "admitted".to_owned(),
     };
     let (passed, seen) = match both {
         Err(error) => (Some(false), format!("the probe failed: {error}")),
-        Ok([Admission::NoCuda, _] | [_, Admission::NoCuda]) => (None, "libcuda.so.1 is not installed".to_owned()),
+        Ok([Admission::NoCuda, _] | [_, Admission::NoCuda]) => {
+            (None, "libcuda.so.1 is not installed".to_owned())
+        }
         Ok([Admission::Broken(code), _] | [_, Admission::Broken(code)]) => {
             (Some(false), format!("CUDA does not start (error {code})"))
         }
@@ -85,7 +109,11 @@ fn admissions(gpu: &Gpu, mode: Mode) -> Check {
             format!("first {}, second {}", word(both[0]), word(both[1])),
         ),
     };
-    Check { check: format!("{mode} {claim}"), passed, seen }
+    Check {
+        check: format!("{mode} {claim}"),
+        passed,
+        seen,
+    }
 }
 
 /// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is only told.
@@ -100,12 +128,23 @@ fn time_a_set(daemon: &mut Control, trial: &Request, sees: Sees, chosen: Sees) -
         Err(problem) if sees == chosen => (Some(false), problem.text),
         Err(problem) => (None, format!("not in use here, and fails: {problem}")),
     };
-    Check { check: check.to_owned(), passed, seen }
+    Check {
+        check: check.to_owned(),
+        passed,
+        seen,
+    }
 }
 
 fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, Box<dyn Error>> {
     let (mut daemon, mut checks) = (Control::open()?, Vec::new());
-    let trial = |mode, sees| Request::Trial(Trial { admin: admin.to_owned(), gpu: gpu.id.uuid.clone(), mode, sees });
+    let trial = |mode, sees| {
+        Request::Trial(Trial {
+            admin: admin.to_owned(),
+            gpu: gpu.id.uuid.clone(),
+            mode,
+            sees,
+        })
+    };
     // The mode that was found comes last, so that every step is a real change.
     let mut modes = Mode::ALL;
     modes.sort_by_key(|mode| Some(*mode) == found);
@@ -114,7 +153,11 @@ fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, B
         match daemon.have_done(&trial(mode, None)) {
             Ok(_) => checks.extend([read_back(check, gpu, Some(mode)), admissions(gpu, mode)]),
             Err(problem) => {
-                checks.push(Check { check, passed: Some(false), seen: problem.text });
+                checks.push(Check {
+                    check,
+                    passed: Some(false),
+                    seen: problem.text,
+                });
                 break;
             }
         }
@@ -123,11 +166,19 @@ fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, B
         let chosen = Config::load()?.nvml_sees;
         // Whether or not the first succeeds, the second is a change too.
         for (sees, mode) in [(Sees::Own, modes[0]), (Sees::All, modes[1])] {
-            checks.push(time_a_set(&mut daemon, &trial(mode, Some(sees)), sees, chosen));
+            checks.push(time_a_set(
+                &mut daemon,
+                &trial(mode, Some(sees)),
+                sees,
+                chosen,
+            ));
         }
     }
     // Hanging up would restore too, but this way there is an answer to wait for.
-    daemon.have_done(&Request::Restore { job_id: RunId::ADMIN_JOB, admin: Some(admin.to_owned()) })?;
+    daemon.have_done(&Request::Restore {
+        job_id: RunId::ADMIN_JOB,
+        admin: Some(admin.to_owned()),
+    })?;
     checks.push(read_back(format!("restore {}", or_dash(found)), gpu, found));
     Ok(checks)
 }
@@ -138,8 +189,14 @@ pub fn run(selftest: &Selftest) -> Outcome {
     if let Some(error) = status.error {
         return Err(error.into());
     }
-    if Ledger::load(Path::new(RUN_DIR))?.holdings.iter().any(|holding| holding.job.id.is_admin()) {
-        return Err("another selftest has not finished; wait for it, or run `gpu-mode reconcile`".into());
+    if Ledger::load(Path::new(RUN_DIR))?
+        .holdings
+        .iter()
+        .any(|holding| holding.job.id.is_admin())
+    {
+        return Err(
+            "another selftest has not finished; wait for it, or run `gpu-mode reconcile`".into(),
+        );
     }
     let (gpu, row) = choose(&status, selftest.gpu.as_deref())?;
     let checks = exercise(&admin, &gpu, row.mode)?;
@@ -159,16 +216,29 @@ pub fn run(selftest: &Selftest) -> Outcome {
         status.version,
         or_dash(status.driver.as_ref())
     ))?;
-    let persistence = if row.persistence == Some(true) { "on" } else { "off" };
-    say(&format!("{}: {}, persistence mode {persistence}", gpu.id, gpu.model))?;
+    let persistence = if row.persistence == Some(true) {
+        "on"
+    } else {
+        "off"
+    };
+    say(&format!(
+        "{}: {}, persistence mode {persistence}",
+        gpu.id, gpu.model
+    ))?;
     let line = |check: &Check| {
         let (style, result) = match check.passed {
             Some(true) => (Style::Plain, "passed"),
             Some(false) => (Style::Red, "FAILED"),
             None => (Style::Yellow, "skipped"),
         };
-        (style, [check.check.clone(), result.to_owned(), check.seen.clone()])
+        (
+            style,
+            [check.check.clone(), result.to_owned(), check.seen.clone()],
+        )
     };
-    table::print(["CHECK", "RESULT", "SEEN"], &checks.iter().map(line).collect::<Vec<_>>())?;
+    table::print(
+        ["CHECK", "RESULT", "SEEN"],
+        &checks.iter().map(line).collect::<Vec<_>>(),
+    )?;
     Ok(passed)
 }

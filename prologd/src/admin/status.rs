@@ -16,11 +16,29 @@ fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
     let (style, mode) = match (&gpu.error, gpu.mig) {
         (Some(_), _) => (Style::Red, "unknown".to_owned()),
         (None, Some(true)) => (Style::Plain, "MIG".to_owned()),
-        _ => (if gpu.yours { Style::Green } else { Style::Plain }, or_dash(gpu.mode)),
+        _ => (
+            if gpu.yours {
+                Style::Green
+            } else {
+                Style::Plain
+            },
+            or_dash(gpu.mode),
+        ),
     };
     let device = or_dash(gpu.minor.map(|minor| format!("/dev/nvidia{minor}")));
     let (model, uuid) = (or_dash(gpu.model.as_ref()), or_dash(gpu.uuid.as_ref()));
-    (style, [or_dash(gpu.index), device, mode, owner, or_dash(gpu.returns_to), model, uuid])
+    (
+        style,
+        [
+            or_dash(gpu.index),
+            device,
+            mode,
+            owner,
+            or_dash(gpu.returns_to),
+            model,
+            uuid,
+        ],
+    )
 }
 
 pub fn run(output: Output) -> Outcome {
@@ -31,7 +49,18 @@ pub fn run(output: Output) -> Outcome {
         say(&format!("{}: prologd is up, but {error}", status.node))?;
     } else {
         let rows: Vec<_> = status.gpus.iter().map(row).collect();
-        table::print(["INDEX", "DEVICE", "MODE", "OWNER", "RETURNS TO", "MODEL", "UUID"], &rows)?;
+        table::print(
+            [
+                "INDEX",
+                "DEVICE",
+                "MODE",
+                "OWNER",
+                "RETURNS TO",
+                "MODEL",
+                "UUID",
+            ],
+            &rows,
+        )?;
         for gpu in &status.gpus {
             gpu.fault().iter().try_for_each(|fault| say(fault))?;
         }

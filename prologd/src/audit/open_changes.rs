@@ -29,7 +29,13 @@ impl OpenChanges {
                     }
                 }
                 None if changed && !is_baseline && (gpu.pending || !is_restore) => {
-                    abandoned.extend(self.0.insert(key, Record { gpus: vec![gpu.clone()], ..record.clone() }));
+                    abandoned.extend(self.0.insert(
+                        key,
+                        Record {
+                            gpus: vec![gpu.clone()],
+                            ..record.clone()
+                        },
+                    ));
                 }
                 None => {}
             }
@@ -41,10 +47,16 @@ impl OpenChanges {
     pub fn finish(self) -> Vec<Record> {
         let mut open: Vec<Record> = self.0.into_values().collect();
         open.sort_by_key(|record| {
-            (record.time, record.node.clone(), record.job_id, record.gpus.first().map(|it| it.minor))
+            (
+                record.time,
+                record.node.clone(),
+                record.job_id,
+                record.gpus.first().map(|it| it.minor),
+            )
         });
         open.dedup_by(|later, kept| {
-            let same = (later.time, &later.node, later.job_id) == (kept.time, &kept.node, kept.job_id);
+            let same =
+                (later.time, &later.node, later.job_id) == (kept.time, &kept.node, kept.job_id);
             if same {
                 kept.gpus.append(&mut later.gpus);
             }

@@ -46,7 +46,14 @@ impl GpuChange {
     pub fn new(gpu: &GpuId, before: Option<Mode>, after: Option<Mode>) -> GpuChange {
         let name = |mode: Option<Mode>| mode.map_or("unknown", Mode::nvml_name).to_owned();
         let GpuId { uuid, minor, pci } = gpu.clone();
-        GpuChange { uuid, minor, pci, before: name(before), after: name(after), pending: false }
+        GpuChange {
+            uuid,
+            minor,
+            pci,
+            before: name(before),
+            after: name(after),
+            pending: false,
+        }
     }
 }
 
@@ -70,7 +77,11 @@ pub struct Record {
     pub account: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<String>,
-    #[serde(default, with = "by_name::optional", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        with = "by_name::optional",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
@@ -124,12 +135,21 @@ impl Record {
         if problem.cause.is_node_fault(true) {
             record
         } else {
-            Record { event: Event::Refuse, result: Outcome::Refused, ..record }
+            Record {
+                event: Event::Refuse,
+                result: Outcome::Refused,
+                ..record
+            }
         }
     }
 
     pub fn failed(self, problem: &Problem) -> Record {
-        Record { result: Outcome::Failed, cause: Some(problem.cause), reason: Some(problem.text.clone()), ..self }
+        Record {
+            result: Outcome::Failed,
+            cause: Some(problem.cause),
+            reason: Some(problem.text.clone()),
+            ..self
+        }
     }
 
     /// The line, without its newline.
@@ -144,8 +164,13 @@ mod tests {
 
     #[test]
     fn the_documented_record_reads_and_writes_to_the_letter() {
-        let example = include_str!("../../../docs/reference.md").lines().find(|line| line.starts_with("{\"v\":1"));
+        let example = include_str!("../../../docs/reference.md")
+            .lines()
+            .find(|line| line.starts_with("{\"v\":1"));
         let example = example.unwrap();
-        assert_eq!(serde_json::from_str::<Record>(example).unwrap().to_json(), example);
+        assert_eq!(
+            serde_json::from_str::<Record>(example).unwrap().to_json(),
+            example
+        );
     }
 }

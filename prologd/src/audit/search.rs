@@ -52,15 +52,32 @@ impl Source {
     fn open(path: &Path) -> io::Result<Source> {
         let mut file = BufReader::new(File::open(path)?);
         let zipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
-        let reader: Box<dyn BufRead> =
-            if zipped { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(file) };
-        let only_records = path.file_name().is_some_and(|name| name.to_string_lossy().contains(".jsonl"));
-        Ok(Source { path: path.to_owned(), reader, line: 0, only_records, buffer: Vec::new() })
+        let reader: Box<dyn BufRead> = if zipped {
+            Box::new(BufReader::new(MultiGzDecoder::new(file)))
+        } else {
+            Box::new(file)
+        };
+        let only_records = path
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().contains(".jsonl"));
+        Ok(Source {
+            path: path.to_owned(),
+            reader,
+            line: 0,
+            only_records,
+            buffer: Vec::new(),
+        })
     }
 
     fn read_line(&mut self) -> io::Result<bool> {
         self.buffer.clear();
-        if self.reader.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut self.buffer)? as u64 == LINE_LIMIT {
+        if self
+            .reader
+            .by_ref()
+            .take(LINE_LIMIT)
+            .read_until(b'\n', &mut self.buffer)? as u64
+            == LINE_LIMIT
+        {
             self.reader.skip_until(b'\n')?;
         }
         self.line += 1;
@@ -68,7 +85,11 @@ impl Source {
     }
 
     fn next(&mut self, report: &mut dyn FnMut(Damage<'_>)) -> Option<Entry> {
-        while self.read_line().map_err(|error| report(Damage::File(&self.path, error))).ok()? {
+        while self
+            .read_line()
+            .map_err(|error| report(Damage::File(&self.path, error)))
+            .ok()?
+        {
             let line = String::from_utf8_lossy(&self.buffer);
             let line = line.trim_start_matches('\u{feff}').trim();
             let bare = line.starts_with('{');
@@ -76,7 +97,10 @@ impl Source {
             let record = json.and_then(|json| serde_json::from_str(json).ok());
             if let (Some(json), Some(record)) = (json, record) {
                 self.only_records |= bare;
-                return Some(Entry { record, json: json.to_owned() });
+                return Some(Entry {
+                    record,
+                    json: json.to_owned(),
+                });
             }
             if json.is_some() || (self.only_records && !line.is_empty()) {
                 report(Damage::Line(&self.path, self.line));
@@ -93,9 +117,23 @@ pub fn merge(
     take: &mut dyn FnMut(&Entry) -> io::Result<()>,
 ) -> io::Result<()> {
     // A file waits in the queue closed, under the time of its first record. A pipe can be opened only once.
-    let first_time = |path: &Path| Source::open(path).ok()?.next(&mut |_| {}).map(|entry| entry.record.time);
-    let start = |path: &PathBuf| path.is_file().then(|| first_time(path)).flatten().unwrap_or(Timestamp::MIN);
-    let mut queue: BinaryHeap<_> = paths.iter().enumerate().map(|(at, path)| Reverse((start(path), at))).collect();
+    let first_time = |path: &Path| {
+        Source::open(path)
+            .ok()?
+            .next(&mut |_| {})
+            .map(|entry| entry.record.time)
+    };
+    let start = |path: &PathBuf| {
+        path.is_file()
+            .then(|| first_time(path))
+            .flatten()
+            .unwrap_or(Timestamp::MIN)
+    };
+    let mut queue: BinaryHeap<_> = paths
+        .iter()
+        .enumerate()
+        .map(|(at, path)| Reverse((start(path), at)))
+        .collect();
     let mut open: HashMap<usize, (Source, Entry)> = HashMap::new();
     let (mut instant, mut seen_at_instant) = (Timestamp::MIN, HashMap::new());
 
@@ -105,7 +143,10 @@ pub fn merge(
                 if std::mem::replace(&mut instant, time) != time {
                     seen_at_instant.clear();
                 }
-                if seen_at_instant.get(&entry.json).is_none_or(|file| *file == at) {
+                if seen_at_instant
+                    .get(&entry.json)
+                    .is_none_or(|file| *file == at)
+                {
                     take(&entry)?;
                     if !queue.is_empty() {
                         seen_at_instant.insert(entry.json, at);

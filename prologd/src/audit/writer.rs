@@ -28,12 +28,20 @@ pub struct Logs {
 
 fn append(path: &Path, line: &str) -> io::Result<File> {
     if let Some(folder) = path.parent() {
-        DirBuilder::new().recursive(true).mode(0o750).create(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o750)
+            .create(folder)?;
     }
     // Opened for each record, so that rotation by rename needs no signal and loses nothing.
     let flags = (OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits();
-    let mut file =
-        OpenOptions::new().read(true).append(true).create(true).mode(0o640).custom_flags(flags).open(path)?;
+    let mut file = OpenOptions::new()
+        .read(true)
+        .append(true)
+        .create(true)
+        .mode(0o640)
+        .custom_flags(flags)
+        .open(path)?;
     let mut last = [b'\n'];
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
         file.read_exact_at(&mut last, end)?;
@@ -46,7 +54,11 @@ fn append(path: &Path, line: &str) -> io::Result<File> {
 
 fn worker<T: Send + 'static>(work: fn(T, SyncSender<()>)) -> io::Result<SyncSender<Errand<T>>> {
     let (sender, errands) = mpsc::sync_channel::<Errand<T>>(QUEUE_LIMIT);
-    std::thread::Builder::new().spawn(move || errands.into_iter().for_each(|(item, done)| work(item, done)))?;
+    std::thread::Builder::new().spawn(move || {
+        errands
+            .into_iter()
+            .for_each(|(item, done)| work(item, done))
+    })?;
     Ok(sender)
 }
 
@@ -63,8 +75,13 @@ impl Logs {
             file: worker(|(path, line): (PathBuf, String), done| {
                 let written = append(&path, &line);
                 drop(done);
-                if let Err(error) = written.and_then(|file| file.sync_data()).map_err(files::at(&path)) {
-                    tracing::error!("cannot write the audit log, so a record is in the system log alone: {error}");
+                if let Err(error) = written
+                    .and_then(|file| file.sync_data())
+                    .map_err(files::at(&path))
+                {
+                    tracing::error!(
+                        "cannot write the audit log, so a record is in the system log alone: {error}"
+                    );
                 }
             })?,
         })
@@ -75,7 +92,10 @@ impl Sink for Logs {
     fn write(&self, record: &Record, audit_path: &str) {
         let deadline = Instant::now() + WAIT_LIMIT;
         let path = config::for_node(audit_path, &record.node);
-        for waiter in [hand_over(&self.system, record.clone()), hand_over(&self.file, (path, record.to_json()))] {
+        for waiter in [
+            hand_over(&self.system, record.clone()),
+            hand_over(&self.file, (path, record.to_json())),
+        ] {
             let _ = waiter.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         }
     }

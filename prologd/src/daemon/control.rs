@@ -33,7 +33,10 @@ pub struct Workers {
 
 impl Workers {
     pub fn wait_until_idle(&self, limit: Duration) {
-        drop(self.ended.wait_timeout_while(lock(&self.count), limit, |count| *count > 0));
+        drop(
+            self.ended
+                .wait_timeout_while(lock(&self.count), limit, |count| *count > 0),
+        );
     }
 }
 
@@ -53,7 +56,9 @@ pub fn in_worker(daemon: &Arc<Daemon>, task: impl FnOnce(&Daemon) + Send + 'stat
         task(&worker.0);
         worker.0.engine.publish_metrics();
     });
-    spawned.inspect_err(|error| tracing::error!("cannot start a thread: {error}")).is_ok()
+    spawned
+        .inspect_err(|error| tracing::error!("cannot start a thread: {error}"))
+        .is_ok()
 }
 
 pub fn accept(daemon: &Arc<Daemon>, listener: &UnixListener) {
@@ -69,7 +74,11 @@ pub fn accept(daemon: &Arc<Daemon>, listener: &UnixListener) {
     }
     // Silence would count as a daemon that does not answer, and drain the node for a failure of our own.
     let has_room = *lock(&daemon.workers.count) < MAX_WORKERS;
-    if !(has_room && stream.try_clone().is_ok_and(|stream| in_worker(daemon, |daemon| converse(daemon, stream)))) {
+    if !(has_room
+        && stream
+            .try_clone()
+            .is_ok_and(|stream| in_worker(daemon, |daemon| converse(daemon, stream))))
+    {
         turn_away(stream, "prologd has too many requests in hand; try again");
     }
 }
@@ -99,12 +108,15 @@ fn greeting(daemon: &Daemon) -> Greeting {
 fn answer(engine: &Engine, request: Request, selftest: &mut Option<Job>, channel: &mut Channel) {
     // A client that has gone may still have left a restore to do, so failures to send end nothing.
     let mut send = |reply: &Reply| drop(channel.send(reply));
-    let done = |records: Result<Vec<Record>, Problem>| records.map_or_else(Reply::Error, Reply::Done);
+    let done =
+        |records: Result<Vec<Record>, Problem>| records.map_or_else(Reply::Error, Reply::Done);
     match request {
-        Request::Apply(apply) => engine.apply(&apply).tell(|applied| send(&Reply::Applied(applied))),
-        Request::Restore { job_id, admin } => {
-            engine.restore(job_id, admin.as_deref()).tell(|records| send(&done(records)))
-        }
+        Request::Apply(apply) => engine
+            .apply(&apply)
+            .tell(|applied| send(&Reply::Applied(applied))),
+        Request::Restore { job_id, admin } => engine
+            .restore(job_id, admin.as_deref())
+            .tell(|records| send(&done(records))),
         Request::Release(id) => send(&Reply::Done(engine.release(id))),
         Request::Record(record) => {
             engine.record(&record);
@@ -124,22 +136,32 @@ fn answer(engine: &Engine, request: Request, selftest: &mut Option<Job>, channel
 }
 
 fn converse(daemon: &Daemon, stream: UnixStream) {
-    let Ok(mut channel) = Channel::new(stream) else { return };
+    let Ok(mut channel) = Channel::new(stream) else {
+        return;
+    };
     let _ = channel.send(&Reply::Greeting(greeting(daemon)));
     let (mut selftest, mut applied) = (None, false);
     loop {
-        match channel.receive(if selftest.is_some() { TRIAL_LIMIT } else { REQUEST_LIMIT }) {
+        match channel.receive(if selftest.is_some() {
+            TRIAL_LIMIT
+        } else {
+            REQUEST_LIMIT
+        }) {
             Ok(request) => {
                 applied |= matches!(request, Request::Apply(_));
-                let answered =
-                    catch_unwind(AssertUnwindSafe(|| answer(&daemon.engine, request, &mut selftest, &mut channel)));
+                let answered = catch_unwind(AssertUnwindSafe(|| {
+                    answer(&daemon.engine, request, &mut selftest, &mut channel)
+                }));
                 if answered.is_err() {
-                    let crashed = Cause::Internal.says("prologd failed on this request; tell your admin");
+                    let crashed =
+                        Cause::Internal.says("prologd failed on this request; tell your admin");
                     let _ = channel.send(&Reply::Error(crashed));
                 }
             }
             Err(error) => {
-                let _ = channel.send(&Reply::Error(Cause::Internal.says(format!("bad request: {error}"))));
+                let _ = channel.send(&Reply::Error(
+                    Cause::Internal.says(format!("bad request: {error}")),
+                ));
                 break;
             }
         }

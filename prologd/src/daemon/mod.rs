@@ -50,7 +50,12 @@ fn notify(states: &[NotifyState<'_>]) {
 
 impl Daemon {
     fn reload(&self) {
-        notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
+        notify(
+            &[NotifyState::Reloading]
+                .into_iter()
+                .chain(NotifyState::monotonic_usec_now())
+                .collect::<Vec<_>>(),
+        );
         let result = Config::load().map(|config| self.engine.reconfigure(config));
         match &result {
             Ok(()) => tracing::info!("configuration reloaded"),
@@ -74,8 +79,17 @@ fn run() -> Result<(), Box<dyn Error>> {
     files::ensure_dir(Path::new(RUN_DIR), 0o755)?;
     files::ensure_dir(&run_path(child::BUSY_DIR), 0o700)?;
     let sockets = sockets::Sockets::open()?;
-    let engine = Engine::open(Path::new(RUN_DIR), config, Box::<Children>::default(), Box::new(Logs::start()?))?;
-    let daemon = Arc::new(Daemon { engine, reload_error: Mutex::new(None), workers: control::Workers::default() });
+    let engine = Engine::open(
+        Path::new(RUN_DIR),
+        config,
+        Box::<Children>::default(),
+        Box::new(Logs::start()?),
+    )?;
+    let daemon = Arc::new(Daemon {
+        engine,
+        reload_error: Mutex::new(None),
+        workers: control::Workers::default(),
+    });
 
     control::in_worker(&daemon, |daemon| daemon.engine.recover());
     let (for_users, listener) = (daemon.clone(), sockets.status.try_clone()?);
@@ -85,10 +99,16 @@ fn run() -> Result<(), Box<dyn Error>> {
     let beat = sd_notify::watchdog_enabled().map(|period| period / 2);
     let mut last_beat = Instant::now();
     loop {
-        let left = beat.map(|beat| beat.saturating_sub(last_beat.elapsed()) + Duration::from_millis(1));
-        let timeout = left.and_then(|left| PollTimeout::try_from(left).ok()).unwrap_or(PollTimeout::NONE);
-        let _ =
-            poll(&mut [sockets.control.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN)), timeout);
+        let left =
+            beat.map(|beat| beat.saturating_sub(last_beat.elapsed()) + Duration::from_millis(1));
+        let timeout = left
+            .and_then(|left| PollTimeout::try_from(left).ok())
+            .unwrap_or(PollTimeout::NONE);
+        let _ = poll(
+            &mut [sockets.control.as_fd(), signals.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
+            timeout,
+        );
         if beat.is_some_and(|beat| last_beat.elapsed() >= beat) {
             // A ledger that stays locked is the one way for all requests to hang, and the watchdog should see it.
             daemon.engine.ledger();
@@ -102,13 +122,19 @@ fn run() -> Result<(), Box<dyn Error>> {
         }
     }
     notify(&[NotifyState::Stopping]);
-    daemon.workers.wait_until_idle(protocol::patience(daemon.engine.config().nvml_timeout));
+    daemon
+        .workers
+        .wait_until_idle(protocol::patience(daemon.engine.config().nvml_timeout));
     Ok(())
 }
 
 pub fn main() -> ExitCode {
     if let Some(daemon_pid) = Cli::parse().nvml_child {
-        return if child::serve(daemon_pid).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        return if child::serve(daemon_pid).is_ok() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        };
     }
     logging::init(true);
     match run() {

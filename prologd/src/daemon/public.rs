@@ -26,7 +26,9 @@ pub fn serve(engine: &Engine, listener: &UnixListener) {
             std::thread::sleep(ACCEPT_PAUSE);
             continue;
         };
-        let Ok(peer) = getsockopt(&stream, PeerCredentials) else { continue };
+        let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
+            continue;
+        };
         if window_start.elapsed() > WINDOW {
             (window_start, answered) = (Instant::now(), HashMap::new());
         }

@@ -23,12 +23,18 @@ pub struct Sockets {
 #[allow(unsafe_code)]
 fn from_systemd() -> io::Result<Vec<UnixListener>> {
     // SAFETY: systemd passed these descriptors to this process, and this is the only place that takes them.
-    Ok(sd_notify::listen_fds()?.map(|fd| unsafe { UnixListener::from_raw_fd(fd) }).collect())
+    Ok(sd_notify::listen_fds()?
+        .map(|fd| unsafe { UnixListener::from_raw_fd(fd) })
+        .collect())
 }
 
 fn listen(name: &str, mode: u32, passed: &mut Vec<UnixListener>) -> io::Result<UnixListener> {
     let path = run_path(name);
-    let is_it = |listener: &UnixListener| listener.local_addr().is_ok_and(|at| at.as_pathname() == Some(&path));
+    let is_it = |listener: &UnixListener| {
+        listener
+            .local_addr()
+            .is_ok_and(|at| at.as_pathname() == Some(&path))
+    };
     if let Some(at) = passed.iter().position(is_it) {
         return Ok(passed.swap_remove(at));
     }
@@ -42,13 +48,21 @@ fn listen(name: &str, mode: u32, passed: &mut Vec<UnixListener>) -> io::Result<U
 impl Sockets {
     pub fn open() -> io::Result<Sockets> {
         let path = run_path(LOCK_FILE);
-        let lock = try_lock_file(&path)?
-            .ok_or_else(|| io::Error::other(format!("another prologd is running and holds {}", path.display())))?;
+        let lock = try_lock_file(&path)?.ok_or_else(|| {
+            io::Error::other(format!(
+                "another prologd is running and holds {}",
+                path.display()
+            ))
+        })?;
         let mut passed = from_systemd()?;
         let control = listen(CONTROL_SOCKET, 0o600, &mut passed)?;
         control.set_nonblocking(true)?;
         let status = listen(STATUS_SOCKET, 0o666, &mut passed)?;
         status.set_nonblocking(false)?;
-        Ok(Sockets { control, status, _lock: lock })
+        Ok(Sockets {
+            control,
+            status,
+            _lock: lock,
+        })
     }
 }

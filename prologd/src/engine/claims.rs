@@ -20,7 +20,9 @@ pub enum Key {
 
 impl Key {
     pub fn gpus<'a>(gpus: impl IntoIterator<Item = &'a GpuId>) -> Vec<Key> {
-        gpus.into_iter().map(|gpu| Key::Gpu(gpu.uuid.clone())).collect()
+        gpus.into_iter()
+            .map(|gpu| Key::Gpu(gpu.uuid.clone()))
+            .collect()
     }
 }
 
@@ -39,10 +41,13 @@ pub struct Claim<'a> {
 impl Claims {
     pub fn take(&self, keys: Vec<Key>, limit: Duration) -> Result<Claim<'_>, Problem> {
         let busy = |taken: &mut BTreeSet<Key>| keys.iter().any(|key| taken.contains(key));
-        let waited = self.freed.wait_timeout_while(lock(&self.taken), limit, busy);
+        let waited = self
+            .freed
+            .wait_timeout_while(lock(&self.taken), limit, busy);
         let (mut taken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
-            return Err(Cause::Internal.says("an earlier request on the same GPUs is still at work; try again"));
+            return Err(Cause::Internal
+                .says("an earlier request on the same GPUs is still at work; try again"));
         }
         taken.extend(keys.iter().cloned());
         Ok(Claim { claims: self, keys })

@@ -39,9 +39,16 @@ impl Engine {
 
 impl<'a> Work<'a> {
     /// `None` if this view does not tell which GPUs are the job's.
-    fn choose_in(&mut self, allocation: &Allocation, view: &View) -> Result<Option<Chosen>, Problem> {
+    fn choose_in(
+        &mut self,
+        allocation: &Allocation,
+        view: &View,
+    ) -> Result<Option<Chosen>, Problem> {
         let kept = self.engine.inventory();
-        let mut scan = self.session.scan(view).map_err(|error| error.about("the GPUs"))?;
+        let mut scan = self
+            .session
+            .scan(view)
+            .map_err(|error| error.about("the GPUs"))?;
         scan.add_vanished(choose::expected(view, &allocation.layout, kept.as_ref()));
         if *view == View::All && scan.is_whole() {
             self.engine.keep_inventory(&scan.inventory());
@@ -53,29 +60,64 @@ impl<'a> Work<'a> {
         let view = choose::view_for(allocation, self.engine.inventory().as_ref());
         match self.choose_in(allocation, &view)? {
             Some(chosen) => Ok(chosen),
-            None => self.choose_in(allocation, &View::All)?.ok_or_else(|| uncertain("the driver does not list them")),
+            None => self
+                .choose_in(allocation, &View::All)?
+                .ok_or_else(|| uncertain("the driver does not list them")),
         }
     }
 
     /// Finds, claims and reads the job's GPUs.
-    pub(super) fn locate(&mut self, allocation: &Allocation, processes: bool) -> Result<Located<'a>, Problem> {
+    pub(super) fn locate(
+        &mut self,
+        allocation: &Allocation,
+        processes: bool,
+    ) -> Result<Located<'a>, Problem> {
         let Chosen { gpus, inventory } = self.choose(allocation)?;
         let claim = self.claim(Key::gpus(&gpus))?;
-        let calls: Vec<Call> = gpus.iter().map(|gpu| Call::Read { gpu: gpu.clone(), processes }).collect();
-        let answers = gpus.iter().zip(self.run(&calls)).map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)));
-        Ok(Located { readings: answers.collect::<Result<_, _>>()?, inventory, _claim: claim })
+        let calls: Vec<Call> = gpus
+            .iter()
+            .map(|gpu| Call::Read {
+                gpu: gpu.clone(),
+                processes,
+            })
+            .collect();
+        let answers = gpus
+            .iter()
+            .zip(self.run(&calls))
+            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)));
+        Ok(Located {
+            readings: answers.collect::<Result<_, _>>()?,
+            inventory,
+            _claim: claim,
+        })
     }
 
     /// Reads GPUs that the ledger names, following any that came back with another minor number.
     pub(super) fn read(&mut self, gpus: &[&GpuId]) -> Vec<Answer> {
-        let calls: Vec<Call> = gpus.iter().map(|gpu| Call::Read { gpu: (*gpu).clone(), processes: false }).collect();
+        let calls: Vec<Call> = gpus
+            .iter()
+            .map(|gpu| Call::Read {
+                gpu: (*gpu).clone(),
+                processes: false,
+            })
+            .collect();
         let answers = self.run(&calls);
         if !answers.contains(&Err(DriverError::NotFound)) {
             return answers;
         }
-        let Ok(scan) = self.session.scan(&View::All) else { return answers };
-        let as_it_is_now = |gpu: &GpuId| scan.gpus().map(|now| &now.id).find(|now| now.uuid == gpu.uuid).cloned();
-        let call = |gpu: &&GpuId| Call::Read { gpu: as_it_is_now(gpu).unwrap_or((*gpu).clone()), processes: false };
+        let Ok(scan) = self.session.scan(&View::All) else {
+            return answers;
+        };
+        let as_it_is_now = |gpu: &GpuId| {
+            scan.gpus()
+                .map(|now| &now.id)
+                .find(|now| now.uuid == gpu.uuid)
+                .cloned()
+        };
+        let call = |gpu: &&GpuId| Call::Read {
+            gpu: as_it_is_now(gpu).unwrap_or((*gpu).clone()),
+            processes: false,
+        };
         self.run(&gpus.iter().map(call).collect::<Vec<_>>())
     }
 }

@@ -35,7 +35,9 @@ pub struct Look {
 
 impl Look {
     pub(super) fn readings(&self) -> impl Iterator<Item = &Reading> {
-        self.gpus.iter().filter_map(|seen| seen.answer.as_ref().ok())
+        self.gpus
+            .iter()
+            .filter_map(|seen| seen.answer.as_ref().ok())
     }
 
     pub(super) fn inventory(&self) -> Inventory {
@@ -49,12 +51,18 @@ fn not_read_yet(gpu: &Gpu, scan: &Scan) -> Seen {
         (Some(_), _) => None,
         (None, fault) => Some(fault.cloned().unwrap_or(DriverError::NotFound)),
     };
-    Seen { gpu: Some(gpu.clone()), minor: Some(gpu.id.minor), answer: Err(error.unwrap_or(DriverError::InHand)) }
+    Seen {
+        gpu: Some(gpu.clone()),
+        minor: Some(gpu.id.minor),
+        answer: Err(error.unwrap_or(DriverError::InHand)),
+    }
 }
 
 /// Each GPU in its place. Those that do not answer keep theirs if an earlier inventory has it, and else come last.
 fn arrange(scan: &Scan, kept: Option<&Inventory>) -> Vec<Seen> {
-    if let Some(kept) = kept.filter(|kept| kept.is_complete() && !scan.is_whole() && scan.fits(kept)) {
+    if let Some(kept) =
+        kept.filter(|kept| kept.is_complete() && !scan.is_whole() && scan.fits(kept))
+    {
         return kept.known().map(|gpu| not_read_yet(gpu, scan)).collect();
     }
     let mut unlisted = scan.unlisted.clone();
@@ -64,12 +72,23 @@ fn arrange(scan: &Scan, kept: Option<&Inventory>) -> Vec<Seen> {
             Ok(gpu) => not_read_yet(gpu, scan),
             Err(error) => {
                 // With several gaps, it is not known which device file belongs to which.
-                let minor = unlisted.pop().map(|(minor, _)| minor).filter(|_| scan.unlisted.len() == 1);
-                Seen { gpu: None, minor, answer: Err(error.clone()) }
+                let minor = unlisted
+                    .pop()
+                    .map(|(minor, _)| minor)
+                    .filter(|_| scan.unlisted.len() == 1);
+                Seen {
+                    gpu: None,
+                    minor,
+                    answer: Err(error.clone()),
+                }
             }
         });
     }
-    all.extend(unlisted.into_iter().map(|(minor, error)| Seen { gpu: None, minor: Some(minor), answer: Err(error) }));
+    all.extend(unlisted.into_iter().map(|(minor, error)| Seen {
+        gpu: None,
+        minor: Some(minor),
+        answer: Err(error),
+    }));
     all
 }
 
@@ -77,13 +96,30 @@ impl Engine {
     /// A GPU that a request is working on is not read: that request may hang, or wait for the driver to let go.
     fn read_free_gpus(&self, session: &mut dyn Session, purpose: Purpose, gpus: &mut [Seen]) {
         let mut free: Vec<(Call, &mut Answer)> = Vec::new();
-        for Seen { gpu, answer, .. } in gpus.iter_mut().filter(|seen| seen.answer == Err(DriverError::InHand)) {
-            let Some(gpu) = gpu.as_ref().filter(|gpu| !self.claims.is_taken(&Key::Gpu(gpu.id.uuid.clone()))) else {
+        for Seen { gpu, answer, .. } in gpus
+            .iter_mut()
+            .filter(|seen| seen.answer == Err(DriverError::InHand))
+        {
+            let Some(gpu) = gpu
+                .as_ref()
+                .filter(|gpu| !self.claims.is_taken(&Key::Gpu(gpu.id.uuid.clone())))
+            else {
                 continue;
             };
-            free.push((Call::Read { gpu: gpu.id.clone(), processes: purpose == Purpose::RootLook }, answer));
+            free.push((
+                Call::Read {
+                    gpu: gpu.id.clone(),
+                    processes: purpose == Purpose::RootLook,
+                },
+                answer,
+            ));
         }
-        let answers = session.run(&free.iter().map(|(call, _)| call.clone()).collect::<Vec<_>>());
+        let answers = session.run(
+            &free
+                .iter()
+                .map(|(call, _)| call.clone())
+                .collect::<Vec<_>>(),
+        );
         for ((_, place), answer) in free.into_iter().zip(answers) {
             *place = answer;
         }
@@ -92,7 +128,11 @@ impl Engine {
     pub fn look(&self, purpose: Purpose) -> Look {
         let changes = self.changes.load(Relaxed);
         let config = self.config();
-        let terms = Terms { purpose, limit: config.nvml_timeout.min(LOOK_LIMIT), sees: config.nvml_sees };
+        let terms = Terms {
+            purpose,
+            limit: config.nvml_timeout.min(LOOK_LIMIT),
+            sees: config.nvml_sees,
+        };
         let mut session = self.driver.session(terms);
         let mut scan = session.scan(&View::All);
         let kept = self.inventory();
@@ -100,17 +140,31 @@ impl Engine {
         if let (Ok(scan), Some(node)) = (&mut scan, node) {
             scan.add_vanished(choose::expected(&View::All, &node.layout, kept.as_ref()));
         }
-        let mut gpus = scan.as_ref().map(|scan| arrange(scan, kept.as_ref())).unwrap_or_default();
+        let mut gpus = scan
+            .as_ref()
+            .map(|scan| arrange(scan, kept.as_ref()))
+            .unwrap_or_default();
         self.read_free_gpus(&mut *session, purpose, &mut gpus);
 
-        if let Some(scan) = scan.as_ref().ok().filter(|scan| scan.is_whole() && !scan.listed.is_empty()) {
+        if let Some(scan) = scan
+            .as_ref()
+            .ok()
+            .filter(|scan| scan.is_whole() && !scan.listed.is_empty())
+        {
             self.keep_inventory(&scan.inventory());
         }
         let listed = scan.as_ref().map_or(0, |scan| scan.listed.len());
         let numbered = listed.max(gpus.iter().filter(|seen| seen.gpu.is_some()).count());
-        let look = Look { driver: scan.map(|scan| scan.driver), gpus, numbered, taken: Instant::now(), changes };
+        let look = Look {
+            driver: scan.map(|scan| scan.driver),
+            gpus,
+            numbered,
+            taken: Instant::now(),
+            changes,
+        };
         let mut metrics = lock(&self.metrics);
-        look.readings().for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
+        look.readings()
+            .for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
         look
     }
 

@@ -89,7 +89,12 @@ fn set_aside(run_dir: &Path, error: &io::Error) -> io::Result<Problem> {
 
 impl Engine {
     /// Takes up the ledger in `run_dir`. [`Engine::recover`] then finishes what an earlier daemon left.
-    pub fn open(run_dir: &Path, config: Config, driver: Box<dyn Driver>, sink: Box<dyn Sink>) -> io::Result<Engine> {
+    pub fn open(
+        run_dir: &Path,
+        config: Config,
+        driver: Box<dyn Driver>,
+        sink: Box<dyn Sink>,
+    ) -> io::Result<Engine> {
         let jobs = Jobs::under(run_dir);
         jobs.prepare()?;
         let (mut ledger, damage) = match Ledger::load(run_dir) {
@@ -99,7 +104,11 @@ impl Engine {
             other => (other?, None),
         };
         // A selftest holds its GPU only as long as its connection lasts.
-        for holding in ledger.holdings.iter_mut().filter(|holding| holding.job.id.is_admin()) {
+        for holding in ledger
+            .holdings
+            .iter_mut()
+            .filter(|holding| holding.job.id.is_admin())
+        {
             holding.phase = Phase::Restoring;
         }
         let engine = Engine {
@@ -143,24 +152,45 @@ impl Engine {
 
     /// Writes the metrics file, if the site wants one.
     pub fn publish_metrics(&self) {
-        let Some(template) = &self.config().metrics_path else { return };
+        let Some(template) = &self.config().metrics_path else {
+            return;
+        };
         // One writer at a time, so that the last file written has the latest counts.
-        let Ok(_turn) = self.claims.take(vec![Key::Metrics], std::time::Duration::from_secs(1)) else { return };
+        let Ok(_turn) = self
+            .claims
+            .take(vec![Key::Metrics], std::time::Duration::from_secs(1))
+        else {
+            return;
+        };
         let text = lock(&self.metrics).render();
-        if let Err(error) = files::replace(&config::for_node(template, &self.node_name()), text.as_bytes(), 0o644) {
+        if let Err(error) = files::replace(
+            &config::for_node(template, &self.node_name()),
+            text.as_bytes(),
+            0o644,
+        ) {
             tracing::warn!("cannot write the metrics: {error}");
         }
     }
 
     fn node_name(&self) -> String {
         let node = Node::load(&self.run_dir);
-        node.as_ref().and_then(Node::known_name).map_or_else(short_hostname, str::to_owned)
+        node.as_ref()
+            .and_then(Node::known_name)
+            .map_or_else(short_hostname, str::to_owned)
     }
 
     /// Stands where a job would for what an admin, or the daemon itself, does.
     pub fn admin_job(&self, admin: &str) -> Job {
-        let id = RunId { job_id: RunId::ADMIN_JOB, run: new_run() };
-        Job { id, user: admin.to_owned(), node: self.node_name(), ..Job::default() }
+        let id = RunId {
+            job_id: RunId::ADMIN_JOB,
+            run: new_run(),
+        };
+        Job {
+            id,
+            user: admin.to_owned(),
+            node: self.node_name(),
+            ..Job::default()
+        }
     }
 
     fn work(&self, admin: Option<&str>) -> Work<'_> {
@@ -169,13 +199,27 @@ impl Engine {
 
     fn work_seeing(&self, admin: Option<&str>, sees: Sees) -> Work<'_> {
         let config = self.config();
-        let session = self.driver.session(Terms { purpose: Purpose::Change, limit: config.nvml_timeout, sees });
+        let session = self.driver.session(Terms {
+            purpose: Purpose::Change,
+            limit: config.nvml_timeout,
+            sees,
+        });
         let admin = admin.map(str::to_owned);
-        Work { engine: self, config, session, started: Instant::now(), admin, records: Vec::new() }
+        Work {
+            engine: self,
+            config,
+            session,
+            started: Instant::now(),
+            admin,
+            records: Vec::new(),
+        }
     }
 
     /// Records what is about to be done. If that fails, it must not be done.
-    fn promise(&self, edit: impl FnOnce(&mut Ledger) -> Result<(), Problem>) -> Result<(), Problem> {
+    fn promise(
+        &self,
+        edit: impl FnOnce(&mut Ledger) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
         let mut ledger = lock(&self.ledger);
         let mut edited = ledger.clone();
         edit(&mut edited)?;
@@ -199,11 +243,16 @@ impl Engine {
 
 impl<'a> Work<'a> {
     fn claim(&self, keys: Vec<Key>) -> Result<Claim<'a>, Problem> {
-        self.engine.claims.take(keys, protocol::queue_limit(self.config.nvml_timeout))
+        self.engine
+            .claims
+            .take(keys, protocol::queue_limit(self.config.nvml_timeout))
     }
 
     fn answer<T>(self, answer: T) -> Answered<'a, T> {
-        Answered { answer, session: self.session }
+        Answered {
+            answer,
+            session: self.session,
+        }
     }
 
     fn audit(&mut self, mut record: Record) {

@@ -21,11 +21,19 @@ fn fault_of(seen: &Seen) -> Option<String> {
 impl Engine {
     /// The GPUs of jobs that have no mode, and so are not in the ledger, as far as their prologs knew them.
     fn plain_users(&self, inventory: &Inventory) -> Vec<(Uuid, Job)> {
-        let Some(node) = Node::load(&self.run_dir) else { return Vec::new() };
+        let Some(node) = Node::load(&self.run_dir) else {
+            return Vec::new();
+        };
         let mut users = Vec::new();
         for verdict in self.jobs.live().iter().filter(|verdict| verdict.exact) {
-            let gpus = node.allocation_of(verdict).and_then(|allocation| allocation.resolve(inventory));
-            users.extend(gpus.into_iter().flatten().map(|gpu| (gpu.id.uuid.clone(), Job::from(verdict))));
+            let gpus = node
+                .allocation_of(verdict)
+                .and_then(|allocation| allocation.resolve(inventory));
+            users.extend(
+                gpus.into_iter()
+                    .flatten()
+                    .map(|gpu| (gpu.id.uuid.clone(), Job::from(verdict))),
+            );
         }
         users
     }
@@ -38,27 +46,47 @@ impl Engine {
             let reading = seen.answer.as_ref().ok();
             // A GPU that NVML does not count, and that was never seen, has no index.
             let index = Some(NvmlIndex(place as u32)).filter(|_| place < look.numbered);
-            let row = GpuStatus { index, minor: seen.minor, error: fault_of(seen), ..GpuStatus::default() };
+            let row = GpuStatus {
+                index,
+                minor: seen.minor,
+                error: fault_of(seen),
+                ..GpuStatus::default()
+            };
             let Some(gpu) = &seen.gpu else { return row };
             let uuid = &gpu.id.uuid;
-            let held = ledger.on(uuid).map(|holding| (&holding.job, holding.gpu(uuid).map(|gpu| gpu.restore_to)));
-            let users: Vec<_> =
-                held.chain(plain.iter().filter(|(its, _)| its == uuid).map(|(_, job)| (job, None))).collect();
+            let held = ledger
+                .on(uuid)
+                .map(|holding| (&holding.job, holding.gpu(uuid).map(|gpu| gpu.restore_to)));
+            let users: Vec<_> = held
+                .chain(
+                    plain
+                        .iter()
+                        .filter(|(its, _)| its == uuid)
+                        .map(|(_, job)| (job, None)),
+                )
+                .collect();
             let own = users.iter().find(|(job, _)| job.uid == viewer);
             let shown = own.or(users.first().filter(|_| viewer == 0));
             GpuStatus {
                 uuid: Some(uuid.clone()),
                 pci: Some(gpu.id.pci.clone()),
                 model: Some(gpu.model.clone()),
-                mode: reading.map(|reading| reading.mode).filter(|_| users.is_empty() || shown.is_some()),
+                mode: reading
+                    .map(|reading| reading.mode)
+                    .filter(|_| users.is_empty() || shown.is_some()),
                 in_use: !users.is_empty(),
                 yours: own.is_some(),
-                job_id: shown.filter(|(job, _)| !job.id.is_admin()).map(|(job, _)| job.id.job_id),
+                job_id: shown
+                    .filter(|(job, _)| !job.id.is_admin())
+                    .map(|(job, _)| job.id.job_id),
                 user: shown.map(|(job, _)| job.user.clone()),
                 returns_to: shown.and_then(|(_, returns_to)| *returns_to),
                 mig: reading.map(|reading| reading.mig),
                 persistence: reading.map(|reading| reading.persistent),
-                processes: reading.and_then(|it| it.processes.as_ref()).map(Vec::len).filter(|_| viewer == 0),
+                processes: reading
+                    .and_then(|it| it.processes.as_ref())
+                    .map(Vec::len)
+                    .filter(|_| viewer == 0),
                 ..row
             }
         };
@@ -66,7 +94,11 @@ impl Engine {
             node: self.node_name(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             driver: look.driver.clone().ok(),
-            error: look.driver.as_ref().err().map(|error| error.about("the GPUs").text),
+            error: look
+                .driver
+                .as_ref()
+                .err()
+                .map(|error| error.about("the GPUs").text),
             gpus: look.gpus.iter().enumerate().map(describe).collect(),
         }
     }

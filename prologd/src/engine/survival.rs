@@ -17,12 +17,16 @@ impl Work<'_> {
     }
 
     fn driver_version(&self) -> Option<&str> {
-        self.session.last_scan().map(|scan| scan.driver.as_str()).filter(|version| !version.is_empty())
+        self.session
+            .last_scan()
+            .map(|scan| scan.driver.as_str())
+            .filter(|version| !version.is_empty())
     }
 
     pub(super) fn driver_is_known_to_keep_modes(&self) -> bool {
         let noted = files::read_trusted(&self.survival_file()).ok().flatten();
-        self.driver_version().is_some_and(|version| noted.as_deref() == Some(version.as_bytes()))
+        self.driver_version()
+            .is_some_and(|version| noted.as_deref() == Some(version.as_bytes()))
     }
 
     /// If this cannot be written, the next job only finds out again.

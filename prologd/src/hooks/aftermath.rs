@@ -39,22 +39,52 @@ fn complain(job_id: u32, what: &str, error: &io::Error) {
 
 /// Puts our line in the job's `AdminComment`, after what the site has there and in place of an earlier line of ours.
 fn comment(controller: &Controller, address: &str, line: &str) -> io::Result<String> {
-    let words = ["--noheader", "--all", "--states=all", "--Format=JobID:0|,admin_comment:0", "--jobs", address];
+    let words = [
+        "--noheader",
+        "--all",
+        "--states=all",
+        "--Format=JobID:0|,admin_comment:0",
+        "--jobs",
+        address,
+    ];
     let rows = controller.run("squeue", &words)?;
-    let old = rows.lines().find_map(|row| row.split_once('|')).map_or("", |(_, old)| old);
-    let sites = old.split("gpu-mode: ").next().filter(|text| *text != "(null)").unwrap_or_default().trim();
+    let old = rows
+        .lines()
+        .find_map(|row| row.split_once('|'))
+        .map_or("", |(_, old)| old);
+    let sites = old
+        .split("gpu-mode: ")
+        .next()
+        .filter(|text| *text != "(null)")
+        .unwrap_or_default()
+        .trim();
     let new = format!("{sites} {line}");
-    controller.run("scontrol", &["update", &format!("JobId={address}"), &format!("AdminComment={}", new.trim_start())])
+    controller.run(
+        "scontrol",
+        &[
+            "update",
+            &format!("JobId={address}"),
+            &format!("AdminComment={}", new.trim_start()),
+        ],
+    )
 }
 
 /// Gives the drain that the failing hook is about to cause a reason that an admin can act on.
 pub fn drain(job: &Verdict, problem: &Problem) {
     let result = controller(&job.slurm_conf).and_then(|controller| {
         controller.drain(&job.node, &problem.text)?;
-        comment(&controller, &controller.address(job.job_id)?, &message(&job.node, &problem.text))
+        comment(
+            &controller,
+            &controller.address(job.job_id)?,
+            &message(&job.node, &problem.text),
+        )
     });
     if let Err(error) = result {
-        complain(job.job_id, "tell the controller why this node drains", &error);
+        complain(
+            job.job_id,
+            "tell the controller why this node drains",
+            &error,
+        );
     }
 }
 
@@ -72,13 +102,27 @@ pub struct EndJob {
 
 /// Starts a process that outlives the hook, since the job cannot show the reason before its prolog has returned.
 pub fn end_job_soon(verdict: &Verdict, problem: &Problem, has_verdict: bool) {
-    let (target, run) = (verdict.het_leader.unwrap_or(verdict.job_id), if has_verdict { verdict.run } else { 0 });
+    let (target, run) = (
+        verdict.het_leader.unwrap_or(verdict.job_id),
+        if has_verdict { verdict.run } else { 0 },
+    );
     let mut command = Command::new("/proc/self/exe");
-    command.args(["end-job", "--", &verdict.job_id.to_string(), &target.to_string(), &run.to_string()]);
+    command.args([
+        "end-job",
+        "--",
+        &verdict.job_id.to_string(),
+        &target.to_string(),
+        &run.to_string(),
+    ]);
     command.args([&verdict.slurm_conf, &message(&verdict.node, &problem.text)]);
     // slurmd kills the hook's process group, and waits for everyone who holds its output open.
     std::os::unix::process::CommandExt::process_group(&mut command, 0);
-    let spawned = command.env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    let spawned = command
+        .env_clear()
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn();
     match spawned {
         Ok(child) => move_to_root_cgroup(child.id()),
         Err(error) => complain(verdict.job_id, "cancel the refused job", &error),
@@ -88,14 +132,19 @@ pub fn end_job_soon(verdict: &Verdict, problem: &Problem, has_verdict: bool) {
 /// With cgroup v2, systemd cannot start slurmd 26.05 again while any process is left in its cgroup. With v1 there is
 /// no such file, and no such trouble.
 fn move_to_root_cgroup(pid: u32) {
-    let file = OpenOptions::new().write(true).open("/sys/fs/cgroup/cgroup.procs");
+    let file = OpenOptions::new()
+        .write(true)
+        .open("/sys/fs/cgroup/cgroup.procs");
     let _ = file.and_then(|mut file| file.write_all(pid.to_string().as_bytes()));
 }
 
 impl EndJob {
     /// False once the epilog has run: the id may then be a requeued job's, on other nodes.
     fn is_still_here(&self) -> bool {
-        self.run == 0 || Jobs::default().read(self.job_id).is_some_and(|verdict| verdict.run == self.run)
+        self.run == 0
+            || Jobs::default()
+                .read(self.job_id)
+                .is_some_and(|verdict| verdict.run == self.run)
     }
 
     fn attempt(&self, commented: &mut bool) -> io::Result<()> {
@@ -105,7 +154,10 @@ impl EndJob {
         sleep(BEFORE_NOTIFY);
         if self.is_still_here() {
             // This fails if nothing of the job is listening yet.
-            let _ = controller.run("scontrol", &["notify", &self.target.to_string(), &self.line]);
+            let _ = controller.run(
+                "scontrol",
+                &["notify", &self.target.to_string(), &self.line],
+            );
             sleep(BEFORE_CANCEL);
         }
         if self.is_still_here() {
@@ -118,7 +170,9 @@ impl EndJob {
     pub fn run(&self) -> Ending {
         let mut commented = false;
         for _ in 0..ATTEMPTS {
-            let Err(error) = self.attempt(&mut commented) else { break };
+            let Err(error) = self.attempt(&mut commented) else {
+                break;
+            };
             if !self.is_still_here() {
                 break;
             }

@@ -15,16 +15,31 @@ use crate::problem::Cause;
 use crate::protocol::Request;
 
 pub fn run() -> Ending {
-    let Some(job) = Verdict::from_prolog(variable) else { return Ending::NoJob };
+    let Some(job) = Verdict::from_prolog(variable) else {
+        return Ending::NoJob;
+    };
     let job_id = job.job_id;
-    let in_ledger = |ledger: Ledger| ledger.holdings.iter().any(|holding| holding.job.id.job_id == job_id);
+    let in_ledger = |ledger: Ledger| {
+        ledger
+            .holdings
+            .iter()
+            .any(|holding| holding.job.id.job_id == job_id)
+    };
     if !Jobs::default().end(job_id) && !Ledger::load(Path::new(RUN_DIR)).is_ok_and(in_ledger) {
         return Ending::Done;
     }
-    match Control::open().and_then(|mut daemon| daemon.have_done(&Request::Restore { job_id, admin: None })) {
+    match Control::open().and_then(|mut daemon| {
+        daemon.have_done(&Request::Restore {
+            job_id,
+            admin: None,
+        })
+    }) {
         // The mark stays, and the daemon acts on it when it is back.
         Err(problem) => Ending::Trouble(problem),
-        Ok(records) => match records.into_iter().find(|record| record.cause == Some(Cause::RestoreFailed)) {
+        Ok(records) => match records
+            .into_iter()
+            .find(|record| record.cause == Some(Cause::RestoreFailed))
+        {
             None => Ending::Done,
             Some(record) => {
                 let problem = Cause::RestoreFailed.says(record.reason.unwrap_or_default());

@@ -56,7 +56,9 @@ fn crashed() -> Problem {
 /// Records what the slurmd that is starting knows of this node.
 pub fn capture() -> Ending {
     let (Some(slurmd), Some(slurm_conf)) = (Process::ancestor(), variable("SLURM_CONF")) else {
-        return Ending::Trouble(Cause::Internal.says("the GRES list is captured by slurmd itself, when it starts"));
+        return Ending::Trouble(
+            Cause::Internal.says("the GRES list is captured by slurmd itself, when it starts"),
+        );
     };
     match capture::at_start(&slurmd, Path::new(&slurm_conf)) {
         Ok(()) => Ending::Done,

@@ -13,7 +13,9 @@ use crate::slurm::node::Node;
 
 /// `fail_job` is the plugin's `on_node_fault`; a `Prolog=` script goes by what slurmd read.
 pub fn run(fail_job: Option<bool>) -> Ending {
-    let Some(fresh) = Verdict::from_prolog(variable) else { return Ending::NoJob };
+    let Some(fresh) = Verdict::from_prolog(variable) else {
+        return Ending::NoJob;
+    };
     let fail_job = match fail_job.ok_or_else(Node::stored) {
         Ok(fail_job) => fail_job,
         Err(Some(node)) if node.disabled => return Ending::Done,
@@ -25,10 +27,18 @@ pub fn run(fail_job: Option<bool>) -> Ending {
     let is_first = verdict.run == first_run;
     if is_first && verdict.held {
         // An earlier run's epilog never got through. If this does not either, the daemon sees the new run's verdict.
-        let _ = Control::open().and_then(|mut it| it.ask(&Request::Restore { job_id: verdict.job_id, admin: None }));
+        let _ = Control::open().and_then(|mut it| {
+            it.ask(&Request::Restore {
+                job_id: verdict.job_id,
+                admin: None,
+            })
+        });
     }
 
-    let asked = verdict.named.map(|mode| Grant { mode, source: Source::Option });
+    let asked = verdict.named.map(|mode| Grant {
+        mode,
+        source: Source::Option,
+    });
     let result = match verdict.outcome.clone() {
         Outcome::Refused(_) if !is_first => return Ending::Done,
         Outcome::Refused(junk) => {
@@ -37,7 +47,11 @@ pub fn run(fail_job: Option<bool>) -> Ending {
             Err(problem)
         }
         _ if asked.is_none() && verdict.positions.is_empty() => Ok(()),
-        _ => Attempt { verdict: &mut verdict, asked }.run(),
+        _ => Attempt {
+            verdict: &mut verdict,
+            asked,
+        }
+        .run(),
     };
     match &result {
         Ok(()) => verdict.outcome = Outcome::Run,
@@ -50,7 +64,8 @@ pub fn run(fail_job: Option<bool>) -> Ending {
 
     match result {
         Err(problem)
-            if problem.cause.is_node_fault(asked.is_some()) && (!fail_job || problem.cause == Cause::RestoreFailed) =>
+            if problem.cause.is_node_fault(asked.is_some())
+                && (!fail_job || problem.cause == Cause::RestoreFailed) =>
         {
             aftermath::drain(&verdict, &problem);
             Ending::NodeFault(problem)

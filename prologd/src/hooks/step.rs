@@ -39,20 +39,41 @@ fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
         job_id: step.job_id,
         run: new_run(),
         uid: step.uid,
-        user: User::from_uid(Uid::from_raw(step.uid)).ok().flatten().map(|user| user.name).unwrap_or_default(),
-        slurm_conf: node.as_ref().map(|node| node.slurm_conf.to_string_lossy().into_owned()).unwrap_or_default(),
-        node: node.as_ref().and_then(Node::known_name).map_or_else(short_hostname, str::to_owned),
+        user: User::from_uid(Uid::from_raw(step.uid))
+            .ok()
+            .flatten()
+            .map(|user| user.name)
+            .unwrap_or_default(),
+        slurm_conf: node
+            .as_ref()
+            .map(|node| node.slurm_conf.to_string_lossy().into_owned())
+            .unwrap_or_default(),
+        node: node
+            .as_ref()
+            .and_then(Node::known_name)
+            .map_or_else(short_hostname, str::to_owned),
         named: job_mode,
         ..Verdict::default()
     });
     // If only a step asked, the job's other steps go on.
     let is_jobs = verdict.named.is_some();
     verdict.outcome = Outcome::Refused(problem.text.clone());
-    let stored = if is_jobs { Jobs::default().write(&verdict) } else { Jobs::default().prepare() };
+    let stored = if is_jobs {
+        Jobs::default().write(&verdict)
+    } else {
+        Jobs::default().prepare()
+    };
     let has_verdict = stored.is_ok();
     // What keeps a verdict from being written now is most likely why the prolog left none.
     let problem = stored.map_or_else(Problem::from, |()| problem);
-    grant::put_on_record(&verdict, verdict.named.map(|mode| Grant { mode, source: Source::Option }), &problem);
+    grant::put_on_record(
+        &verdict,
+        verdict.named.map(|mode| Grant {
+            mode,
+            source: Source::Option,
+        }),
+        &problem,
+    );
     if is_jobs {
         aftermath::end_job_soon(&verdict, &problem, has_verdict);
     }
@@ -61,7 +82,10 @@ fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
 
 fn give_mode(verdict: &mut Verdict, value: &str) -> Result<Mode, Problem> {
     let mode = value.parse::<Mode>();
-    let asked = mode.clone().ok().map(|mode| Grant { mode, source: Source::Step });
+    let asked = mode.clone().ok().map(|mode| Grant {
+        mode,
+        source: Source::Step,
+    });
     let problem = match (mode, verdict.named) {
         (Err(bad), _) => Cause::BadValue.says(bad.to_string()),
         (Ok(mode), Some(has)) if has != mode => Problem::step_conflict(has, mode),
@@ -95,5 +119,6 @@ pub fn run(step: &Step) -> Ending {
             (verdict.notices, verdict.refused_step) = (told, Some((step.step_id, problem.text)));
         }
     }
-    jobs.write(&verdict).map_or_else(|error| Ending::Trouble(error.into()), |()| Ending::Done)
+    jobs.write(&verdict)
+        .map_or_else(|error| Ending::Trouble(error.into()), |()| Ending::Done)
 }

@@ -29,13 +29,19 @@ pub struct UnsetGpu {
 fn grant_of(verdict: &Verdict) -> Option<Grant> {
     let ledger = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
     let held = ledger.get(RunId::of(verdict)).map(|holding| holding.grant);
-    held.or(verdict.named.map(|mode| Grant { mode, source: Source::Option }))
+    held.or(verdict.named.map(|mode| Grant {
+        mode,
+        source: Source::Option,
+    }))
 }
 
 pub fn run(found: &UnsetGpu) -> Ending {
     let jobs = Jobs::default();
     // Every task of the step comes here, and the first settles it.
-    let Some(mut verdict) = jobs.read(found.job_id).filter(|verdict| verdict.device_check.is_some()) else {
+    let Some(mut verdict) = jobs
+        .read(found.job_id)
+        .filter(|verdict| verdict.device_check.is_some())
+    else {
         return Ending::Done;
     };
     let problem = Cause::Uncertain.says(unset_gpu_cause(found.minor));
@@ -55,7 +61,8 @@ pub fn run(found: &UnsetGpu) -> Ending {
     grant::put_on_record(&verdict, grant, &problem);
 
     // If this fails, the epilog tries again.
-    let _ = Control::open().and_then(|mut daemon| daemon.ask(&Request::Release(RunId::of(&verdict))));
+    let _ =
+        Control::open().and_then(|mut daemon| daemon.ask(&Request::Release(RunId::of(&verdict))));
     if matches!(verdict.outcome, Outcome::Refused(_)) {
         aftermath::end_job_soon(&verdict, &problem, stored.is_ok());
     }

@@ -51,8 +51,11 @@ fn perform(library: &Library<'_>, purpose: Purpose, call: &Call) -> Answer {
 /// one after another, until one is slow: then each that is left gets a thread, and none waits for a GPU that hangs.
 fn side_by_side(count: usize, work: impl Fn(usize) + Sync) {
     let next = AtomicUsize::new(0);
-    let work_off =
-        || std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|at| *at < count).for_each(&work);
+    let work_off = || {
+        std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|at| *at < count)
+            .for_each(&work)
+    };
     let (working, finished) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let (next, work_off) = (&next, &work_off);
@@ -104,7 +107,10 @@ pub fn serve(daemon_pid: u32) -> io::Result<()> {
         Ok(library) => library,
         Err(error) => return report_no_start(&mut channel, error),
     };
-    channel.send(&Ok::<_, DriverError>(Scan { hiding_error, ..library.scan.clone() }))?;
+    channel.send(&Ok::<_, DriverError>(Scan {
+        hiding_error,
+        ..library.scan.clone()
+    }))?;
 
     while let Ok((purpose, calls)) = channel.receive::<(Purpose, Vec<Call>)>(IDLE_LIMIT) {
         side_by_side(calls.len(), |number| {

@@ -20,10 +20,22 @@ pub fn hide(minors: &BTreeSet<Minor>) -> nix::Result<()> {
     }
     unshare(CloneFlags::CLONE_NEWNS)?;
     // From here on, no mount below /dev reaches another process.
-    mount(NONE, "/dev", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    mount(
+        NONE,
+        "/dev",
+        NONE,
+        MsFlags::MS_REC | MsFlags::MS_SLAVE,
+        NONE,
+    )?;
     for minor in minors {
         let file = device_file(minor.0);
-        mount(Some(file.as_str()), file.as_str(), NONE, MsFlags::MS_BIND, NONE)?;
+        mount(
+            Some(file.as_str()),
+            file.as_str(),
+            NONE,
+            MsFlags::MS_BIND,
+            NONE,
+        )?;
         let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV | MsFlags::MS_NOSUID;
         mount(NONE, file.as_str(), NONE, flags, NONE)?;
     }

@@ -29,7 +29,9 @@ impl From<NvmlError> for DriverError {
             NvmlError::DriverNotLoaded => DriverError::NotLoaded,
             NvmlError::LibRmVersionMismatch => DriverError::VersionMismatch,
             NvmlError::FailedToLoadSymbol(name) => DriverError::MissingFunction(name),
-            NvmlError::FunctionNotFound => DriverError::MissingFunction("FUNCTION_NOT_FOUND".to_owned()),
+            NvmlError::FunctionNotFound => {
+                DriverError::MissingFunction("FUNCTION_NOT_FOUND".to_owned())
+            }
             NvmlError::NoPermission => DriverError::NoPermission,
             NvmlError::NotSupported => DriverError::NotSupported,
             NvmlError::NotFound => DriverError::NotFound,
@@ -51,9 +53,19 @@ fn patiently<T>(mut call: impl FnMut() -> Result<T, NvmlError>) -> Result<T, Nvm
 
 fn identify(nvml: &Nvml, index: u32) -> Result<(Gpu, Device<'_>), NvmlError> {
     let device = nvml.device_by_index(index)?;
-    let id =
-        GpuId { uuid: Uuid(device.uuid()?), minor: Minor(device.minor_number()?), pci: Pci(device.pci_info()?.bus_id) };
-    Ok((Gpu { id, index: NvmlIndex(index), model: device.name()? }, device))
+    let id = GpuId {
+        uuid: Uuid(device.uuid()?),
+        minor: Minor(device.minor_number()?),
+        pci: Pci(device.pci_info()?.bus_id),
+    };
+    Ok((
+        Gpu {
+            id,
+            index: NvmlIndex(index),
+            model: device.name()?,
+        },
+        device,
+    ))
 }
 
 /// A GPU at one index, with its handle.
@@ -65,7 +77,10 @@ fn identify_all(nvml: &Nvml) -> Result<Vec<Found<'_>>, NvmlError> {
     Ok(std::thread::scope(|scope| {
         let start = |index| scope.spawn(move || patiently(|| identify(nvml, index)));
         let threads: Vec<_> = (0..count).map(start).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
     }))
 }
 
@@ -75,10 +90,18 @@ pub fn start() -> Result<Nvml, DriverError> {
 
 /// Why NVML does not list the GPU of a device file. `None` if the file is only left over, and there is no such GPU.
 fn why_unlisted(minor: Minor, listed: &[Result<Gpu, DriverError>]) -> Option<DriverError> {
-    let opened = OpenOptions::new().read(true).write(true).open(device_file(minor.0));
+    let opened = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(device_file(minor.0));
     match opened.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0))) {
         // It is one of those that NVML counts and cannot name, or else NVML dropped it as it started.
-        Ok(_) => Some(listed.iter().find_map(|gpu| gpu.clone().err()).unwrap_or(DriverError::Dropped)),
+        Ok(_) => Some(
+            listed
+                .iter()
+                .find_map(|gpu| gpu.clone().err())
+                .unwrap_or(DriverError::Dropped),
+        ),
         // The last two are a device cgroup around the daemon, which keeps the GPU from us on purpose.
         Err(Errno::ENODEV | Errno::ENXIO | Errno::ENOENT | Errno::EPERM | Errno::EACCES) => None,
         Err(errno) => Some(DriverError::Lost(format!("opening it gives {errno}"))),
@@ -103,9 +126,24 @@ fn nvml_mode(mode: Mode) -> ComputeMode {
 
 fn list_processes(device: &Device<'_>) -> Option<Vec<Process>> {
     // Driver 470 has only the older function.
-    let found = device.running_compute_processes().or_else(|_| device.running_compute_processes_v2()).ok()?;
-    let owner = |pid| fs::metadata(format!("/proc/{pid}")).ok().map(|metadata| metadata.uid());
-    Some(found.iter().map(|process| Process { pid: process.pid, uid: owner(process.pid) }).collect())
+    let found = device
+        .running_compute_processes()
+        .or_else(|_| device.running_compute_processes_v2())
+        .ok()?;
+    let owner = |pid| {
+        fs::metadata(format!("/proc/{pid}"))
+            .ok()
+            .map(|metadata| metadata.uid())
+    };
+    Some(
+        found
+            .iter()
+            .map(|process| Process {
+                pid: process.pid,
+                uid: owner(process.pid),
+            })
+            .collect(),
+    )
 }
 
 fn shared<T>(handle: &RwLock<T>) -> RwLockReadGuard<'_, T> {
@@ -125,7 +163,10 @@ impl<'a> Library<'a> {
     /// Lists the GPUs that are not `hidden`.
     pub fn list(nvml: &'a Nvml, hidden: &BTreeSet<Minor>) -> Result<Library<'a>, DriverError> {
         let mut handles = BTreeMap::new();
-        let mut scan = Scan { driver: nvml.sys_driver_version().unwrap_or_default(), ..Scan::default() };
+        let mut scan = Scan {
+            driver: nvml.sys_driver_version().unwrap_or_default(),
+            ..Scan::default()
+        };
         for found in identify_all(nvml)? {
             match found {
                 Ok((gpu, device)) => {
@@ -137,15 +178,25 @@ impl<'a> Library<'a> {
         }
         for minor in devices::present() {
             if !hidden.contains(&minor) && scan.gpu_with(minor).is_none() {
-                scan.unlisted.extend(why_unlisted(minor, &scan.listed).map(|error| (minor, error)));
+                scan.unlisted
+                    .extend(why_unlisted(minor, &scan.listed).map(|error| (minor, error)));
             }
         }
-        Ok(Library { scan, handles, known: Mutex::default() })
+        Ok(Library {
+            scan,
+            handles,
+            known: Mutex::default(),
+        })
     }
 
     /// The GPU as it is now, which may be at another address, and its handle.
     fn find(&self, wanted: &GpuId) -> Result<&(GpuId, RwLock<Device<'a>>), DriverError> {
-        let why_not = || self.scan.fault_of(wanted.minor).cloned().unwrap_or(DriverError::NotFound);
+        let why_not = || {
+            self.scan
+                .fault_of(wanted.minor)
+                .cloned()
+                .unwrap_or(DriverError::NotFound)
+        };
         self.handles.get(&wanted.uuid).ok_or_else(why_not)
     }
 
@@ -169,7 +220,9 @@ impl<'a> Library<'a> {
     }
 
     fn has_no_path(&self, device: &Device<'_>, other: &GpuId) -> bool {
-        let Ok((_, peer)) = self.find(other) else { return false };
+        let Ok((_, peer)) = self.find(other) else {
+            return false;
+        };
         let status = device.p2p_status(&shared(peer), P2pCapabilitiesIndex::Read);
         status.is_ok_and(|status| !matches!(status, P2pStatus::Ok | P2pStatus::Unknown))
     }
@@ -180,19 +233,30 @@ impl<'a> Library<'a> {
             Call::Read { processes, .. } => {
                 let device = shared(handle);
                 let processes = processes.then(|| list_processes(&device)).flatten();
-                Ok(Reading { processes, ..self.read(&device, gpu)? })
+                Ok(Reading {
+                    processes,
+                    ..self.read(&device, gpu)?
+                })
             }
             Call::Set { mode, .. } => {
                 let mut device = handle.write().unwrap_or_else(PoisonError::into_inner);
                 let before = self.recall(&device, gpu)?;
                 patiently(|| device.set_compute_mode(nvml_mode(*mode)))?;
-                Ok(Reading { mode: mode_of(&device)?, ..before })
+                Ok(Reading {
+                    mode: mode_of(&device)?,
+                    ..before
+                })
             }
             Call::Peers { others, .. } => {
                 let device = shared(handle);
-                let cut_off = others.iter().filter(|other| self.has_no_path(&device, other));
+                let cut_off = others
+                    .iter()
+                    .filter(|other| self.has_no_path(&device, other));
                 let no_peer_path = cut_off.map(|other| other.pci.clone()).collect();
-                Ok(Reading { no_peer_path, ..self.recall(&device, gpu)? })
+                Ok(Reading {
+                    no_peer_path,
+                    ..self.recall(&device, gpu)?
+                })
             }
         }
     }

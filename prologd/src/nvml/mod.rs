@@ -56,7 +56,9 @@ impl Call {
     fn minors(&self) -> Vec<Minor> {
         match self {
             Call::Read { gpu, .. } | Call::Set { gpu, .. } => vec![gpu.minor],
-            Call::Peers { gpu, others } => others.iter().chain([gpu]).map(|gpu| gpu.minor).collect(),
+            Call::Peers { gpu, others } => {
+                others.iter().chain([gpu]).map(|gpu| gpu.minor).collect()
+            }
         }
     }
 }

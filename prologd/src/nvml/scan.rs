@@ -63,7 +63,10 @@ impl Scan {
     }
 
     pub fn fault_of(&self, minor: Minor) -> Option<&DriverError> {
-        self.unlisted.iter().find(|(unlisted, _)| *unlisted == minor).map(|(_, error)| error)
+        self.unlisted
+            .iter()
+            .find(|(unlisted, _)| *unlisted == minor)
+            .map(|(_, error)| error)
     }
 
     pub fn gaps(&self) -> usize {
@@ -71,7 +74,11 @@ impl Scan {
     }
 
     pub fn hanging(&self) -> Vec<(Minor, DriverError)> {
-        self.unlisted.iter().filter(|(_, error)| error.is_hang()).cloned().collect()
+        self.unlisted
+            .iter()
+            .filter(|(_, error)| error.is_hang())
+            .cloned()
+            .collect()
     }
 
     /// Adds the GPUs that are `expected`, but are now not even refused by the kernel.
@@ -90,14 +97,21 @@ impl Scan {
 
     /// Whether an earlier inventory has every GPU of this scan, and so tells where the unlisted ones belong.
     pub fn fits(&self, earlier: &Inventory) -> bool {
-        self.gpus().all(|gpu| earlier.known().any(|known| known.id == gpu.id))
-            && self.unlisted.iter().all(|(minor, _)| earlier.known().any(|known| known.id.minor == *minor))
+        self.gpus()
+            .all(|gpu| earlier.known().any(|known| known.id == gpu.id))
+            && self
+                .unlisted
+                .iter()
+                .all(|(minor, _)| earlier.known().any(|known| known.id.minor == *minor))
     }
 
     /// NVML's list, with a gap at the end for each GPU that left none.
     pub fn inventory(&self) -> Inventory {
         let mut gpus: Vec<Option<Gpu>> = self.listed.iter().map(|gpu| gpu.clone().ok()).collect();
-        gpus.resize(gpus.len() + self.unlisted.len().saturating_sub(self.gaps()), None);
+        gpus.resize(
+            gpus.len() + self.unlisted.len().saturating_sub(self.gaps()),
+            None,
+        );
         Inventory(gpus)
     }
 
@@ -106,7 +120,8 @@ impl Scan {
         match alone {
             Ok(scan) => {
                 self.listed.extend(scan.gpu_with(minor).cloned().map(Ok));
-                self.unlisted.extend(scan.fault_of(minor).map(|error| (minor, error.clone())));
+                self.unlisted
+                    .extend(scan.fault_of(minor).map(|error| (minor, error.clone())));
             }
             Err(error) => self.unlisted.push((minor, error)),
         }
@@ -115,10 +130,16 @@ impl Scan {
     /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses. `all` are
     /// the addresses of the node's GPUs, those that hang included.
     pub(super) fn number_by_address(&mut self, all: &[Pci]) {
-        self.listed.sort_by_key(|gpu| gpu.as_ref().ok().map(|gpu| gpu.id.pci.clone()));
+        self.listed
+            .sort_by_key(|gpu| gpu.as_ref().ok().map(|gpu| gpu.id.pci.clone()));
         for (index, gpu) in (0..).zip(self.listed.iter_mut().flatten()) {
             gpu.index = NvmlIndex(index);
         }
-        self.sure_indices = Some(self.gpus().zip(all).take_while(|(gpu, address)| gpu.id.pci == **address).count());
+        self.sure_indices = Some(
+            self.gpus()
+                .zip(all)
+                .take_while(|(gpu, address)| gpu.id.pci == **address)
+                .count(),
+        );
     }
 }

@@ -46,7 +46,14 @@ pub struct Children {
 
 impl Driver for Children {
     fn session(&self, terms: Terms) -> Box<dyn Session + '_> {
-        Box::new(ChildSession { starter: Starter { children: self, terms }, running: None, last_scan: None })
+        Box::new(ChildSession {
+            starter: Starter {
+                children: self,
+                terms,
+            },
+            running: None,
+            last_scan: None,
+        })
     }
 
     fn is_unused(&self) -> bool {
@@ -98,7 +105,16 @@ impl Starter<'_> {
         }
     }
 
-    fn end(&self, Running { mut child, channel, files, _alive, .. }: Running) {
+    fn end(
+        &self,
+        Running {
+            mut child,
+            channel,
+            files,
+            _alive,
+            ..
+        }: Running,
+    ) {
         channel.hang_up(EXIT_LIMIT.min(self.terms.limit));
         let has_ended = exits_within(&mut child, KILL_LIMIT);
         if !has_ended {
@@ -110,8 +126,12 @@ impl Starter<'_> {
     fn stuck_within(&self, visible: &BTreeSet<Minor>) -> usize {
         let mut stragglers = lock(&self.children.stragglers);
         stragglers.retain_mut(|straggler| matches!(straggler.child.try_wait(), Ok(None)));
-        let unbounded = stragglers.iter().filter_map(|straggler| straggler.unbounded.as_ref());
-        unbounded.filter(|(purpose, gpus)| *purpose == self.terms.purpose && gpus.is_subset(visible)).count()
+        let unbounded = stragglers
+            .iter()
+            .filter_map(|straggler| straggler.unbounded.as_ref());
+        unbounded
+            .filter(|(purpose, gpus)| *purpose == self.terms.purpose && gpus.is_subset(visible))
+            .count()
     }
 
     /// A start that hangs is [`DriverError::Hung`], or [`DriverError::Busy`] if earlier ones still do.
@@ -121,9 +141,18 @@ impl Starter<'_> {
             return Err(DriverError::Busy);
         }
         let alive = self.children.alive.clone();
-        let (child, mut channel) = spawn(&files.hidden).map_err(|error| DriverError::Child(error.to_string()))?;
+        let (child, mut channel) =
+            spawn(&files.hidden).map_err(|error| DriverError::Child(error.to_string()))?;
         let error = match channel.receive(self.terms.limit) {
-            Ok(Ok(scan)) => return Ok(Running { child, channel, files: files.clone(), scan, _alive: alive }),
+            Ok(Ok(scan)) => {
+                return Ok(Running {
+                    child,
+                    channel,
+                    files: files.clone(),
+                    scan,
+                    _alive: alive,
+                });
+            }
             Ok(Err(error)) => error,
             Err(error) if error.kind() == ErrorKind::TimedOut => DriverError::Hung,
             Err(error) => DriverError::Child(error.to_string()),
@@ -136,7 +165,13 @@ impl Starter<'_> {
     fn start(&self, files: &Files) -> Result<Running, DriverError> {
         match self.start_once(files) {
             Err(DriverError::Child(_)) => self.start_once(files),
-            Ok(running) if running.scan.unlisted.iter().any(|(_, error)| *error == DriverError::Dropped) => {
+            Ok(running)
+                if running
+                    .scan
+                    .unlisted
+                    .iter()
+                    .any(|(_, error)| *error == DriverError::Dropped) =>
+            {
                 self.end(running);
                 self.start_once(files)
             }
@@ -161,10 +196,20 @@ impl Starter<'_> {
 
     fn scan_each_alone(&self, minors: &BTreeSet<Minor>, merged: &mut Scan) {
         std::thread::scope(|scope| {
-            let start = |minor: Minor| (minor, scope.spawn(move || self.scan_and_end(&View::only([minor]))));
+            let start = |minor: Minor| {
+                (
+                    minor,
+                    scope.spawn(move || self.scan_and_end(&View::only([minor]))),
+                )
+            };
             let threads: Vec<_> = minors.iter().copied().map(start).collect();
             for (minor, thread) in threads {
-                merged.add(minor, thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+                merged.add(
+                    minor,
+                    thread
+                        .join()
+                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                );
             }
         });
     }
@@ -174,13 +219,18 @@ impl Starter<'_> {
         if self.terms.sees == Sees::All {
             return Err(driver_hangs(&hang));
         }
-        let mut merged = Scan { driver: self.check_driver_itself()?, ..Scan::default() };
+        let mut merged = Scan {
+            driver: self.check_driver_itself()?,
+            ..Scan::default()
+        };
         match Vec::from_iter(&files.visible)[..] {
             [only] => merged.unlisted.push((*only, hang)),
             _ => self.scan_each_alone(&files.visible, &mut merged),
         }
         if merged.hanging().is_empty() {
-            return Err(DriverError::NoStart("it takes too long for all GPUs together".to_owned()));
+            return Err(DriverError::NoStart(
+                "it takes too long for all GPUs together".to_owned(),
+            ));
         }
         merged.number_by_address(&devices::pci_addresses());
         Ok(merged)
@@ -188,7 +238,11 @@ impl Starter<'_> {
 }
 
 fn driver_hangs(hang: &DriverError) -> DriverError {
-    let why = if *hang == DriverError::Busy { "earlier attempts still hang" } else { "it hangs" };
+    let why = if *hang == DriverError::Busy {
+        "earlier attempts still hang"
+    } else {
+        "it hangs"
+    };
     DriverError::NoStart(why.to_owned())
 }
 
@@ -205,11 +259,15 @@ impl ChildSession<'_> {
         let files = self.starter.files_for(view);
         let scan = match self.starter.start(&files) {
             Ok(running) => self.running.insert(running).scan.clone(),
-            Err(hang @ (DriverError::Hung | DriverError::Busy)) => self.starter.scan_apart(&files, hang)?,
+            Err(hang @ (DriverError::Hung | DriverError::Busy)) => {
+                self.starter.scan_apart(&files, hang)?
+            }
             Err(error) => return Err(error),
         };
         if let Some(why) = &scan.hiding_error {
-            tracing::warn!("NVML sees all GPUs, because the others cannot be hidden from it: {why}");
+            tracing::warn!(
+                "NVML sees all GPUs, because the others cannot be hidden from it: {why}"
+            );
         }
         Ok(self.last_scan.insert(scan).clone())
     }
@@ -217,34 +275,62 @@ impl ChildSession<'_> {
     /// Has a child run that can make these calls. Returns the GPUs that had to be left out, because they hang.
     fn start_for(&mut self, calls: &[&Call]) -> Result<Vec<(Minor, DriverError)>, DriverError> {
         let mut needed: BTreeSet<Minor> = calls.iter().flat_map(|call| call.minors()).collect();
-        if self.running.as_ref().is_some_and(|running| running.files.hidden.is_disjoint(&needed)) {
+        if self
+            .running
+            .as_ref()
+            .is_some_and(|running| running.files.hidden.is_disjoint(&needed))
+        {
             return Ok(Vec::new());
         }
         // What this session has found to hang is not waited for a second time.
-        let mut hanging = self.last_scan.as_ref().map(Scan::hanging).unwrap_or_default();
+        let mut hanging = self
+            .last_scan
+            .as_ref()
+            .map(Scan::hanging)
+            .unwrap_or_default();
         needed.retain(|minor| hanging.iter().all(|(hung, _)| hung != minor));
         let scan = self.start(&View::Only(needed.clone()))?;
         if self.running.is_none() {
             hanging.extend(scan.hanging());
             needed.retain(|minor| scan.fault_of(*minor).is_none());
-            self.running = Some(self.starter.start(&self.starter.files_for(&View::Only(needed)))?);
+            self.running = Some(
+                self.starter
+                    .start(&self.starter.files_for(&View::Only(needed)))?,
+            );
         }
         Ok(hanging)
     }
 
     /// Fills in the answers that are missing. An error is the answer to all that are still missing then.
-    fn exchange(&mut self, calls: &[Call], answers: &mut [Option<Answer>]) -> Result<(), DriverError> {
-        let mut open: Vec<usize> = (0..calls.len()).filter(|number| answers[*number].is_none()).collect();
+    fn exchange(
+        &mut self,
+        calls: &[Call],
+        answers: &mut [Option<Answer>],
+    ) -> Result<(), DriverError> {
+        let mut open: Vec<usize> = (0..calls.len())
+            .filter(|number| answers[*number].is_none())
+            .collect();
         if open.is_empty() {
             return Ok(());
         }
-        for (minor, error) in self.start_for(&open.iter().map(|number| &calls[*number]).collect::<Vec<_>>())? {
-            for number in open.iter().filter(|number| calls[**number].gpu().minor == minor) {
+        for (minor, error) in self.start_for(
+            &open
+                .iter()
+                .map(|number| &calls[*number])
+                .collect::<Vec<_>>(),
+        )? {
+            for number in open
+                .iter()
+                .filter(|number| calls[**number].gpu().minor == minor)
+            {
                 answers[*number] = Some(Err(error.clone()));
             }
         }
         open.retain(|number| answers[*number].is_none());
-        let mut running = self.running.take().ok_or_else(|| DriverError::Child("it is not running".to_owned()))?;
+        let mut running = self
+            .running
+            .take()
+            .ok_or_else(|| DriverError::Child("it is not running".to_owned()))?;
         let Terms { purpose, limit, .. } = self.starter.terms;
         let deadline = Instant::now() + limit;
         let batch: Vec<&Call> = open.iter().map(|number| &calls[*number]).collect();
@@ -261,7 +347,11 @@ impl ChildSession<'_> {
             return Ok(());
         };
         self.starter.kill(running.child, None);
-        Err(if error.kind() == ErrorKind::TimedOut { DriverError::Hung } else { DriverError::Child(error.to_string()) })
+        Err(if error.kind() == ErrorKind::TimedOut {
+            DriverError::Hung
+        } else {
+            DriverError::Child(error.to_string())
+        })
     }
 }
 
@@ -286,8 +376,13 @@ impl Session for ChildSession<'_> {
         if matches!(result, Err(DriverError::Child(_))) {
             result = self.exchange(calls, &mut answers);
         }
-        let unanswered = result.err().unwrap_or_else(|| DriverError::Child("no answer".to_owned()));
-        answers.into_iter().map(|answer| answer.unwrap_or_else(|| Err(unanswered.clone()))).collect()
+        let unanswered = result
+            .err()
+            .unwrap_or_else(|| DriverError::Child("no answer".to_owned()));
+        answers
+            .into_iter()
+            .map(|answer| answer.unwrap_or_else(|| Err(unanswered.clone())))
+            .collect()
     }
 
     fn close(&mut self) {

@@ -24,7 +24,9 @@ const RELOAD_RESTARTS: Release = Release(23, 11);
 const START_TIME_ERROR: Duration = Duration::from_millis(20);
 
 fn stamp(path: &Path) -> Option<u64> {
-    std::fs::metadata(path).ok().map(|metadata| metadata.ctime() as u64 * 1_000_000_000 + metadata.ctime_nsec() as u64)
+    std::fs::metadata(path)
+        .ok()
+        .map(|metadata| metadata.ctime() as u64 * 1_000_000_000 + metadata.ctime_nsec() as u64)
 }
 
 pub fn files_changed(node: &Node) -> bool {
@@ -45,7 +47,9 @@ fn running_slurmd() -> Result<Process, Problem> {
 
 /// Whether a `Gres=` such as `gpu:a100:no_consume:4,nic:1` has GPUs that are not consumed.
 fn has_no_consume_gpus(gres: &str) -> bool {
-    gres.to_ascii_lowercase().split(',').any(|item| item.starts_with("gpu:") && item.contains(":no_consume"))
+    gres.to_ascii_lowercase()
+        .split(',')
+        .any(|item| item.starts_with("gpu:") && item.contains(":no_consume"))
 }
 
 /// A dynamic node has its `Gres=` on slurmd's command line.
@@ -63,19 +67,32 @@ fn is_no_consume(process: &Process, conf: &Conf, name: &str) -> io::Result<bool>
 
 fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::Result<Node> {
     let slurmd = &process.slurmd;
-    let release = Release::of(command::new(&slurmd.program, Some(slurm_conf), slurmd.library_path.as_deref()))?;
+    let release = Release::of(command::new(
+        &slurmd.program,
+        Some(slurm_conf),
+        slurmd.library_path.as_deref(),
+    ))?;
     let conf = Conf::read(slurm_conf, release)?;
     let cgroup = conf.beside("cgroup.conf")?;
     let mut files: Vec<PathBuf> = [conf.files.clone(), cgroup.files.clone()].concat();
     if conf.get("GresTypes").is_some() {
         files.extend(conf.beside("gres.conf")?.files);
     }
-    let stamps = files.iter().map(|path| (path.clone(), stamp(path))).collect();
+    let stamps = files
+        .iter()
+        .map(|path| (path.clone(), stamp(path)))
+        .collect();
 
     let printed = if name.is_none() && slurmd.options().has("F") {
         Printed::default()
     } else {
-        print_gres::run(&Setup { process, release, slurm_conf, files: &files, name })?
+        print_gres::run(&Setup {
+            process,
+            release,
+            slurm_conf,
+            files: &files,
+            name,
+        })?
     };
     let has_task_cgroup = process.plugin("task_cgroup.so")? != Loaded::No;
     let confined = has_task_cgroup && cgroup.is_on("ConstrainDevices")?;
@@ -106,16 +123,26 @@ pub fn read(process: &Process, slurm_conf: &Path, name: Option<&str>) -> Result<
 }
 
 /// For a child of slurmd, which has slurmd's own cgroup.
-fn read_as_child(process: &Process, slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
+fn read_as_child(
+    process: &Process,
+    slurm_conf: &Path,
+    name: Option<&str>,
+) -> Result<Node, Problem> {
     // slurmd's -f may be a relative path.
     let slurm_conf = std::path::absolute(slurm_conf)?;
-    Ok(Node { denied_to_slurmd: Some(devices::denied()), ..read(process, &slurm_conf, name)? })
+    Ok(Node {
+        denied_to_slurmd: Some(devices::denied()),
+        ..read(process, &slurm_conf, name)?
+    })
 }
 
 /// Reads the node again for the same slurmd.
 fn read_again(stored: &Node, name: Option<&str>) -> Result<Node, Problem> {
     let now = read(&running_slurmd()?, &stored.slurm_conf, name)?;
-    Ok(Node { denied_to_slurmd: stored.denied_to_slurmd.clone(), ..now })
+    Ok(Node {
+        denied_to_slurmd: stored.denied_to_slurmd.clone(),
+        ..now
+    })
 }
 
 /// Captures and stores the node while slurmd starts.
@@ -128,8 +155,13 @@ fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
     let process = Process::ancestor().ok_or_else(not_captured)?;
     let started = process.start_time().ok_or_else(not_captured)?;
     let node = read_as_child(&process, slurm_conf, name)?;
-    let is_newer = |changed: u64| UNIX_EPOCH + Duration::from_nanos(changed) > started + START_TIME_ERROR;
-    if node.stamps.iter().any(|(_, changed)| changed.is_some_and(is_newer)) {
+    let is_newer =
+        |changed: u64| UNIX_EPOCH + Duration::from_nanos(changed) > started + START_TIME_ERROR;
+    if node
+        .stamps
+        .iter()
+        .any(|(_, changed)| changed.is_some_and(is_newer))
+    {
         return Err(not_captured());
     }
     Ok(node)
@@ -138,7 +170,10 @@ fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
 /// Whether autodetection would find fewer GPUs here than slurmd did, as in a prolog under `RunInJob`.
 fn would_miss_gpus(stored: &Node) -> io::Result<bool> {
     let gres_conf = Conf::read(&stored.slurm_conf, stored.release)?.beside("gres.conf")?;
-    let detects = gres_conf.all("AutoDetect").iter().any(|value| !value.eq_ignore_ascii_case("off"));
+    let detects = gres_conf
+        .all("AutoDetect")
+        .iter()
+        .any(|value| !value.eq_ignore_ascii_case("off"));
     Ok(detects && Some(devices::denied()) != stored.denied_to_slurmd)
 }
 
@@ -164,22 +199,37 @@ fn under_name(stored: &Node, name: &str) -> Result<Node, Problem> {
         // Several slurmd share this host, and the capture is another one's.
         Some(_) if stored.slurmd.options().has("N") => late(&stored.slurm_conf, Some(name)),
         // The first release guessed the name, and had the right list all the same.
-        Some(_) => Ok(Node { name: name.to_owned(), ..stored.clone() }),
+        Some(_) => Ok(Node {
+            name: name.to_owned(),
+            ..stored.clone()
+        }),
     }
 }
 
 /// Before 23.11, looks whether edited files still lead to the same GPUs.
 fn after_reload(node: Node) -> Result<Node, Problem> {
-    let may_have_reloaded = node.release < RELOAD_RESTARTS && !node.in_doubt && files_changed(&node);
+    let may_have_reloaded =
+        node.release < RELOAD_RESTARTS && !node.in_doubt && files_changed(&node);
     if !may_have_reloaded {
         return Ok(node);
     }
     let now = read_again(&node, node.known_name())?;
-    Ok(if node.same_setup(&now) { now } else { Node { in_doubt: true, ..node } })
+    Ok(if node.same_setup(&now) {
+        now
+    } else {
+        Node {
+            in_doubt: true,
+            ..node
+        }
+    })
 }
 
 fn certain(node: Node) -> Result<Node, Problem> {
-    if node.in_doubt { Err(edited()) } else { Ok(node) }
+    if node.in_doubt {
+        Err(edited())
+    } else {
+        Ok(node)
+    }
 }
 
 /// Stores what was learned. If that fails, it is only learned again.
@@ -207,10 +257,16 @@ pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
 pub fn for_step(name: &str) -> Result<Node, Problem> {
     let stored = Node::stored().ok_or_else(not_captured)?;
     // A `slurmd -F` has restarted under this job.
-    let node = if stored.known_name().is_none() { with_gres_of(&stored, name)? } else { stored.clone() };
+    let node = if stored.known_name().is_none() {
+        with_gres_of(&stored, name)?
+    } else {
+        stored.clone()
+    };
     keep(&node, Some(&stored));
     if node.slurmd.options().has("N") && node.name != name {
-        return Err(uncertain("another slurmd shares this host; name the mode on the job, not on the step"));
+        return Err(uncertain(
+            "another slurmd shares this host; name the mode on the job, not on the step",
+        ));
     }
     certain(node)
 }
@@ -236,10 +292,18 @@ mod tests {
 
     #[test]
     fn only_gpus_that_are_not_consumed_count() {
-        for gres in ["gpu:no_consume:4", "nic:1,gpu:a100:NO_CONSUME:4", "gpu:no_consume"] {
+        for gres in [
+            "gpu:no_consume:4",
+            "nic:1,gpu:a100:NO_CONSUME:4",
+            "gpu:no_consume",
+        ] {
             assert!(has_no_consume_gpus(gres), "{gres}");
         }
-        for gres in ["gpu:4", "gpu:4,gpu_mem:no_consume:80G", "bandwidth:no_consume:4G,gpu:a100:2"] {
+        for gres in [
+            "gpu:4",
+            "gpu:4,gpu_mem:no_consume:80G",
+            "bandwidth:no_consume:4G,gpu:a100:2",
+        ] {
             assert!(!has_no_consume_gpus(gres), "{gres}");
         }
     }

@@ -16,7 +16,9 @@ const OUTPUT_LIMIT: usize = 16 << 20;
 /// Without `slurm_conf`, the program finds its configuration by itself. `library_path` is slurmd's.
 pub fn new(program: &Path, slurm_conf: Option<&Path>, library_path: Option<&str>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(slurm_conf.map(|path| ("SLURM_CONF", path)));
+    command
+        .env_clear()
+        .envs(slurm_conf.map(|path| ("SLURM_CONF", path)));
     command.envs(library_path.map(|path| ("LD_LIBRARY_PATH", path)));
     command
 }
@@ -27,11 +29,16 @@ fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
         let left = deadline.saturating_duration_since(Instant::now());
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
         if poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left)? == 0 {
-            return Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {} s", limit.as_secs())));
+            return Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!("no answer in {} s", limit.as_secs()),
+            ));
         }
         match pipe.read(&mut chunk)? {
             0 => return Ok(output),
-            _ if output.len() > OUTPUT_LIMIT => return Err(io::Error::other("its output is too long")),
+            _ if output.len() > OUTPUT_LIMIT => {
+                return Err(io::Error::other("its output is too long"));
+            }
             count => output.extend_from_slice(&chunk[..count]),
         }
     }
@@ -41,7 +48,11 @@ fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
 pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
     let program = Path::new(command.get_program()).to_owned();
     let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-    let spawned = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
+    let spawned = command
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn();
     drop(command);
     let mut child = spawned.map_err(files::at(&program))?;
     let bytes = collect(reader.into(), limit).map_err(|error| {
@@ -53,5 +64,8 @@ pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
     if child.wait()?.success() {
         return Ok(text);
     }
-    Err(files::at(&program)(io::Error::other(format!("{:.200}", text.lines().last().unwrap_or("failed").trim()))))
+    Err(files::at(&program)(io::Error::other(format!(
+        "{:.200}",
+        text.lines().last().unwrap_or("failed").trim()
+    ))))
 }

@@ -91,7 +91,8 @@ fn joined_lines(text: &str) -> Vec<(usize, String)> {
 /// What follows `include` at the very start of a line.
 fn include_argument(line: &str) -> Option<&str> {
     let (word, rest) = line.split_once(is_space)?;
-    word.eq_ignore_ascii_case("include").then(|| rest.trim_matches(is_space))
+    word.eq_ignore_ascii_case("include")
+        .then(|| rest.trim_matches(is_space))
 }
 
 /// Splits off a value, which is in quotes or else ends at a space.
@@ -109,8 +110,15 @@ impl Line {
         let mut rest = text.trim_start_matches(is_space);
         while !rest.is_empty() {
             let (key, after_key) = rest.split_once('=')?;
-            let key = key.strip_suffix(['+', '-', '*', '/']).unwrap_or(key).trim_end_matches(is_space);
-            if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.') {
+            let key = key
+                .strip_suffix(['+', '-', '*', '/'])
+                .unwrap_or(key)
+                .trim_end_matches(is_space);
+            if key.is_empty()
+                || !key
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '.')
+            {
                 return None;
             }
             let (value, after_value) = split_value(after_key.trim_start_matches(is_space));
@@ -121,7 +129,11 @@ impl Line {
     }
 
     fn all(&self, key: &str) -> Vec<&str> {
-        self.0.iter().filter(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.as_str()).collect()
+        self.0
+            .iter()
+            .filter(|(name, _)| name.eq_ignore_ascii_case(key))
+            .map(|(_, value)| value.as_str())
+            .collect()
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -131,8 +143,13 @@ impl Line {
 
 impl Conf {
     pub fn read(slurm_conf: &Path, release: Release) -> io::Result<Conf> {
-        let mut conf =
-            Conf { slurm_conf: slurm_conf.to_owned(), release, skips_globs: false, lines: vec![], files: vec![] };
+        let mut conf = Conf {
+            slurm_conf: slurm_conf.to_owned(),
+            release,
+            skips_globs: false,
+            lines: vec![],
+            files: vec![],
+        };
         conf.add(slurm_conf, INCLUDE_DEPTH)?;
         Ok(conf)
     }
@@ -158,7 +175,10 @@ impl Conf {
 
     /// Where Slurm looks for a file that slurm.conf names.
     pub fn path_of(&self, name: &str) -> PathBuf {
-        self.slurm_conf.parent().unwrap_or(Path::new("/")).join(name)
+        self.slurm_conf
+            .parent()
+            .unwrap_or(Path::new("/"))
+            .join(name)
     }
 
     fn add(&mut self, path: &Path, depth: u32) -> io::Result<()> {
@@ -168,13 +188,16 @@ impl Conf {
                 Some(name) => self.include(path, name, depth),
                 None => self.add_line(&text),
             };
-            added.map_err(|error| io::Error::other(format!("{} line {number}: {error}", path.display())))?;
+            added.map_err(|error| {
+                io::Error::other(format!("{} line {number}: {error}", path.display()))
+            })?;
         }
         Ok(())
     }
 
     fn add_line(&mut self, text: &str) -> io::Result<()> {
-        let line = Line::parse(text).ok_or_else(|| io::Error::other("this line is not understood"))?;
+        let line =
+            Line::parse(text).ok_or_else(|| io::Error::other("this line is not understood"))?;
         self.lines.push(line);
         Ok(())
     }
@@ -186,7 +209,9 @@ impl Conf {
         if name.is_empty() || name.contains(is_space) {
             return Err(io::Error::other("an include takes one file name"));
         }
-        let depth = depth.checked_sub(1).ok_or_else(|| io::Error::other("the includes never end"))?;
+        let depth = depth
+            .checked_sub(1)
+            .ok_or_else(|| io::Error::other("the includes never end"))?;
         let name = match self.get("ClusterName") {
             Some(cluster) => name.replace("%c", &cluster.to_ascii_lowercase()),
             None => name.to_owned(),
@@ -227,7 +252,17 @@ impl Conf {
     /// Whether the prolog runs on all of a job's nodes when it is allocated. These imply `Alloc` in every release;
     /// `DeferBatch` does not in 22.05 and 24.11.
     pub fn prolog_at_allocation(&self) -> bool {
-        self.lists("PrologFlags", &["Alloc", "Contain", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11"])
+        self.lists(
+            "PrologFlags",
+            &[
+                "Alloc",
+                "Contain",
+                "ForceRequeueOnFail",
+                "NoHold",
+                "RunInJob",
+                "X11",
+            ],
+        )
     }
 
     /// A node's `Gres=`, from its own line or from the `NodeName=DEFAULT` line before it. A node with no line, which
@@ -235,7 +270,9 @@ impl Conf {
     pub fn gres_of(&self, node: &str) -> io::Result<Option<&str>> {
         let mut default = None;
         for line in &self.lines {
-            let Some(names) = line.get("NodeName") else { continue };
+            let Some(names) = line.get("NodeName") else {
+                continue;
+            };
             if names.eq_ignore_ascii_case("DEFAULT") {
                 default = line.get("Gres").or(default);
                 continue;
@@ -243,7 +280,11 @@ impl Conf {
             match hostlist::contains(names, node) {
                 Some(true) => return Ok(line.get("Gres").or(default)),
                 Some(false) => {}
-                None => return Err(io::Error::other(format!("NodeName={names:.80} is not understood"))),
+                None => {
+                    return Err(io::Error::other(format!(
+                        "NodeName={names:.80} is not understood"
+                    )));
+                }
             }
         }
         Ok(default)
@@ -274,7 +315,13 @@ mod tests {
             ("Key=a\\\\\nOther=b", "a\\"),
             ("Key=a\\", "a"),
         ] {
-            assert_eq!(read(Release(24, 11), &[("slurm.conf", text)]).unwrap().get("Key"), Some(value), "{text}");
+            assert_eq!(
+                read(Release(24, 11), &[("slurm.conf", text)])
+                    .unwrap()
+                    .get("Key"),
+                Some(value),
+                "{text}"
+            );
         }
     }
 
@@ -286,17 +333,43 @@ mod tests {
             ("site/tasks.conf", "Key=beside-the-includer"),
             ("tasks.conf", "Key=beside-slurm.conf"),
         ];
-        assert_eq!(read(Release(22, 5), &files).unwrap().get("Key"), Some("beside-the-includer"));
-        assert_eq!(read(Release(23, 2), &files).unwrap().get("Key"), Some("beside-slurm.conf"));
+        assert_eq!(
+            read(Release(22, 5), &files).unwrap().get("Key"),
+            Some("beside-the-includer")
+        );
+        assert_eq!(
+            read(Release(23, 2), &files).unwrap().get("Key"),
+            Some("beside-slurm.conf")
+        );
     }
 
     #[test]
     fn what_is_not_understood_is_an_error_with_its_line() {
-        for text in ["include gone.conf", "include site/*.conf", "include slurm.conf", "include a b", "junk", "a b=c"] {
-            let error = read(Release(24, 11), &[("slurm.conf", &format!("Key=a\n{text}\n"))]).err().unwrap();
-            assert!(error.to_string().contains("slurm.conf line 2: "), "{text}: {error}");
+        for text in [
+            "include gone.conf",
+            "include site/*.conf",
+            "include slurm.conf",
+            "include a b",
+            "junk",
+            "a b=c",
+        ] {
+            let error = read(
+                Release(24, 11),
+                &[("slurm.conf", &format!("Key=a\n{text}\n"))],
+            )
+            .err()
+            .unwrap();
+            assert!(
+                error.to_string().contains("slurm.conf line 2: "),
+                "{text}: {error}"
+            );
         }
-        assert!(read(Release(24, 11), &[("slurm.conf", "Key=maybe")]).unwrap().is_on("Key").is_err());
+        assert!(
+            read(Release(24, 11), &[("slurm.conf", "Key=maybe")])
+                .unwrap()
+                .is_on("Key")
+                .is_err()
+        );
     }
 
     #[test]

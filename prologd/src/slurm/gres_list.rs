@@ -28,7 +28,10 @@ pub struct GresList {
 
 /// What follows `Gres Name=` in each row. What precedes it differs by release.
 fn rows(output: &str) -> impl Iterator<Item = &str> {
-    output.lines().filter_map(|line| line.split_once("Gres Name=")).map(|(_, row)| row)
+    output
+        .lines()
+        .filter_map(|line| line.split_once("Gres Name="))
+        .map(|(_, row)| row)
 }
 
 fn name_of(row: &str) -> &str {
@@ -48,7 +51,8 @@ fn nvidia_minor(file: &str) -> Option<Minor> {
     let minor = match std::fs::metadata(file) {
         Ok(metadata) if metadata.file_type().is_char_device() => {
             let device = metadata.rdev();
-            (nix::sys::stat::major(device) == NVIDIA_MAJOR).then(|| nix::sys::stat::minor(device) as u32)?
+            (nix::sys::stat::major(device) == NVIDIA_MAJOR)
+                .then(|| nix::sys::stat::minor(device) as u32)?
         }
         _ => file.strip_prefix("/dev/nvidia")?.parse().ok()?,
     };
@@ -59,7 +63,9 @@ fn nvidia_minor(file: &str) -> Option<Minor> {
 pub fn minors_of_other_gres(output: &str) -> Result<Vec<Minor>, String> {
     let mut minors = Vec::new();
     for row in rows(output).filter(|row| !GPU_NAMES.contains(&name_of(row))) {
-        let Some(list) = field(row, "File=") else { continue };
+        let Some(list) = field(row, "File=") else {
+            continue;
+        };
         let files = hostlist::expand(list).ok_or_else(|| not_understood(row))?;
         minors.extend(files.iter().filter_map(|file| nvidia_minor(file)));
     }
@@ -76,13 +82,21 @@ impl GresList {
             if !GPU_NAMES.contains(&name) {
                 continue;
             }
-            let count: usize = field("Count=").and_then(|count| count.parse().ok()).ok_or_else(not_understood)?;
-            let files = field("File=").map_or(Some(Vec::new()), hostlist::expand).ok_or_else(not_understood)?;
+            let count: usize = field("Count=")
+                .and_then(|count| count.parse().ok())
+                .ok_or_else(not_understood)?;
+            let files = field("File=")
+                .map_or(Some(Vec::new()), hostlist::expand)
+                .ok_or_else(not_understood)?;
             match (name, count) {
                 (_, 0) => continue,
-                ("gpu", _) if files.is_empty() => return Err("gres.conf gives GPUs no File=".to_owned()),
+                ("gpu", _) if files.is_empty() => {
+                    return Err("gres.conf gives GPUs no File=".to_owned());
+                }
                 ("gpu", 1) => list.files.push(files),
-                ("gpu", _) if count == files.len() => list.files.extend(files.into_iter().map(|file| vec![file])),
+                ("gpu", _) if count == files.len() => {
+                    list.files.extend(files.into_iter().map(|file| vec![file]))
+                }
                 ("gpu", _) => return Err(not_understood()),
                 _ => {
                     list.has_sharing = true;
@@ -101,14 +115,25 @@ impl GresList {
     pub fn layout(&self, confined: bool) -> Layout {
         let device = |files: &Vec<String>| match files.iter().find_map(|file| nvidia_minor(file)) {
             None => Device::Foreign,
-            Some(minor) if files.iter().any(|file| file.contains("/nvidia-caps/")) => Device::Mig(minor),
+            Some(minor) if files.iter().any(|file| file.contains("/nvidia-caps/")) => {
+                Device::Mig(minor)
+            }
             Some(minor) => Device::Whole(minor),
         };
         let is_shared = |files: &Vec<String>| {
-            self.has_sharing && (self.shared_files.is_empty() || files.iter().any(|it| self.shared_files.contains(it)))
+            self.has_sharing
+                && (self.shared_files.is_empty()
+                    || files.iter().any(|it| self.shared_files.contains(it)))
         };
-        let shareable = (0..).zip(&self.files).filter(|(_, files)| is_shared(files)).map(|(at, _)| Position(at));
-        Layout { devices: self.files.iter().map(device).collect(), shareable: shareable.collect(), confined }
+        let shareable = (0..)
+            .zip(&self.files)
+            .filter(|(_, files)| is_shared(files))
+            .map(|(at, _)| Position(at));
+        Layout {
+            devices: self.files.iter().map(device).collect(),
+            shareable: shareable.collect(),
+            confined,
+        }
     }
 }
 
@@ -128,7 +153,12 @@ mod tests {
         )
         .unwrap();
         let layout = list.layout(true);
-        let devices = [Device::Whole(Minor(46)), Device::Whole(Minor(47)), Device::Mig(Minor(40)), Device::Foreign];
+        let devices = [
+            Device::Whole(Minor(46)),
+            Device::Whole(Minor(47)),
+            Device::Mig(Minor(40)),
+            Device::Foreign,
+        ];
         assert_eq!(layout.devices, devices);
         assert_eq!(layout.shareable, [Position(1)]);
         assert_eq!(list.types, ["v100", "1g.5gb"]);
@@ -136,9 +166,16 @@ mod tests {
 
     #[test]
     fn a_row_that_does_not_add_up_is_an_error() {
-        for row in ["Count=3 File=/dev/nvidia[0-1]", "Count=2 ID=1", "Count=x File=/dev/nvidia0", "Count=1 File=/dev/["]
-        {
-            assert!(GresList::parse(&format!("Gres Name=gpu Type=a {row}")).is_err(), "{row}");
+        for row in [
+            "Count=3 File=/dev/nvidia[0-1]",
+            "Count=2 ID=1",
+            "Count=x File=/dev/nvidia0",
+            "Count=1 File=/dev/[",
+        ] {
+            assert!(
+                GresList::parse(&format!("Gres Name=gpu Type=a {row}")).is_err(),
+                "{row}"
+            );
         }
     }
 }

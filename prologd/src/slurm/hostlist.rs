@@ -32,7 +32,11 @@ impl Range {
             Some((first, "")) => (first, first),
             Some(ends) => ends,
         };
-        let range = Range { low: number(first)?, high: number(last)?, width: first.len() };
+        let range = Range {
+            low: number(first)?,
+            high: number(last)?,
+            width: first.len(),
+        };
         (range.low <= range.high).then_some(range)
     }
 
@@ -42,7 +46,9 @@ impl Range {
     }
 
     fn has(&self, digits: &str) -> bool {
-        number(digits).is_some_and(|number| (self.low..=self.high).contains(&number) && self.spell(number) == digits)
+        number(digits).is_some_and(|number| {
+            (self.low..=self.high).contains(&number) && self.spell(number) == digits
+        })
     }
 }
 
@@ -52,14 +58,19 @@ fn ranges(text: &str) -> Option<Vec<Range>> {
 
 /// Each number of the ranges as it is written. `None` if there are too many.
 fn spell_out(ranges: &[Range]) -> Option<Vec<String>> {
-    let all = ranges.iter().flat_map(|range| (range.low..=range.high).map(|number| range.spell(number)));
+    let all = ranges
+        .iter()
+        .flat_map(|range| (range.low..=range.high).map(|number| range.spell(number)));
     let all: Vec<String> = all.take(LIMIT + 1).collect();
     (all.len() <= LIMIT).then_some(all)
 }
 
 impl Pattern<'_> {
     fn parse(item: &str) -> Option<Pattern<'_>> {
-        let mut pattern = Pattern { brackets: Vec::new(), tail: item };
+        let mut pattern = Pattern {
+            brackets: Vec::new(),
+            tail: item,
+        };
         while let Some((before, rest)) = pattern.tail.split_once('[') {
             let (inside, after) = rest.split_once(']')?;
             pattern.brackets.push((before, ranges(inside)?));
@@ -73,7 +84,10 @@ impl Pattern<'_> {
         let mut remainders = BTreeSet::from([name]);
         for (before, ranges) in &self.brackets {
             let mut next = BTreeSet::new();
-            for rest in remainders.iter().filter_map(|rest| rest.strip_prefix(before)) {
+            for rest in remainders
+                .iter()
+                .filter_map(|rest| rest.strip_prefix(before))
+            {
                 for length in 1..=rest.bytes().take_while(u8::is_ascii_digit).count() {
                     let (digits, after) = rest.split_at(length);
                     if ranges.iter().any(|range| range.has(digits)) {
@@ -95,7 +109,11 @@ impl Pattern<'_> {
             }
             let mut longer = Vec::new();
             for name in &names {
-                longer.extend(numbers.iter().map(|number| format!("{name}{before}{number}")));
+                longer.extend(
+                    numbers
+                        .iter()
+                        .map(|number| format!("{name}{before}{number}")),
+                );
             }
             names = longer;
         }
@@ -120,7 +138,11 @@ fn patterns(list: &str) -> Option<Vec<Pattern<'_>>> {
         }
     }
     items.push(&list[start..]);
-    items.into_iter().filter(|item| !item.is_empty()).map(Pattern::parse).collect()
+    items
+        .into_iter()
+        .filter(|item| !item.is_empty())
+        .map(Pattern::parse)
+        .collect()
 }
 
 /// Whether a list of nodes has this one. `None` if the list is malformed.
@@ -130,7 +152,10 @@ pub fn contains(list: &str, name: &str) -> Option<bool> {
 
 /// The numbers of a list such as `0-1,3`.
 pub fn numbers(list: &str) -> Option<Vec<u32>> {
-    spell_out(&ranges(list)?)?.iter().map(|number| number.parse().ok()).collect()
+    spell_out(&ranges(list)?)?
+        .iter()
+        .map(|number| number.parse().ok())
+        .collect()
 }
 
 /// The device files of a list, in their written order. `None` if it is malformed or absurdly long.
@@ -154,8 +179,14 @@ mod tests {
 
     #[test]
     fn ranges_keep_their_order_and_padding() {
-        assert_eq!(expand("g[09-10,7]b,login").unwrap(), ["g09b", "g10b", "g7b", "login"]);
-        assert_eq!(expand("r[1-2]n[9-10]").unwrap(), ["r1n9", "r1n10", "r2n9", "r2n10"]);
+        assert_eq!(
+            expand("g[09-10,7]b,login").unwrap(),
+            ["g09b", "g10b", "g7b", "login"]
+        );
+        assert_eq!(
+            expand("r[1-2]n[9-10]").unwrap(),
+            ["r1n9", "r1n10", "r2n9", "r2n10"]
+        );
         assert_eq!(numbers("0-1,3").unwrap(), [0, 1, 3]);
     }
 
@@ -164,7 +195,11 @@ mod tests {
         for (list, name, expected) in [
             ("n[0-4000000000]", "n123456789", true),
             ("a[0-999]b[0-999]", "a999b0", true),
-            ("gpu[20261225000001-20261225000002]", "gpu20261225000002", true),
+            (
+                "gpu[20261225000001-20261225000002]",
+                "gpu20261225000002",
+                true,
+            ),
             ("n[1-12][3-4]5", "n1245", true),
             ("n[08-10]", "n9", false),
             ("n[8-10]", "n09", false),

@@ -24,7 +24,8 @@ impl JobGres {
     }
 }
 
-const IMITATED: &str = "the job's name, comment or command line imitates the output of scontrol; change that text";
+const IMITATED: &str =
+    "the job's name, comment or command line imitates the output of scontrol; change that text";
 
 /// Splits at the commas that stand outside parentheses.
 fn items(list: &str) -> impl Iterator<Item = &str> {
@@ -49,8 +50,13 @@ fn parse_gres(text: &str) -> Result<JobGres, String> {
             "shard" => gres.add_share(Part::Shard),
             "mps" => gres.add_share(Part::Mps),
             "gpu" => {
-                let count = head.rsplit(':').next().and_then(|count| count.parse::<usize>().ok());
-                let indices = item[head.len()..].strip_prefix("(IDX:").and_then(|rest| rest.strip_suffix(')'));
+                let count = head
+                    .rsplit(':')
+                    .next()
+                    .and_then(|count| count.parse::<usize>().ok());
+                let indices = item[head.len()..]
+                    .strip_prefix("(IDX:")
+                    .and_then(|rest| rest.strip_suffix(')'));
                 let positions = match indices {
                     Some("" | "N/A") | None => Vec::new(),
                     Some(indices) => hostlist::numbers(indices).ok_or_else(not_understood)?,
@@ -71,19 +77,38 @@ fn parse_gres(text: &str) -> Result<JobGres, String> {
 }
 
 pub fn parse(output: &str, job_id: u32, node: &str) -> Result<JobGres, String> {
-    let lines = |key: &'static str| output.split('\n').filter_map(move |line| line.trim_start().strip_prefix(key));
+    let lines = |key: &'static str| {
+        output
+            .split('\n')
+            .filter_map(move |line| line.trim_start().strip_prefix(key))
+    };
     // One state line also proves that this is one job. Only a job that runs here is sure to have a row of its own.
-    let [state] = lines("JobState=").collect::<Vec<_>>()[..] else { return Err(IMITATED.to_owned()) };
-    let is_running = ["RUNNING ", "CONFIGURING ", "SUSPENDED "].iter().any(|name| state.starts_with(name));
+    let [state] = lines("JobState=").collect::<Vec<_>>()[..] else {
+        return Err(IMITATED.to_owned());
+    };
+    let is_running = ["RUNNING ", "CONFIGURING ", "SUSPENDED "]
+        .iter()
+        .any(|name| state.starts_with(name));
     let is_here = |list: &str| hostlist::contains(list.split(' ').next()?, node);
-    let [nodes] = lines("NodeList=").collect::<Vec<_>>()[..] else { return Err(IMITATED.to_owned()) };
-    if !output.contains(&format!("JobId={job_id} ")) || !is_running || is_here(nodes) != Some(true) {
+    let [nodes] = lines("NodeList=").collect::<Vec<_>>()[..] else {
+        return Err(IMITATED.to_owned());
+    };
+    if !output.contains(&format!("JobId={job_id} ")) || !is_running || is_here(nodes) != Some(true)
+    {
         return Err("the controller does not have the job running here".to_owned());
     }
     // A row that cannot be read might be this node's.
-    let rows: Vec<&str> = lines("Nodes=").filter(|row| is_here(row) != Some(false)).take(2).collect();
+    let rows: Vec<&str> = lines("Nodes=")
+        .filter(|row| is_here(row) != Some(false))
+        .take(2)
+        .collect();
     match rows[..] {
-        [row] => parse_gres(row.split_once(" GRES=").ok_or("scontrol's row for this node has no GRES")?.1.trim_end()),
+        [row] => parse_gres(
+            row.split_once(" GRES=")
+                .ok_or("scontrol's row for this node has no GRES")?
+                .1
+                .trim_end(),
+        ),
         [] => Err("scontrol has no row for this node".to_owned()),
         _ => Err(IMITATED.to_owned()),
     }
@@ -105,10 +130,17 @@ mod tests {
     #[test]
     fn every_type_on_this_node_is_read() {
         let output = show("x", "RUNNING", ROWS);
-        assert_eq!(parse(&output, 7, "n2").unwrap().gpus, [0, 2, 3].map(Position));
+        assert_eq!(
+            parse(&output, 7, "n2").unwrap().gpus,
+            [0, 2, 3].map(Position)
+        );
         assert_eq!(
             parse(&output, 7, "n3").unwrap(),
-            JobGres { gpus: Vec::new(), part: Some(Part::Shard), share_items: 1 }
+            JobGres {
+                gpus: Vec::new(),
+                part: Some(Part::Shard),
+                share_items: 1
+            }
         );
         assert!(parse(&output, 7, "n4").is_err() && parse(&output, 8, "n1").is_err());
     }
@@ -118,7 +150,11 @@ mod tests {
         let row = "\n     Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:1)";
         for output in [
             show(row, "RUNNING", ROWS),
-            show(&format!("\n   JobState=RUNNING x\n   NodeList=n1{row}\n\nJobId=8 "), "RUNNING", ROWS),
+            show(
+                &format!("\n   JobState=RUNNING x\n   NodeList=n1{row}\n\nJobId=8 "),
+                "RUNNING",
+                ROWS,
+            ),
             // Requeued during its prolog, the job has no row of its own.
             show(row, "PENDING", ""),
             show(&format!("\n   JobState=RUNNING x{row}"), "PENDING", ""),
@@ -126,13 +162,24 @@ mod tests {
         ] {
             assert!(parse(&output, 7, "n1").is_err(), "{output}");
         }
-        assert_eq!(parse(&show(&row[1..], "RUNNING", ROWS), 7, "n1").unwrap().gpus.len(), 3);
+        assert_eq!(
+            parse(&show(&row[1..], "RUNNING", ROWS), 7, "n1")
+                .unwrap()
+                .gpus
+                .len(),
+            3
+        );
     }
 
     #[test]
     fn counts_must_match_their_indices() {
         assert_eq!(parse_gres("gpu:(null):0(IDX:N/A)"), Ok(JobGres::default()));
-        for text in ["gpu:2(IDX:0)", "gpu:2", "gpu:a:1(IDX:0),gpu:b:1(IDX:0)", "gpu(CNT:1)"] {
+        for text in [
+            "gpu:2(IDX:0)",
+            "gpu:2",
+            "gpu:a:1(IDX:0),gpu:b:1(IDX:0)",
+            "gpu(CNT:1)",
+        ] {
             assert!(parse_gres(text).is_err(), "{text}");
         }
     }

@@ -74,11 +74,19 @@ impl Node {
 
     /// Whether `now`, read from the files as they are, leads jobs to the same GPUs.
     pub fn same_setup(&self, now: &Node) -> bool {
-        let same_tasks =
-            self.files_name_task_cgroup.is_none() || self.files_name_task_cgroup == now.files_name_task_cgroup;
-        (&self.gres, &self.layout, self.prolog_at_allocation, self.no_consume)
-            == (&now.gres, &now.layout, now.prolog_at_allocation, now.no_consume)
-            && same_tasks
+        let same_tasks = self.files_name_task_cgroup.is_none()
+            || self.files_name_task_cgroup == now.files_name_task_cgroup;
+        (
+            &self.gres,
+            &self.layout,
+            self.prolog_at_allocation,
+            self.no_consume,
+        ) == (
+            &now.gres,
+            &now.layout,
+            now.prolog_at_allocation,
+            now.no_consume,
+        ) && same_tasks
     }
 
     /// Whether the prolog's environment can be believed, so that a job costs no call to the controller.
@@ -100,18 +108,29 @@ impl Node {
     /// What the positions and UUIDs in a verdict amount to.
     pub fn allocation_of(&self, verdict: &Verdict) -> Result<Allocation, Problem> {
         self.check_consumable()?;
-        let numbers =
-            if verdict.positions.is_empty() { Some(Vec::new()) } else { hostlist::numbers(&verdict.positions) };
+        let numbers = if verdict.positions.is_empty() {
+            Some(Vec::new())
+        } else {
+            hostlist::numbers(&verdict.positions)
+        };
         let numbers = numbers.ok_or_else(|| restart_slurmd("SLURM_JOB_GPUS is not understood"))?;
         let positions: Vec<Position> = numbers.into_iter().map(Position).collect();
-        let devices = positions.iter().map(|at| self.layout.device(*at)).collect::<Result<Vec<_>, _>>()?;
+        let devices = positions
+            .iter()
+            .map(|at| self.layout.device(*at))
+            .collect::<Result<Vec<_>, _>>()?;
         let names: Vec<&str> = verdict.cuda_devices.split(',').collect();
-        let mig =
-            devices.iter().any(|it| matches!(it, Device::Mig(_))) || names.iter().any(|it| it.starts_with("MIG-"));
-        let named = names.len() == positions.len() && names.iter().all(|name| name.starts_with("GPU-"));
+        let mig = devices.iter().any(|it| matches!(it, Device::Mig(_)))
+            || names.iter().any(|it| it.starts_with("MIG-"));
+        let named =
+            names.len() == positions.len() && names.iter().all(|name| name.starts_with("GPU-"));
         Ok(Allocation {
             layout: self.layout.clone(),
-            uuids: names.iter().filter(|_| named).map(|name| Uuid((*name).to_owned())).collect(),
+            uuids: names
+                .iter()
+                .filter(|_| named)
+                .map(|name| Uuid((*name).to_owned()))
+                .collect(),
             positions,
             part: mig.then_some(Part::Mig),
         })
@@ -119,11 +138,17 @@ impl Node {
 
     /// What the tasks of a job are to check, if `set` are its GPUs and the node has device files for `present`.
     pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
-        let mut check = DeviceCheck { set: set.iter().map(|minor| minor.0).collect(), ..DeviceCheck::default() };
+        let mut check = DeviceCheck {
+            set: set.iter().map(|minor| minor.0).collect(),
+            ..DeviceCheck::default()
+        };
         for minor in present.iter().filter(|minor| !set.contains(minor)) {
             let is_slurms = self.layout.has(*minor);
             // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's cgroups.
-            let slurmd_can_open = self.denied_to_slurmd.as_ref().is_some_and(|denied| !denied.contains(minor));
+            let slurmd_can_open = self
+                .denied_to_slurmd
+                .as_ref()
+                .is_some_and(|denied| !denied.contains(minor));
             if is_slurms {
                 check.others.push(minor.0);
             } else if slurmd_can_open && !self.other_gres.contains(minor) {

@@ -22,7 +22,9 @@ pub struct Entry {
 
 impl Entry {
     pub fn is_ours(&self) -> bool {
-        self.plugin.file_name().is_some_and(|name| name == PLUGIN_FILE)
+        self.plugin
+            .file_name()
+            .is_some_and(|name| name == PLUGIN_FILE)
     }
 
     pub fn args(&self) -> Args {
@@ -64,21 +66,32 @@ pub fn matching(folder: &Path, pattern: &str) -> io::Result<Vec<PathBuf>> {
         pattern = pattern.replace("**", "*");
     }
     let paths = glob::glob(&pattern);
-    let paths = paths.map_err(|error| io::Error::other(format!("{pattern} is not understood: {error}")))?;
+    let paths =
+        paths.map_err(|error| io::Error::other(format!("{pattern} is not understood: {error}")))?;
     // As for Slurm, a folder that cannot be read has no matches.
-    Ok(paths.flatten().filter(|path| has_only_literal_dots(path, Path::new(&pattern))).collect())
+    Ok(paths
+        .flatten()
+        .filter(|path| has_only_literal_dots(path, Path::new(&pattern)))
+        .collect())
 }
 
 /// The glob crate's own option for this also drops the dot files that the pattern asks for.
 fn has_only_literal_dots(path: &Path, pattern: &Path) -> bool {
     let is_dotted = |name: &OsStr| name.as_encoded_bytes().starts_with(b".");
-    path.iter().zip(pattern).all(|(name, asked)| is_dotted(asked) || !is_dotted(name))
+    path.iter()
+        .zip(pattern)
+        .all(|(name, asked)| is_dotted(asked) || !is_dotted(name))
 }
 
 impl Stack {
     pub fn read(conf: &Conf) -> io::Result<Stack> {
-        let path = conf.get("PlugStackConfig").map_or_else(|| conf.path_of("plugstack.conf"), PathBuf::from);
-        let mut stack = Stack { path: path.clone(), ..Stack::default() };
+        let path = conf
+            .get("PlugStackConfig")
+            .map_or_else(|| conf.path_of("plugstack.conf"), PathBuf::from);
+        let mut stack = Stack {
+            path: path.clone(),
+            ..Stack::default()
+        };
         stack.add(&path, INCLUDE_DEPTH)?;
         Ok(stack)
     }
@@ -89,9 +102,16 @@ impl Stack {
     }
 
     fn add(&mut self, path: &Path, depth: u32) -> io::Result<()> {
-        let depth = depth.checked_sub(1).ok_or_else(|| files::at(path)(io::Error::other("the includes never end")))?;
+        let depth = depth
+            .checked_sub(1)
+            .ok_or_else(|| files::at(path)(io::Error::other("the includes never end")))?;
         let text = match conf::read_text(path) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::IsADirectory) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::IsADirectory
+                ) =>
+            {
                 return Ok(());
             }
             other => other?,
@@ -99,8 +119,15 @@ impl Stack {
         self.files.push(path.to_owned());
         for (number, line) in (1..).zip(text.split('\n')) {
             let line = line.split('#').next().unwrap_or_default();
-            let bad_line = |fault| BadLine { file: path.to_owned(), number, fault };
-            let words: Vec<&str> = line.split([' ', '\t']).filter(|word| !word.is_empty()).collect();
+            let bad_line = |fault| BadLine {
+                file: path.to_owned(),
+                number,
+                fault,
+            };
+            let words: Vec<&str> = line
+                .split([' ', '\t'])
+                .filter(|word| !word.is_empty())
+                .collect();
             if line.contains('\r') {
                 self.bad_lines.push(bad_line(LineFault::CarriageReturn));
             }
@@ -111,12 +138,14 @@ impl Stack {
                         self.add(&file, depth)?;
                     }
                 }
-                [kind @ ("required" | "optional"), plugin, ref words @ ..] => self.entries.push(Entry {
-                    file: path.to_owned(),
-                    required: kind == "required",
-                    plugin: plugin.into(),
-                    words: words.iter().map(|word| (*word).to_owned()).collect(),
-                }),
+                [kind @ ("required" | "optional"), plugin, ref words @ ..] => {
+                    self.entries.push(Entry {
+                        file: path.to_owned(),
+                        required: kind == "required",
+                        plugin: plugin.into(),
+                        words: words.iter().map(|word| (*word).to_owned()).collect(),
+                    })
+                }
                 _ => self.bad_lines.push(bad_line(LineFault::Invalid)),
             }
         }

@@ -27,8 +27,14 @@ const LIMIT: Duration = Duration::from_secs(40);
 /// Earlier releases have no `CgroupPlugin=disabled`, and their v1 plugin does nothing until a step starts.
 const CGROUPS_CAN_BE_DISABLED: Release = Release(24, 5);
 /// slurmd's variables that tie it to systemd, or to the slurmd that it took over from.
-const NOT_PASSED_ON: [&str; 6] =
-    ["INVOCATION_ID", "LISTEN_", "NOTIFY_SOCKET", "RUNTIME_DIRECTORY", "SLURMD_RECONF", "WATCHDOG_"];
+const NOT_PASSED_ON: [&str; 6] = [
+    "INVOCATION_ID",
+    "LISTEN_",
+    "NOTIFY_SOCKET",
+    "RUNTIME_DIRECTORY",
+    "SLURMD_RECONF",
+    "WATCHDOG_",
+];
 /// slurmd's long options that bear on the list, or without which it may not get that far.
 const LONG_OPTIONS: [&str; 4] = ["authinfo", "ca-cert-file", "conf", "parameters"];
 const MAIN_FILE: &str = "gpu-mode-slurm.conf";
@@ -63,7 +69,11 @@ impl Drop for Scratch {
 
 /// How many folders above slurm.conf's a relative include can climb.
 fn climb(files: &[PathBuf]) -> usize {
-    let steps_up = |file: &PathBuf| file.components().filter(|part| *part == Component::ParentDir).count();
+    let steps_up = |file: &PathBuf| {
+        file.components()
+            .filter(|part| *part == Component::ParentDir)
+            .count()
+    };
     files.iter().map(steps_up).max().unwrap_or(0)
 }
 
@@ -81,7 +91,11 @@ fn link_entries(folder: &Path, copy: &Path, left_out: &OsStr) -> io::Result<()> 
 
 /// Copies the configuration folder as links, without cgroup.conf, and as many folders above it as includes reach.
 fn link_configuration(setup: &Setup<'_>, top: PathBuf) -> io::Result<PathBuf> {
-    let folder = setup.slurm_conf.parent().unwrap_or(Path::new("/")).canonicalize()?;
+    let folder = setup
+        .slurm_conf
+        .parent()
+        .unwrap_or(Path::new("/"))
+        .canonicalize()?;
     let downwards: Vec<&Path> = folder.ancestors().take(climb(setup.files) + 1).collect();
     let mut copy = top;
     for pair in downwards.windows(2).rev() {
@@ -96,12 +110,26 @@ fn link_configuration(setup: &Setup<'_>, top: PathBuf) -> io::Result<PathBuf> {
 /// Returns the file to give slurmd: the real slurm.conf, followed by the settings that lead elsewhere.
 fn write_configuration(setup: &Setup<'_>, scratch: &Path) -> io::Result<PathBuf> {
     let folder = link_configuration(setup, scratch.join("conf"))?;
-    let cgroup_plugin = if setup.release < CGROUPS_CAN_BE_DISABLED { "cgroup/v1" } else { "disabled" };
-    fs::write(folder.join("cgroup.conf"), format!("CgroupPlugin={cgroup_plugin}\n"))?;
+    let cgroup_plugin = if setup.release < CGROUPS_CAN_BE_DISABLED {
+        "cgroup/v1"
+    } else {
+        "disabled"
+    };
+    fs::write(
+        folder.join("cgroup.conf"),
+        format!("CgroupPlugin={cgroup_plugin}\n"),
+    )?;
     fs::create_dir(scratch.join("log"))?;
     fs::create_dir(scratch.join("spool"))?;
-    let real = setup.slurm_conf.file_name().unwrap_or_default().to_string_lossy();
-    let text = format!("include {real}\nSlurmdLogFile={0}/log/%n\nSlurmdSpoolDir={0}/spool\n", scratch.display());
+    let real = setup
+        .slurm_conf
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    let text = format!(
+        "include {real}\nSlurmdLogFile={0}/log/%n\nSlurmdSpoolDir={0}/spool\n",
+        scratch.display()
+    );
     let main_file = folder.join(MAIN_FILE);
     // Written through a link, the text would land in the real folder.
     let _ = fs::remove_file(&main_file);
@@ -123,17 +151,26 @@ fn command_for(setup: &Setup<'_>, main_file: &Path) -> Command {
         command.arg("-Z");
     }
     for option in LONG_OPTIONS {
-        command.args(options.get(option).map(|value| format!("--{option}={value}")));
+        command.args(
+            options
+                .get(option)
+                .map(|value| format!("--{option}={value}")),
+        );
     }
 
     command.env_clear();
     for (name, value) in &setup.process.environment {
-        if !NOT_PASSED_ON.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+        if !NOT_PASSED_ON
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        {
             command.env(name, value);
         }
     }
     // With this, auth/slurm leaves its socket alone. From 25.11.3, `slurmd -G` sets it by itself.
-    command.env("SLURM_CONFIG_FETCH", "1").env("SLURM_CONF", main_file);
+    command
+        .env("SLURM_CONFIG_FETCH", "1")
+        .env("SLURM_CONF", main_file);
     command
 }
 
@@ -155,7 +192,11 @@ fn run_in(temporary: &Path, setup: &Setup<'_>) -> io::Result<Printed> {
         Some(name) => name.to_owned(),
         None => name_of_log(&scratch.0)?,
     };
-    Ok(Printed { name, gres, other_gres })
+    Ok(Printed {
+        name,
+        gres,
+        other_gres,
+    })
 }
 
 /// The name and the GRES list that a slurmd started now would have.

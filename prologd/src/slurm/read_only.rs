@@ -15,7 +15,9 @@ const SHARED_FOLDER: &str = "/run";
 /// Where Slurm keeps things, besides the root. NVML has to write to /dev.
 const PROTECTED: [&str; 4] = ["/run", "/sys/fs/cgroup", "/var/log", "/var/spool"];
 /// Other file systems are left alone, since touching one may wait for a server that hangs.
-const LOCAL_KINDS: [&str; 9] = ["btrfs", "cgroup", "cgroup2", "ext4", "overlay", "ramfs", "tmpfs", "xfs", "zfs"];
+const LOCAL_KINDS: [&str; 9] = [
+    "btrfs", "cgroup", "cgroup2", "ext4", "overlay", "ramfs", "tmpfs", "xfs", "zfs",
+];
 const NONE: Option<&str> = None;
 
 /// A row of /proc's mountinfo.
@@ -36,11 +38,16 @@ impl Mount {
         flags.set(MsFlags::MS_NOSUID, options.contains(&"nosuid"));
         flags.set(MsFlags::MS_NODEV, options.contains(&"nodev"));
         flags.set(MsFlags::MS_NOEXEC, options.contains(&"noexec"));
-        Some(Mount { point, flags, kind: file_system.split(' ').next()?.to_owned() })
+        Some(Mount {
+            point,
+            flags,
+            kind: file_system.split(' ').next()?.to_owned(),
+        })
     }
 
     fn is_protected(&self) -> bool {
-        let overlaps = |top: &&str| self.point.starts_with(top) || Path::new(top).starts_with(&self.point);
+        let overlaps =
+            |top: &&str| self.point.starts_with(top) || Path::new(top).starts_with(&self.point);
         let is_local = LOCAL_KINDS.contains(&self.kind.as_str());
         self.point == Path::new("/") || (is_local && PROTECTED.iter().any(overlaps))
     }
@@ -51,8 +58,18 @@ fn enter() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
     let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
-    mount(Some("tmpfs"), PRIVATE_FOLDER, Some("tmpfs"), MsFlags::empty(), Some("mode=700"))?;
-    for protected in table.lines().filter_map(Mount::parse).filter(Mount::is_protected) {
+    mount(
+        Some("tmpfs"),
+        PRIVATE_FOLDER,
+        Some("tmpfs"),
+        MsFlags::empty(),
+        Some("mode=700"),
+    )?;
+    for protected in table
+        .lines()
+        .filter_map(Mount::parse)
+        .filter(Mount::is_protected)
+    {
         // This fails for a mount that another covers, or that has gone. Nothing can be written to those.
         let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
         let _ = mount(NONE, &protected.point, NONE, flags, NONE);

@@ -24,7 +24,10 @@ impl fmt::Display for Release {
 impl Release {
     fn parse(version: &str) -> Option<Release> {
         let mut numbers = version.split('.');
-        Some(Release(numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+        Some(Release(
+            numbers.next()?.parse().ok()?,
+            numbers.next()?.parse().ok()?,
+        ))
     }
 
     /// Asks one of Slurm's programs, with `-V`.
@@ -33,7 +36,12 @@ impl Release {
         program.arg("-V");
         let output = command::output(program, LIMIT)?;
         // Warnings about the configuration come first.
-        let release = output.lines().last().unwrap_or_default().split_whitespace().find_map(Release::parse);
+        let release = output
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .split_whitespace()
+            .find_map(Release::parse);
         release.ok_or_else(|| io::Error::other(format!("{name} -V is not understood")))
     }
 }

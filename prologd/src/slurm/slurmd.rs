@@ -44,27 +44,44 @@ pub struct Process {
 /// A field of /proc/PID/stat, counted as proc(5) does.
 fn stat_field(pid: u32, field: usize) -> Option<u64> {
     let stat = read_text(Path::new(&format!("/proc/{pid}/stat"))).ok()?;
-    stat.rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
+    stat.rsplit_once(')')?
+        .1
+        .split_whitespace()
+        .nth(field - 3)?
+        .parse()
+        .ok()
 }
 
 fn parent_of(pid: &u32) -> Option<u32> {
-    stat_field(*pid, 4).map(|parent| parent as u32).filter(|parent| *parent != 0)
+    stat_field(*pid, 4)
+        .map(|parent| parent as u32)
+        .filter(|parent| *parent != 0)
 }
 
 fn is_roots(pid: u32) -> bool {
-    read_text(Path::new(&format!("/proc/{pid}/status"))).is_ok_and(|status| status.contains("\nUid:\t0\t0\t"))
+    read_text(Path::new(&format!("/proc/{pid}/status")))
+        .is_ok_and(|status| status.contains("\nUid:\t0\t0\t"))
 }
 
 fn is_named_slurmd(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| PROGRAM_NAMES.iter().any(|known| name == *known))
+    path.file_name()
+        .is_some_and(|name| PROGRAM_NAMES.iter().any(|known| name == *known))
 }
 
 fn environment_of(pid: u32) -> Option<Vec<(OsString, OsString)>> {
     let mut variables = Vec::new();
-    for entry in fs::read(format!("/proc/{pid}/environ")).ok()?.split(|byte| *byte == 0) {
-        let Some(sign) = entry.iter().position(|byte| *byte == b'=') else { continue };
+    for entry in fs::read(format!("/proc/{pid}/environ"))
+        .ok()?
+        .split(|byte| *byte == 0)
+    {
+        let Some(sign) = entry.iter().position(|byte| *byte == b'=') else {
+            continue;
+        };
         let (name, value) = (&entry[..sign], &entry[sign + 1..]);
-        variables.push((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(value).to_owned()));
+        variables.push((
+            OsStr::from_bytes(name).to_owned(),
+            OsStr::from_bytes(value).to_owned(),
+        ));
     }
     Some(variables)
 }
@@ -95,9 +112,19 @@ impl Process {
             return None;
         }
         let environment = environment_of(pid)?;
-        let library_path = environment.iter().find(|(name, _)| name == "LD_LIBRARY_PATH");
+        let library_path = environment
+            .iter()
+            .find(|(name, _)| name == "LD_LIBRARY_PATH");
         let library_path = library_path.map(|(_, value)| value.to_string_lossy().into_owned());
-        Some(Process { pid, slurmd: Slurmd { program, words, library_path }, environment })
+        Some(Process {
+            pid,
+            slurmd: Slurmd {
+                program,
+                words,
+                library_path,
+            },
+            environment,
+        })
     }
 
     /// The slurmd that started this process. A process of a job has none: slurmstepd detaches.
@@ -109,13 +136,23 @@ impl Process {
     pub fn running() -> Option<Process> {
         let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
         let own_host = host("self");
-        let names = fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-        let on_this_host = names.filter(|name| host(name) == own_host).filter_map(|name| name.parse().ok());
+        let names = fs::read_dir("/proc")
+            .ok()?
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let on_this_host = names
+            .filter(|name| host(name) == own_host)
+            .filter_map(|name| name.parse().ok());
         Process::ancestor().or_else(|| on_this_host.filter_map(Process::at).next())
     }
 
     pub fn start_time(&self) -> Option<SystemTime> {
-        let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+        let uptime: f64 = fs::read_to_string("/proc/uptime")
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()?;
         let age = uptime - stat_field(self.pid, 22)? as f64 / TICKS_PER_SECOND;
         SystemTime::now().checked_sub(Duration::try_from_secs_f64(age.max(0.0)).ok()?)
     }
@@ -123,10 +160,20 @@ impl Process {
     /// Whether slurmd has opened its port, which it does after it has started its plugins.
     pub fn is_listening(&self) -> bool {
         let folder = PathBuf::from(format!("/proc/{}", self.pid));
-        let descriptors = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
-        let open: Vec<PathBuf> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
-        let tables = ["net/tcp", "net/tcp6"].map(|table| read_text(&folder.join(table)).unwrap_or_default());
-        tables.iter().flat_map(|table| table.lines()).filter_map(listening_socket).any(|socket| open.contains(&socket))
+        let descriptors = fs::read_dir(folder.join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let open: Vec<PathBuf> = descriptors
+            .filter_map(|entry| fs::read_link(entry.path()).ok())
+            .collect();
+        let tables =
+            ["net/tcp", "net/tcp6"].map(|table| read_text(&folder.join(table)).unwrap_or_default());
+        tables
+            .iter()
+            .flat_map(|table| table.lines())
+            .filter_map(listening_socket)
+            .any(|socket| open.contains(&socket))
     }
 
     /// How slurmd has a plugin, by its file name.

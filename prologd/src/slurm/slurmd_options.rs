@@ -3,8 +3,16 @@
 /// The short options that take a value, in the same word or the next.
 const SHORT_WITH_VALUE: &str = "dfLnN";
 /// The long options that take a value, from 22.05 to 26.05. The value of a later one reads as a stray word.
-const LONG_WITH_VALUE: [&str; 8] =
-    ["conf", "authinfo", "ca-cert-file", "conf-server", "extra", "instance-id", "instance-type", "parameters"];
+const LONG_WITH_VALUE: [&str; 8] = [
+    "conf",
+    "authinfo",
+    "ca-cert-file",
+    "conf-server",
+    "extra",
+    "instance-id",
+    "instance-type",
+    "parameters",
+];
 
 /// Each option by its letter or its full name, with its value if it has one.
 #[derive(Debug)]
@@ -12,7 +20,9 @@ pub struct Options(Vec<(String, String)>);
 
 /// A long option may be cut short. `conf` is first in the list, since it is also the start of another.
 fn full_name(start: &str) -> Option<&'static str> {
-    LONG_WITH_VALUE.into_iter().find(|name| name.starts_with(start))
+    LONG_WITH_VALUE
+        .into_iter()
+        .find(|name| name.starts_with(start))
 }
 
 impl Options {
@@ -50,7 +60,11 @@ impl Options {
                 self.0.push((letter.to_string(), String::new()));
                 continue;
             }
-            let value = if letter == 'F' || !attached.is_empty() { attached } else { rest.next().unwrap_or_default() };
+            let value = if letter == 'F' || !attached.is_empty() {
+                attached
+            } else {
+                rest.next().unwrap_or_default()
+            };
             self.0.push((letter.to_string(), value.to_owned()));
             return;
         }
@@ -58,7 +72,11 @@ impl Options {
 
     /// The last value of an option, which is the one that counts.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.iter().rev().find(|(option, _)| option == name).map(|(_, value)| value.as_str())
+        self.0
+            .iter()
+            .rev()
+            .find(|(option, _)| option == name)
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -84,13 +102,19 @@ mod tests {
             "slurmd -N n1 --extra -Nx --conf-s -Nx -L -Nx -f/Nx -- -Nx",
         ] {
             assert_eq!(options(line).get("N"), Some("n1"), "{line}");
-            assert!(!options(line).has("conf") && !options(line).has("F"), "{line}");
+            assert!(
+                !options(line).has("conf") && !options(line).has("F"),
+                "{line}"
+            );
         }
     }
 
     #[test]
     fn dynamic_nodes_are_told_apart() {
-        for line in ["slurmd -DZ --conf Gres=gpu:2", "slurmd --conf=Gres=gpu:2 -Z"] {
+        for line in [
+            "slurmd -DZ --conf Gres=gpu:2",
+            "slurmd --conf=Gres=gpu:2 -Z",
+        ] {
             assert!(options(line).has("Z"));
             assert_eq!(options(line).get("conf"), Some("Gres=gpu:2"));
         }

@@ -36,8 +36,16 @@ pub struct State {
 pub struct World(pub Arc<Mutex<State>>);
 
 pub fn gpu(index: usize) -> Gpu {
-    let id = GpuId { uuid: Uuid(format!("GPU-{index}")), minor: Minor(MINORS[index]), pci: Pci(index.to_string()) };
-    Gpu { id, index: NvmlIndex(index as u32), model: "fake".into() }
+    let id = GpuId {
+        uuid: Uuid(format!("GPU-{index}")),
+        minor: Minor(MINORS[index]),
+        pci: Pci(index.to_string()),
+    };
+    Gpu {
+        id,
+        index: NvmlIndex(index as u32),
+        model: "fake".into(),
+    }
 }
 
 impl World {
@@ -71,7 +79,9 @@ impl World {
             }
             match fault {
                 Some(Fault::NotSupported) => return Err(DriverError::NotSupported),
-                Some(Fault::HangsBeforeSet | Fault::HangsAfterSet) => return Err(DriverError::Hung),
+                Some(Fault::HangsBeforeSet | Fault::HangsAfterSet) => {
+                    return Err(DriverError::Hung);
+                }
                 _ => {}
             }
         }
@@ -92,7 +102,13 @@ struct Open(World, Scan);
 
 impl Driver for World {
     fn session(&self, _: Terms) -> Box<dyn Session + '_> {
-        Box::new(Open(self.clone(), Scan { driver: "fake".into(), ..Scan::default() }))
+        Box::new(Open(
+            self.clone(),
+            Scan {
+                driver: "fake".into(),
+                ..Scan::default()
+            },
+        ))
     }
 
     fn is_unused(&self) -> bool {
@@ -104,12 +120,20 @@ impl Session for Open {
     /// As in NVIDIA's library, a lost GPU leaves no gap.
     fn scan(&mut self, view: &View) -> Result<Scan, DriverError> {
         self.0.crash_point();
-        let mut scan = Scan { driver: "fake".into(), ..Scan::default() };
+        let mut scan = Scan {
+            driver: "fake".into(),
+            ..Scan::default()
+        };
         let faults = self.0.state().faults.clone();
         for index in (0..MINORS.len()).filter(|index| view.shows(Minor(MINORS[*index]))) {
             match faults[index] {
-                Some(Fault::Lost) => scan.unlisted.push((Minor(MINORS[index]), DriverError::Lost("fake".into()))),
-                _ => scan.listed.push(Ok(Gpu { index: NvmlIndex(scan.listed.len() as u32), ..gpu(index) })),
+                Some(Fault::Lost) => scan
+                    .unlisted
+                    .push((Minor(MINORS[index]), DriverError::Lost("fake".into()))),
+                _ => scan.listed.push(Ok(Gpu {
+                    index: NvmlIndex(scan.listed.len() as u32),
+                    ..gpu(index)
+                })),
             }
         }
         self.1 = scan.clone();
@@ -122,7 +146,11 @@ impl Session for Open {
 
     fn run(&mut self, calls: &[Call]) -> Vec<Answer> {
         self.0.crash_point();
-        calls.iter().map(|call| self.0.answer(call)).inspect(|_| self.0.crash_point()).collect()
+        calls
+            .iter()
+            .map(|call| self.0.answer(call))
+            .inspect(|_| self.0.crash_point())
+            .collect()
     }
 
     fn close(&mut self) {}

@@ -22,7 +22,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored_formats/first_release").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/stored_formats/first_release")
+        .join(name)
 }
 
 fn sample(name: &str) -> String {
@@ -32,9 +34,9 @@ fn sample(name: &str) -> String {
 /// Whether `new` has every value of `old` in the same place. Objects may have gained keys.
 fn keeps(old: &Value, new: &Value) -> bool {
     match (old, new) {
-        (Value::Object(old), Value::Object(new)) => {
-            old.iter().all(|(key, value)| new.get(key).is_some_and(|now| keeps(value, now)))
-        }
+        (Value::Object(old), Value::Object(new)) => old
+            .iter()
+            .all(|(key, value)| new.get(key).is_some_and(|now| keeps(value, now))),
         (Value::Array(old), Value::Array(new)) => {
             old.len() == new.len() && old.iter().zip(new).all(|(old, new)| keeps(old, new))
         }
@@ -57,22 +59,34 @@ fn open_whole<T: Serialize + DeserializeOwned>(stored: &str) -> T {
 }
 
 #[track_caller]
-fn messages_are_understood_whole<T: Serialize + DeserializeOwned + Debug>(name: &str, kinds: &[&str]) {
+fn messages_are_understood_whole<T: Serialize + DeserializeOwned + Debug>(
+    name: &str,
+    kinds: &[&str],
+) {
     let lines = sample(name);
     for line in lines.lines() {
         let message: T = protocol::decode(line.as_bytes()).unwrap();
         assert_whole(line, &protocol::encode(&message).unwrap());
     }
     for kind in kinds {
-        assert!(lines.contains(&format!("\"{kind}\"")), "{name} has no {kind}");
+        assert!(
+            lines.contains(&format!("\"{kind}\"")),
+            "{name} has no {kind}"
+        );
     }
 }
 
 #[test]
 fn a_lost_or_changed_value_is_noticed() {
     let old = serde_json::json!({"a": [{"b": 1}], "c": null});
-    assert!(keeps(&old, &serde_json::json!({"a": [{"b": 1, "new": 2}], "c": null})));
-    assert!(!keeps(&old, &serde_json::json!({"a": [{"b": 2}], "c": null})));
+    assert!(keeps(
+        &old,
+        &serde_json::json!({"a": [{"b": 1, "new": 2}], "c": null})
+    ));
+    assert!(!keeps(
+        &old,
+        &serde_json::json!({"a": [{"b": 2}], "c": null})
+    ));
     assert!(!keeps(&old, &serde_json::json!({"a": [{"b": 1}]})));
 }
 
@@ -112,12 +126,21 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
         )),
         device_check: None,
     };
-    assert_eq!(Verdict::parse(sample("verdict-running").as_bytes()), Some(expected));
+    assert_eq!(
+        Verdict::parse(sample("verdict-running").as_bytes()),
+        Some(expected)
+    );
 }
 
 #[test]
 fn every_kind_of_verdict_is_written_back_as_it_was() {
-    for kind in ["running", "pending", "refused", "without-alloc", "without-gpus"] {
+    for kind in [
+        "running",
+        "pending",
+        "refused",
+        "without-alloc",
+        "without-gpus",
+    ] {
         let stored = sample(&format!("verdict-{kind}"));
         assert_eq!(Verdict::parse(stored.as_bytes()).unwrap().render(), stored);
     }
@@ -132,13 +155,25 @@ fn ledgers_open_whole() {
         assert_whole(&stored, &serde_json::to_vec(&ledger).unwrap());
         phases.extend(ledger.holdings.iter().map(|holding| holding.phase));
     }
-    assert_eq!(phases, [Phase::Held, Phase::Held, Phase::Applying { previous: None }, Phase::Stuck]);
+    assert_eq!(
+        phases,
+        [
+            Phase::Held,
+            Phase::Held,
+            Phase::Applying { previous: None },
+            Phase::Stuck
+        ]
+    );
 }
 
 #[test]
 fn a_ledger_that_gives_a_gpu_two_owners_does_not_open() {
     let damaged = sample("ledger.json").replace("0001-000000000000", "0001-000000000002");
-    assert!(Ledger::parse(damaged.as_bytes()).unwrap_err().contains("two owners"));
+    assert!(
+        Ledger::parse(damaged.as_bytes())
+            .unwrap_err()
+            .contains("two owners")
+    );
 }
 
 #[test]
@@ -146,14 +181,23 @@ fn the_captured_node_and_the_inventory_open_whole() {
     let node: Node = open_whole(&sample("node.json"));
     assert!(node.layout.confined && node.fail_job && node.prolog_at_allocation);
     let inventory: Inventory = open_whole(&sample("gpus.json"));
-    assert_eq!(inventory.known().map(|gpu| gpu.id.minor.0).collect::<Vec<_>>(), [2, 3, 0, 1]);
+    assert_eq!(
+        inventory
+            .known()
+            .map(|gpu| gpu.id.minor.0)
+            .collect::<Vec<_>>(),
+        [2, 3, 0, 1]
+    );
 }
 
 #[test]
 fn requests_and_replies_are_understood_whole() {
     let requests = ["apply", "restore", "record", "reconcile", "trial", "status"];
     messages_are_understood_whole::<Request>("requests.jsonl", &requests);
-    messages_are_understood_whole::<Reply>("replies.jsonl", &["greeting", "applied", "done", "status", "error"]);
+    messages_are_understood_whole::<Reply>(
+        "replies.jsonl",
+        &["greeting", "applied", "done", "status", "error"],
+    );
 }
 
 #[test]
@@ -164,7 +208,11 @@ fn the_audit_log_opens_whole() {
     }
     let audit = |option: &str| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-mode"));
-        command.args(["audit", option]).arg(path("audit.jsonl")).output().unwrap()
+        command
+            .args(["audit", option])
+            .arg(path("audit.jsonl"))
+            .output()
+            .unwrap()
     };
     assert_eq!(String::from_utf8(audit("--json").stdout).unwrap(), stored);
     assert!(audit("--check").status.success());
@@ -184,7 +232,10 @@ fn each_key_of_the_configuration_keeps_its_meaning() {
         default: Some(Mode::P2p),
         allow: vec![Mode::P2p, Mode::Exclusive],
     };
-    assert_eq!((config.policy.baseline, config.policy.rules), (None, vec![rule]));
+    assert_eq!(
+        (config.policy.baseline, config.policy.rules),
+        (None, vec![rule])
+    );
     assert_eq!(config.nvml_timeout, Duration::from_secs(30));
     assert_eq!(config.audit_path, "/var/log/gpu-mode/audit.jsonl");
     assert_eq!(config.metrics_path.as_deref(), Some("/var/log/%n.prom"));

@@ -14,7 +14,11 @@ pub struct Child {
 }
 
 fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
-    strings.iter().map(|string| string.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
+    strings
+        .iter()
+        .map(|string| string.as_ptr().cast_mut())
+        .chain([std::ptr::null_mut()])
+        .collect()
 }
 
 /// The end to read from, and the end to write to.
@@ -35,15 +39,28 @@ impl Child {
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
         let (output, writer) = pipe()?;
         let (words, environment, mut pid) = (pointers(words), pointers(environment), 0);
-        let (mut actions, mut attributes, mut mask) =
-            (MaybeUninit::zeroed(), MaybeUninit::zeroed(), MaybeUninit::zeroed());
-        let (actions, attributes, mask) = (actions.as_mut_ptr(), attributes.as_mut_ptr(), mask.as_mut_ptr());
+        let (mut actions, mut attributes, mut mask) = (
+            MaybeUninit::zeroed(),
+            MaybeUninit::zeroed(),
+            MaybeUninit::zeroed(),
+        );
+        let (actions, attributes, mask) = (
+            actions.as_mut_ptr(),
+            attributes.as_mut_ptr(),
+            mask.as_mut_ptr(),
+        );
         // SAFETY: each structure is initialised before use and destroyed after it. Both lists end in null, and their
         // strings outlive the call.
         let error = unsafe {
             libc::posix_spawn_file_actions_init(actions);
             libc::posix_spawn_file_actions_adddup2(actions, writer.as_raw_fd(), 1);
-            libc::posix_spawn_file_actions_addopen(actions, 0, c"/dev/null".as_ptr(), libc::O_RDWR, 0);
+            libc::posix_spawn_file_actions_addopen(
+                actions,
+                0,
+                c"/dev/null".as_ptr(),
+                libc::O_RDWR,
+                0,
+            );
             libc::posix_spawn_file_actions_adddup2(actions, 0, 2);
             libc::posix_spawnattr_init(attributes);
             libc::sigemptyset(mask);
@@ -61,14 +78,28 @@ impl Child {
             libc::posix_spawn_file_actions_destroy(actions);
             error
         };
-        if error == 0 { Ok(Child { pid, output }) } else { Err(io::Error::from_raw_os_error(error)) }
+        if error == 0 {
+            Ok(Child { pid, output })
+        } else {
+            Err(io::Error::from_raw_os_error(error))
+        }
     }
 
     /// Reads some output, or 0 bytes at its end. `None` if there was neither within `limit`.
     pub fn read(&mut self, buffer: &mut [u8], limit: Duration) -> Option<usize> {
-        let mut watch = libc::pollfd { fd: self.output.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let mut watch = libc::pollfd {
+            fd: self.output.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
         // SAFETY: one valid pollfd.
-        let ready = unsafe { libc::poll(&mut watch, 1, limit.as_millis().try_into().unwrap_or(c_int::MAX)) } > 0;
+        let ready = unsafe {
+            libc::poll(
+                &mut watch,
+                1,
+                limit.as_millis().try_into().unwrap_or(c_int::MAX),
+            )
+        } > 0;
         ready.then(|| self.output.read(buffer).unwrap_or(0))
     }
 

@@ -28,10 +28,15 @@ static plugin_version: u32 = sys::SLURM_VERSION_NUMBER;
 macro_rules! hook {
     ($symbol:ident, $body:expr, $on_panic:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $symbol(handle: sys::spank_t, count: c_int, words: *const *const c_char) -> c_int {
+        unsafe extern "C" fn $symbol(
+            handle: sys::spank_t,
+            count: c_int,
+            words: *const *const c_char,
+        ) -> c_int {
             fence($on_panic, || {
                 // SAFETY: Slurm passes `count` C strings that outlive the call.
-                let args = Args::parse((0..count.max(0) as usize).map(|i| unsafe { text(*words.add(i)) }));
+                let args =
+                    Args::parse((0..count.max(0) as usize).map(|i| unsafe { text(*words.add(i)) }));
                 $body(&Spank(handle), &args)
             })
         }
@@ -42,7 +47,15 @@ macro_rules! hook {
 hook!(slurm_spank_init, init, Ok(()));
 hook!(slurm_spank_job_prolog, |_, args| node::prolog(args), Ok(()));
 hook!(slurm_spank_job_epilog, |_, args| node::epilog(args), Ok(()));
-hook!(slurm_spank_init_post_opt, submit::after_options, if context() == Context::Node { Ok(()) } else { Err(Failed) });
+hook!(
+    slurm_spank_init_post_opt,
+    submit::after_options,
+    if context() == Context::Node {
+        Ok(())
+    } else {
+        Err(Failed)
+    }
+);
 hook!(slurm_spank_task_init_privileged, task::start, Err(Failed));
 
 fn init(spank: &Spank, args: &Args) -> HookResult {
@@ -60,7 +73,9 @@ unsafe extern "C" fn option_given(option: c_int, value: *const c_char, remote: c
         return 0;
     }
     // SAFETY: Slurm passes a C string or null.
-    fence(Err(Failed), || submit::option_given(option, &unsafe { text(value) }))
+    fence(Err(Failed), || {
+        submit::option_given(option, &unsafe { text(value) })
+    })
 }
 
 fn fence(on_panic: HookResult, body: impl FnOnce() -> HookResult) -> c_int {
@@ -78,7 +93,9 @@ unsafe fn text(pointer: *const c_char) -> String {
         return String::new();
     }
     // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+    unsafe { CStr::from_ptr(pointer) }
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn c_string(text: &str) -> CString {
@@ -120,7 +137,13 @@ pub fn log_error(line: &str) {
 
 pub fn syslog(line: &str) {
     // SAFETY: the format takes exactly one C string.
-    unsafe { libc::syslog(libc::LOG_DAEMON | libc::LOG_WARNING, c"%s".as_ptr(), c_string(line).as_ptr()) }
+    unsafe {
+        libc::syslog(
+            libc::LOG_DAEMON | libc::LOG_WARNING,
+            c"%s".as_ptr(),
+            c_string(line).as_ptr(),
+        )
+    }
 }
 
 /// Sets or removes a variable of `sbatch`, `salloc` or `srun`, and so of what it starts.
@@ -138,7 +161,11 @@ pub fn set_own_variable(name: &str, value: Option<&str>) {
 pub fn try_lock(file: &File) -> io::Result<()> {
     // SAFETY: the descriptor is open.
     let result = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// Asks the kernel, and so the device cgroup, without opening the file: the driver is not touched.
@@ -195,7 +222,12 @@ impl Spank {
         // SAFETY: the handle is live and the C strings outlive the call.
         0 == unsafe {
             match value {
-                Some(value) => sys::spank_job_control_setenv(self.0, name.as_ptr(), c_string(value).as_ptr(), 1),
+                Some(value) => sys::spank_job_control_setenv(
+                    self.0,
+                    name.as_ptr(),
+                    c_string(value).as_ptr(),
+                    1,
+                ),
                 None => sys::spank_job_control_unsetenv(self.0, name.as_ptr()),
             }
         }
@@ -206,8 +238,20 @@ impl Spank {
         let mut buffer = [0u8; 64];
         let size = buffer.len() as c_int;
         // SAFETY: the handle is live and Slurm writes at most `size` bytes.
-        match unsafe { sys::spank_getenv(self.0, c_string(name).as_ptr(), buffer.as_mut_ptr().cast(), size) } {
-            0 => Some(CStr::from_bytes_until_nul(&buffer).ok()?.to_string_lossy().into_owned()),
+        match unsafe {
+            sys::spank_getenv(
+                self.0,
+                c_string(name).as_ptr(),
+                buffer.as_mut_ptr().cast(),
+                size,
+            )
+        } {
+            0 => Some(
+                CStr::from_bytes_until_nul(&buffer)
+                    .ok()?
+                    .to_string_lossy()
+                    .into_owned(),
+            ),
             sys::ESPANK_NOSPACE => Some("?".to_owned()),
             _ => None,
         }
@@ -219,7 +263,9 @@ impl Spank {
         // SAFETY: the handle is live and the C strings outlive the call.
         unsafe {
             match value {
-                Some(value) => sys::spank_setenv(self.0, name.as_ptr(), c_string(value).as_ptr(), 1),
+                Some(value) => {
+                    sys::spank_setenv(self.0, name.as_ptr(), c_string(value).as_ptr(), 1)
+                }
                 None => sys::spank_unsetenv(self.0, name.as_ptr()),
             }
         };

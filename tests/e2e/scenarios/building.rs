@@ -22,17 +22,31 @@ scenarios![
 /// A fresh folder for the build host, with the source RPM in it.
 fn work_folder(name: &str) -> String {
     let work = format!("{}/builder/{name}", target_dir().display());
-    host(&format!("rm -rf {work} && mkdir -p {work} && cp {}/dist/*.src.rpm {work}", *BUILT)).ok();
+    host(&format!(
+        "rm -rf {work} && mkdir -p {work} && cp {}/dist/*.src.rpm {work}",
+        *BUILT
+    ))
+    .ok();
     work
 }
 
 /// Runs a script on the build host, in `work`.
 fn on_builder(work: &str, script: &str) -> Output {
     let mut builder = Command::new(repository().join("tests/cluster/builder.sh"));
-    builder.arg("run").arg(root("builder")).arg(work).arg(format!("exec 2>&1; set -e; {QUICKLY}\n{script}"));
+    builder
+        .arg("run")
+        .arg(root("builder"))
+        .arg(work)
+        .arg(format!("exec 2>&1; set -e; {QUICKLY}\n{script}"));
     let output = builder.output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
-    Output { command: script.to_owned(), code: output.status.code().unwrap_or(-1), text }
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+        .trim()
+        .to_owned();
+    Output {
+        command: script.to_owned(),
+        code: output.status.code().unwrap_or(-1),
+        text,
+    }
 }
 
 const REBUILD: &str = "rpmbuild --rebuild -D '_topdir /work/top' gpu-mode-*.src.rpm";
@@ -63,13 +77,21 @@ fn in_rebuilt_source(script: &str) -> Output {
 fn the_source_rpm_rebuilds_offline(release: Release) {
     let (work, cluster) = (&*REBUILT, machine(release));
     cluster.root("mkdir rebuilt").ok();
-    copy_in(&cluster, &format!("{work}/top/RPMS/*"), "*.rpm", "/work/rebuilt");
+    copy_in(
+        &cluster,
+        &format!("{work}/top/RPMS/*"),
+        "*.rpm",
+        "/work/rebuilt",
+    );
     cluster.root("dnf install rebuilt/*.rpm").ok();
     switch_on(&cluster);
 }
 
 fn a_deb_built_with_only_libslurm_dev_runs_the_headline_job(release: Release) {
-    assert!(!root("builder").join(&plugin_dir()[1..]).exists(), "the build host has Slurm's plugins");
+    assert!(
+        !root("builder").join(&plugin_dir()[1..]).exists(),
+        "the build host has Slurm's plugins"
+    );
     let (work, cluster) = (&*REBUILT, Spec::new(release).bare_systemd().start());
     copy_in(&cluster, work, "dist", "/work");
     cluster.root("dpkg -i dist/*.deb").ok();
@@ -78,7 +100,11 @@ fn a_deb_built_with_only_libslurm_dev_runs_the_headline_job(release: Release) {
 
 fn make_install_works_under_umask_077(release: Release) {
     let work = &*REBUILT;
-    host(&format!("find {work}/usr {work}/local ! -perm -444 -o -perm -100 ! -perm -111")).ok().is("");
+    host(&format!(
+        "find {work}/usr {work}/local ! -perm -444 -o -perm -100 ! -perm -111"
+    ))
+    .ok()
+    .is("");
     let cluster = Spec::new(release).bare_systemd().start();
     copy_in(&cluster, &format!("{work}/usr"), ".", "/");
     switch_on(&cluster);
@@ -87,8 +113,13 @@ fn make_install_works_under_umask_077(release: Release) {
     let cluster = Spec::new(release).bare_systemd().start();
     copy_in(&cluster, &format!("{work}/local"), ".", "/");
     cluster.root("gpu-mode doctor | sed -En 's/^ *fix: ((echo|sed) )/\\1/p' | sh -e && systemctl daemon-reload").ok();
-    cluster.root("systemctl start prologd && systemctl restart slurmd").ok();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    cluster
+        .root("systemctl start prologd && systemctl restart slurmd")
+        .ok();
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
 }
 
 fn the_whole_workspace_holds_to_the_oldest_rust(_: Release) {
@@ -103,8 +134,14 @@ const GET_HEADERS: &str = "Install slurm-devel (RPM) or libslurm-dev (Debian) of
 
 /// What is done to the build host's headers, and what a build is to say then.
 const BAD_HEADERS: [(&str, &str); 3] = [
-    ("rm -r /usr/include/slurm", "Slurm's headers are not in /usr/include"),
-    ("rm /usr/include/slurm/slurm_version.h", "Slurm's headers in /usr/include are older than 22.05"),
+    (
+        "rm -r /usr/include/slurm",
+        "Slurm's headers are not in /usr/include",
+    ),
+    (
+        "rm /usr/include/slurm/slurm_version.h",
+        "Slurm's headers in /usr/include are older than 22.05",
+    ),
     (
         "sed -i -E 's/(SLURM_VERSION_NUMBER) 0x.*/\\1 0x150808/' /usr/include/slurm/slurm_version.h",
         "Slurm's headers in /usr/include are older than 22.05",
@@ -131,12 +168,21 @@ fn missing_or_old_headers_are_one_line_from_make(_: Release) {
     let work = source_folder("headers");
     for goal in ["", "install", "rpm", "deb"] {
         for (damage, cause) in BAD_HEADERS {
-            assert_stops(&work, &format!("{damage}; make {goal}"), &format!("{cause}. {GET_HEADERS}"));
+            assert_stops(
+                &work,
+                &format!("{damage}; make {goal}"),
+                &format!("{cause}. {GET_HEADERS}"),
+            );
         }
     }
     for goal in ["rpm", "deb"] {
-        let script = format!("rm /usr/lib/*/libslurm.so; make {goal} SLURM_PLUGIN_DIR=/site/plugins");
-        assert_stops(&work, &script, "libslurm.so is not beside /usr/include. Install");
+        let script =
+            format!("rm /usr/lib/*/libslurm.so; make {goal} SLURM_PLUGIN_DIR=/site/plugins");
+        assert_stops(
+            &work,
+            &script,
+            "libslurm.so is not beside /usr/include. Install",
+        );
     }
     assert_stops(&work, "rm /usr/bin/rpmbuild; make rpm", "Install rpm-build");
 }
@@ -151,8 +197,18 @@ fn cargo_says_the_same_about_headers(_: Release) {
 fn rpmbuild_stops_before_it_compiles(_: Release) {
     let work = work_folder("rpmbuild");
     let [no_headers, _, old_headers] = BAD_HEADERS;
-    for (damage, cause) in [no_headers, old_headers, ("rm /usr/lib/*/libslurm.so", "for rpmbuild, slurm_plugin_dir")] {
-        on_builder(&work, &format!("{damage}; {REBUILD}")).fails().has_once(cause).lacks("cargo build");
+    for (damage, cause) in [
+        no_headers,
+        old_headers,
+        (
+            "rm /usr/lib/*/libslurm.so",
+            "for rpmbuild, slurm_plugin_dir",
+        ),
+    ] {
+        on_builder(&work, &format!("{damage}; {REBUILD}"))
+            .fails()
+            .has_once(cause)
+            .lacks("cargo build");
     }
 }
 
@@ -161,12 +217,23 @@ fn a_missing_or_old_rust_is_one_line(release: Release) {
     let install = format!("Install cargo {} or later", env!("CARGO_PKG_RUST_VERSION"));
     let older = "printf '#!/bin/sh\\necho cargo 1.84.1\\n' >/usr/bin/cargo";
     for goal in ["", "install", "install-programs", "rpm", "deb"] {
-        assert_stops(&work, &format!("rm /usr/bin/cargo; make {goal}"), &format!("cargo cannot be run. {install}"));
-        assert_stops(&work, &format!("{older}; make {goal}"), &format!("Rust 1.84.1 is too old. {install}"));
+        assert_stops(
+            &work,
+            &format!("rm /usr/bin/cargo; make {goal}"),
+            &format!("cargo cannot be run. {install}"),
+        );
+        assert_stops(
+            &work,
+            &format!("{older}; make {goal}"),
+            &format!("Rust 1.84.1 is too old. {install}"),
+        );
     }
     // What is built already is installed without Rust, as under sudo.
     let slurm = slurm_of(release);
-    host(&format!("make -s install CARGO=/nowhere GLIBC=2.28 {slurm} DESTDIR={work}/installed")).ok();
+    host(&format!(
+        "make -s install CARGO=/nowhere GLIBC=2.28 {slurm} DESTDIR={work}/installed"
+    ))
+    .ok();
 }
 
 /// The source RPM was made on Debian. Stand-ins in a repository make the build host look like EL.
@@ -191,7 +258,12 @@ fn the_source_rpm_asks_for_what_a_site_has(_: Release) {
 
     let check = |installed: &str, options: &str| {
         let install = format!("rpm -i {tools} {installed}; rpm -i gpu-mode-*.src.rpm");
-        on_builder(&work, &format!("{install}; rpmbuild -bp --nobuild -D 'rhel 9' {options} ~/rpmbuild/SPECS/*.spec"))
+        on_builder(
+            &work,
+            &format!(
+                "{install}; rpmbuild -bp --nobuild -D 'rhel 9' {options} ~/rpmbuild/SPECS/*.spec"
+            ),
+        )
     };
     check("cargo-1.85* slurm-devel-24*", "").ok();
     check("cargo-1.85* slurm-devel-ohpc*", "").ok();
@@ -200,5 +272,7 @@ fn the_source_rpm_asks_for_what_a_site_has(_: Release) {
     check("cargo-1.85* slurm-devel-20*", "")
         .fails()
         .has("(slurm-devel >= 22.05 or slurm-devel-ohpc >= 22.05) is needed");
-    check("cargo-1.84* slurm-devel-24*", "").fails().has("cargo >= 1.85 is needed");
+    check("cargo-1.84* slurm-devel-24*", "")
+        .fails()
+        .has("cargo >= 1.85 is needed");
 }

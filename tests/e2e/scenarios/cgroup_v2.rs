@@ -15,11 +15,15 @@ const VISIBLE: &str = "nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noh
 
 fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2().start();
-    cluster.root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; findmnt -nt cgroup").is("systemd\ncgroup2fs");
+    cluster
+        .root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; findmnt -nt cgroup")
+        .is("systemd\ncgroup2fs");
     cluster.root("gpu-mode doctor").ok().has(CLEAN);
 
     // It holds /dev/nvidia0, which is NVML's GPU 2.
-    let neighbour = cluster.submit_as("bob", "--gres=gpu:1", "hold; modes").held();
+    let neighbour = cluster
+        .submit_as("bob", "--gres=gpu:1", "hold; modes")
+        .held();
     the_headline_job_sees_and_changes_only_its_gpus(&cluster);
     a_step_names_the_mode(&cluster);
     a_refused_job_does_not_run(&cluster);
@@ -28,7 +32,9 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
 
     cluster.assert_clean();
     cluster.root("gpu-mode doctor").ok().has(CLEAN);
-    cluster.root("systemctl is-active munge slurmctld slurmd prologd | uniq").is("active");
+    cluster
+        .root("systemctl is-active munge slurmctld slurmd prologd | uniq")
+        .is("active");
 
     check_misread_node(&cluster);
     nothing_of_a_refusal_stays_in_slurmds_cgroup(&cluster);
@@ -41,40 +47,73 @@ fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
     // The process that ends a refused job is kept at its `scontrol update`, so that it is there at the restart.
     let slow = "#!/bin/sh\n[ $1 != update ] || { echo $PPID >/work/left; sleep 15; }\nexec /work/scontrol \"$@\"\n";
     cluster.write("/work/slow", slow);
-    cluster.root("cp /usr/bin/scontrol /work; install /work/slow /usr/bin/scontrol").ok();
-    cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran").is_refused("does not allow prohibited");
+    cluster
+        .root("cp /usr/bin/scontrol /work; install /work/slow /usr/bin/scontrol")
+        .ok();
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran")
+        .is_refused("does not allow prohibited");
     wait_until("the process", || cluster.read("/work/left").ends_with('\n'));
     cluster.root("cat /proc/$(</work/left)/cgroup").is("0::/");
-    cluster.root("install /work/scontrol /usr/bin; systemctl restart slurmd && gpu-mode doctor").ok();
+    cluster
+        .root("install /work/scontrol /usr/bin; systemctl restart slurmd && gpu-mode doctor")
+        .ok();
     cluster.assert_clean();
 }
 
 fn doctor_starts_no_daemon(cluster: &Cluster) {
     cluster.root("for unit in gpu-mode-reconcile.{timer,service} prologd.service; do systemctl stop $unit; done").ok();
-    cluster.root("gpu-mode doctor").has("prologd is stopped until the next request");
-    cluster.root("systemctl is-active prologd.socket prologd.service").is("active\ninactive");
+    cluster
+        .root("gpu-mode doctor")
+        .has("prologd is stopped until the next request");
+    cluster
+        .root("systemctl is-active prologd.socket prologd.service")
+        .is("active\ninactive");
 }
 
 fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
     cluster.root("systemctl stop slurmd; systemctl start prologd; start slurmd -D; sleep 1; gpu-mode doctor").ok();
     let group = "/sys/fs/cgroup$(cut -d: -f3 /proc/$(</run/slurmd.started)/cgroup)";
-    cluster.root(&format!("echo 800M >{group}/memory.max; gpu-mode doctor")).ok();
-    cluster.root(&format!("cat {group}/memory.max")).is("838860800");
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("D");
+    cluster
+        .root(&format!("echo 800M >{group}/memory.max; gpu-mode doctor"))
+        .ok();
+    cluster
+        .root(&format!("cat {group}/memory.max"))
+        .is("838860800");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("D");
 }
 
 fn the_headline_job_sees_and_changes_only_its_gpus(cluster: &Cluster) {
-    let job = cluster.submit("-n2 --gres=gpu:2 --gpu-mode=p2p", &format!("{VISIBLE}; hold; srun open-gpus")).held();
+    let job = cluster
+        .submit(
+            "-n2 --gres=gpu:2 --gpu-mode=p2p",
+            &format!("{VISIBLE}; hold; srun open-gpus"),
+        )
+        .held();
     assert_eq!(cluster.n1().modes(), "DEED");
     let (first, second) = (uuid("n1", 0), uuid("n1", 3));
-    job.go().completes().is(&format!("{first}, Default\n{second}, Default\nopened 2 GPUs\nopened 2 GPUs"));
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
+    job.go().completes().is(&format!(
+        "{first}, Default\n{second}, Default\nopened 2 GPUs\nopened 2 GPUs"
+    ));
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]
+    );
 }
 
 fn a_step_names_the_mode(cluster: &Cluster) {
-    let job = cluster.submit("--gres=gpu:1", "modes; srun --gpu-mode=p2p modes; ssh n1 modes");
+    let job = cluster.submit(
+        "--gres=gpu:1",
+        "modes; srun --gpu-mode=p2p modes; ssh n1 modes",
+    );
     job.completes().is("E\nD\nEEED");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D", "restore ok 1:D>E"]);
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 1:E>D", "restore ok 1:D>E"]
+    );
 }
 
 fn a_refused_job_does_not_run(cluster: &Cluster) {
@@ -84,24 +123,44 @@ fn a_refused_job_does_not_run(cluster: &Cluster) {
 }
 
 fn the_daemons_restart_under_a_job(cluster: &Cluster) {
-    let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "hold; srun modes").held();
-    let ids = || cluster.root("systemctl show -P MainPID slurmd prologd").ok().text;
+    let job = cluster
+        .submit("--gres=gpu:2 --gpu-mode=p2p", "hold; srun modes")
+        .held();
+    let ids = || {
+        cluster
+            .root("systemctl show -P MainPID slurmd prologd")
+            .ok()
+            .text
+    };
     let before = ids();
     cluster.root("systemctl restart prologd slurmd").ok();
     let after = ids();
-    assert!(after.split_whitespace().all(|id| id != "0" && !before.lines().any(|old| old == id)), "{before} {after}");
+    assert!(
+        after
+            .split_whitespace()
+            .all(|id| id != "0" && !before.lines().any(|old| old == id)),
+        "{before} {after}"
+    );
     // slurmd logs its hardware when it registers with the controller.
     let slurmd_log = "journalctl _PID=$(systemctl show -P MainPID slurmd)";
-    wait_until("slurmd", || cluster.root(slurmd_log).text.contains("Uptime="));
+    wait_until("slurmd", || {
+        cluster.root(slurmd_log).text.contains("Uptime=")
+    });
     assert_eq!(cluster.n1().modes(), "DEED");
     job.go().completes().is("DD");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]);
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 1:E>D 2:E>D", "restore ok 1:D>E 2:D>E"]
+    );
 }
 
 /// Takes, on any host, the way that each test with device limits takes on a host that lacks cgroup v1.
 fn a_host_with_only_v2_runs_the_v1_tests_in_a_machine(release: Release) {
     e2e::machine::move_to_v1_machine();
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).confined().start();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", VISIBLE).completes().is(&format!("{}, Default", uuid("n1", 2)));
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", VISIBLE)
+        .completes()
+        .is(&format!("{}, Default", uuid("n1", 2)));
     cluster.assert_clean();
 }

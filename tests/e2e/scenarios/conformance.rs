@@ -30,7 +30,8 @@ const SECOND_ADDRESS: &str = "00000000:11:00.0";
 const THIRD_ADDRESS: &str = "00000000:12:00.0";
 const ATTACH_ALL: &str = "attach 2, attach 0, attach 3, attach 1";
 const REAL_LIBRARIES: [Driver; 2] = [Driver::Real535, Driver::Real550];
-const DEVICE_GROUP: &str = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 2000\nDeviceFileMode: 432\n";
+const DEVICE_GROUP: &str =
+    "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 2000\nDeviceFileMode: 432\n";
 
 /// A call of `nvml-calls`, and the answer that is expected.
 type Exchange<'a> = (&'a str, &'a str);
@@ -44,16 +45,30 @@ struct Subject<'a> {
 impl Subject<'_> {
     #[track_caller]
     fn prints(&self, script: &str, expected: &str) {
-        assert_eq!(self.node.root(script).text, expected, "`{script}` with {:?}", self.driver);
+        assert_eq!(
+            self.node.root(script).text,
+            expected,
+            "`{script}` with {:?}",
+            self.driver
+        );
     }
 
     /// Makes the calls in one NVML session, after `prefix`, which is the start of a command line.
     #[track_caller]
     fn answers_after(&self, prefix: &str, exchanges: &[Exchange]) {
-        let calls: Vec<String> = exchanges.iter().map(|(call, _)| format!("'{call}'")).collect();
-        let lines: Vec<String> = exchanges.iter().map(|(call, answer)| format!("{call}: {answer}")).collect();
+        let calls: Vec<String> = exchanges
+            .iter()
+            .map(|(call, _)| format!("'{call}'"))
+            .collect();
+        let lines: Vec<String> = exchanges
+            .iter()
+            .map(|(call, answer)| format!("{call}: {answer}"))
+            .collect();
         self.clear_log();
-        self.prints(&format!("{prefix} nvml-calls {}", calls.join(" ")), &lines.join("\n"));
+        self.prints(
+            &format!("{prefix} nvml-calls {}", calls.join(" ")),
+            &lines.join("\n"),
+        );
     }
 
     #[track_caller]
@@ -67,7 +82,10 @@ impl Subject<'_> {
 
     fn events(&self) -> String {
         let log = self.node.read("/run/nvml-sim/log");
-        let events: Vec<&str> = log.lines().filter_map(|line| line.splitn(3, ' ').nth(2)).collect();
+        let events: Vec<&str> = log
+            .lines()
+            .filter_map(|line| line.splitn(3, ' ').nth(2))
+            .collect();
         events.join(", ")
     }
 
@@ -100,7 +118,10 @@ impl Subject<'_> {
 fn check_each(drivers: &[Driver], spec: Spec, check: impl Fn(&Subject)) {
     for &driver in drivers {
         let cluster = spec.clone().minors(MINORS).driver(driver).boot();
-        check(&Subject { driver, node: cluster.n1() });
+        check(&Subject {
+            driver,
+            node: cluster.n1(),
+        });
     }
 }
 
@@ -126,8 +147,14 @@ fn gpus_are_listed_by_pci_address(release: Release) {
             ("00000000:77:00.0/index", "no handle 6"),
         ]);
         // The module still lists this GPU first.
-        nvml.node.root("sed -i s/:10:/:1F:/ /run/nvml-sim/gpus").ok();
-        nvml.answers(&[("0/minor", "0"), ("3/minor", "2"), ("3/pci", "00000000:1F:00.0")]);
+        nvml.node
+            .root("sed -i s/:10:/:1F:/ /run/nvml-sim/gpus")
+            .ok();
+        nvml.answers(&[
+            ("0/minor", "0"),
+            ("3/minor", "2"),
+            ("3/pci", "00000000:1F:00.0"),
+        ]);
         nvml.logged("init, attach 0, attach 3, attach 1, attach 2, shutdown");
     });
 }
@@ -141,7 +168,11 @@ fn the_start_attaches_every_gpu_in_turn(release: Release) {
         nvml.node.switch("init-ms", "400");
         let start = Instant::now();
         nvml.answers(&[]);
-        assert!(start.elapsed() >= Duration::from_millis(400 + 4 * 300), "with {:?}", nvml.driver);
+        assert!(
+            start.elapsed() >= Duration::from_millis(400 + 4 * 300),
+            "with {:?}",
+            nvml.driver
+        );
         nvml.logged(&format!("init, {ATTACH_ALL}, shutdown"));
     });
 }
@@ -151,16 +182,31 @@ fn a_set_needs_cap_sys_admin_and_a_known_mode(release: Release) {
         let refused = [("1/set=0", "error 4"), ("1/mode", "3")];
         nvml.answers_after("as-user alice", &refused);
         nvml.answers_after("setpriv --bounding-set=-sys_admin", &refused);
-        nvml.answers(&[("1/set=0", "ok"), ("2/set=2", "ok"), ("3/set=1", "error 3"), ("1/mode", "0")]);
+        nvml.answers(&[
+            ("1/set=0", "ok"),
+            ("2/set=2", "ok"),
+            ("3/set=1", "error 3"),
+            ("1/mode", "0"),
+        ]);
         nvml.logged(&format!("init, {ATTACH_ALL}, set 0 0, set 3 2, shutdown"));
-        nvml.answers_after("as-user alice", &[("0/mode", "3"), ("1/mode", "0"), ("2/mode", "2"), ("3/mode", "3")]);
+        nvml.answers_after(
+            "as-user alice",
+            &[
+                ("0/mode", "3"),
+                ("1/mode", "0"),
+                ("2/mode", "2"),
+                ("3/mode", "3"),
+            ],
+        );
         nvml.prints("modes", "EDPE");
     });
 }
 
 fn a_gpu_on_a_nodev_mount_is_left_out(release: Release) {
     let hiding = |minors: &str| {
-        let hide = format!("for minor in {minors}; do mount --bind -o nodev /dev/nvidia$minor /dev/nvidia$minor; done");
+        let hide = format!(
+            "for minor in {minors}; do mount --bind -o nodev /dev/nvidia$minor /dev/nvidia$minor; done"
+        );
         format!("unshare --mount sh -ec '{hide}; exec \"$@\"' -")
     };
     on_every_library(release, |nvml| {
@@ -169,7 +215,10 @@ fn a_gpu_on_a_nodev_mount_is_left_out(release: Release) {
 
         // A GPU that is hidden cannot hang the start either.
         nvml.node.switch("0.hang-open", "");
-        nvml.answers_after(&hiding("0 1 2"), &[("count", "1"), (&format!("{THIRD_ADDRESS}/set=0"), "ok")]);
+        nvml.answers_after(
+            &hiding("0 1 2"),
+            &[("count", "1"), (&format!("{THIRD_ADDRESS}/set=0"), "ok")],
+        );
         nvml.logged("init, attach 3, set 3 0, shutdown");
         nvml.node.unswitch("0.hang-open");
         nvml.prints("modes", "EEDE");
@@ -179,7 +228,11 @@ fn a_gpu_on_a_nodev_mount_is_left_out(release: Release) {
 fn a_gpu_that_a_cgroup_denies_is_left_out(release: Release) {
     check_each(&Driver::ALL, Spec::new(release).confined(), |nvml| {
         let group = "/sys/fs/cgroup/devices/job";
-        nvml.node.root(&format!("mkdir {group} && echo 'c 195:0 rwm' >{group}/devices.deny")).ok();
+        nvml.node
+            .root(&format!(
+                "mkdir {group} && echo 'c 195:0 rwm' >{group}/devices.deny"
+            ))
+            .ok();
         nvml.lacks_the_second_gpu_after(&format!("echo $$ >{group}/cgroup.procs;"));
     });
 }
@@ -224,7 +277,12 @@ fn errors_of_sets_and_reads_reach_the_caller(release: Release) {
             let error = format!("error {code}");
             nvml.node.switch("0.set-error", code);
             nvml.node.switch("3.read-error", code);
-            nvml.answers(&[("1/set=0", &error), ("1/mode", "3"), ("2/mode", &error), ("2/minor", "3")]);
+            nvml.answers(&[
+                ("1/set=0", &error),
+                ("1/mode", "3"),
+                ("2/mode", &error),
+                ("2/minor", "3"),
+            ]);
         }
         nvml.node.switch("1.set-timeouts", "2");
         nvml.answers(&[
@@ -275,7 +333,12 @@ fn an_ignored_or_forgotten_set_looks_like_a_success(release: Release) {
     on_every_library(release, |nvml| {
         nvml.node.switch("2.ignore-set", "");
         nvml.node.switch("0.forget", "");
-        nvml.answers(&[("0/set=0", "ok"), ("0/mode", "3"), ("1/set=2", "ok"), ("1/mode", "2")]);
+        nvml.answers(&[
+            ("0/set=0", "ok"),
+            ("0/mode", "3"),
+            ("1/set=2", "ok"),
+            ("1/mode", "2"),
+        ]);
         nvml.answers(&[("1/mode", "0")]);
     });
 }
@@ -300,7 +363,11 @@ fn each_hang_holds_the_caller_at_its_place(release: Release) {
                 nvml.logged(&format!("{before}, {hang}"));
                 nvml.node.unswitch(hang);
             });
-            assert!(nvml.events().ends_with(", shutdown"), "after {hang} with {:?}", nvml.driver);
+            assert!(
+                nvml.events().ends_with(", shutdown"),
+                "after {hang} with {:?}",
+                nvml.driver
+            );
         }
     });
 }
@@ -317,10 +384,15 @@ fn device_files_tell_a_failed_gpu_from_an_absent_one(release: Release) {
 
 fn the_real_library_makes_and_resets_device_files(release: Release) {
     check_each(&REAL_LIBRARIES, Spec::new(release), |nvml| {
-        nvml.node.root("rm /dev/nvidia0 && chmod 600 /dev/nvidia1 && chown alice /dev/nvidia2").ok();
+        nvml.node
+            .root("rm /dev/nvidia0 && chmod 600 /dev/nvidia1 && chown alice /dev/nvidia2")
+            .ok();
         nvml.answers_after("as-user bob", &[("count", "2")]);
         nvml.answers(&[("count", "4")]);
-        nvml.prints("stat -c '%T %a %U' /dev/nvidia[0-2]", "0 666 root\n1 666 root\n2 666 root");
+        nvml.prints(
+            "stat -c '%T %a %U' /dev/nvidia[0-2]",
+            "0 666 root\n1 666 root\n2 666 root",
+        );
     });
 }
 
@@ -334,17 +406,26 @@ fn the_real_library_needs_cap_chown_for_a_device_group(release: Release) {
         nvml.node.root("rm /dev/nvidia0").ok();
         nvml.lacks_the_second_gpu_after(without_chown);
         nvml.node.root("rm /dev/nvidiactl").ok();
-        nvml.prints(&format!("{without_chown} nvml-calls count"), "init: error 9");
+        nvml.prints(
+            &format!("{without_chown} nvml-calls count"),
+            "init: error 9",
+        );
 
         nvml.answers(&[("count", "4")]);
-        nvml.prints("stat -c '%a %G' /dev/nvidiactl /dev/nvidia0", "660 ops\n660 ops");
+        nvml.prints(
+            "stat -c '%a %G' /dev/nvidiactl /dev/nvidia0",
+            "660 ops\n660 ops",
+        );
     });
 }
 
 fn nvidia_smi_succeeds_when_a_set_is_not_supported(release: Release) {
     check_each(&REAL_LIBRARIES, Spec::new(release), |nvml| {
         nvml.node.switch("2.set-error", "3");
-        nvml.node.root("nvidia-smi -i 0 -c DEFAULT").ok().has("Not Supported");
+        nvml.node
+            .root("nvidia-smi -i 0 -c DEFAULT")
+            .ok()
+            .has("Not Supported");
         nvml.prints("modes", "EEEE");
     });
 }

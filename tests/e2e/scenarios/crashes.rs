@@ -24,7 +24,13 @@ scenarios![
 
 const P2P: &str = "--gres=gpu:2 --gpu-mode=p2p";
 /// Where the simulator can stop a request: before the ledger, between ledger and set, between set and audit, and after.
-const POINTS: [&str; 5] = ["hang-init", "1.hang-read", "1.hang-set", "1.hang-after-set", "hang-shutdown"];
+const POINTS: [&str; 5] = [
+    "hang-init",
+    "1.hang-read",
+    "1.hang-set",
+    "1.hang-after-set",
+    "hang-shutdown",
+];
 
 /// Runs a job for each point, with `kill` called there once in its prolog and once in its epilog.
 fn kill_at_each_point(release: Release, points: &[&str], kill: fn(&Cluster, &str)) {
@@ -45,12 +51,20 @@ fn kill_at_each_point(release: Release, points: &[&str], kill: fn(&Cluster, &str
         interrupt(&mut || _ = job.go());
         job.completes().is("DDDE");
         wait_until("the restore", || {
-            !node.read("/run/gpu-mode/ledger.json").contains(&format!("\"job_id\":{},", job.id))
+            !node
+                .read("/run/gpu-mode/ledger.json")
+                .contains(&format!("\"job_id\":{},", job.id))
         });
         assert_eq!(node.modes(), "DEEE", "{point}");
         let story = node.story(job.id);
-        assert!(story.contains(&"apply ok 1:E>D 2:E>D".into()), "{point}: {story:?}");
-        assert!(story.last().unwrap().ends_with(" ok 1:D>E 2:D>E"), "{point}: {story:?}");
+        assert!(
+            story.contains(&"apply ok 1:E>D 2:E>D".into()),
+            "{point}: {story:?}"
+        );
+        assert!(
+            story.last().unwrap().ends_with(" ok 1:D>E 2:D>E"),
+            "{point}: {story:?}"
+        );
     }
     bystander.go().completes();
     cluster.assert_clean();
@@ -65,16 +79,24 @@ fn the_daemon_is_killed_at_each_point_of_apply_and_restore(release: Release) {
 fn the_helper_is_killed_at_each_point_of_apply_and_restore(release: Release) {
     // The helper has its answer, and is gone, before the last point.
     kill_at_each_point(release, &POINTS[..4], |cluster, child| {
-        cluster.root(&format!("kill -KILL $(pgrep -x gpu-mode) && kill -CONT {child}")).ok();
+        cluster
+            .root(&format!(
+                "kill -KILL $(pgrep -x gpu-mode) && kill -CONT {child}"
+            ))
+            .ok();
     });
 }
 
 fn the_nvml_child_is_killed_at_each_point_of_apply_and_restore(release: Release) {
-    kill_at_each_point(release, &POINTS, |cluster, child| drop(cluster.root(&format!("kill -KILL {child}")).ok()));
+    kill_at_each_point(release, &POINTS, |cluster, child| {
+        drop(cluster.root(&format!("kill -KILL {child}")).ok())
+    });
 }
 
 fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {
-    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    let cluster = Spec::new(release)
+        .plugin_args("on_node_fault=fail-job")
+        .start();
     let node = cluster.n1();
     node.hang_at("1.hang-after-set", || _ = cluster.submit(P2P, "echo ran"));
     node.stop_daemon("KILL");
@@ -82,15 +104,22 @@ fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {
     cluster.job(1).is_refused("prologd does not answer");
     assert_ne!(node.modes(), "EEEE");
     node.start_daemon();
-    wait_until("the rollback", || !node.read("/run/gpu-mode/ledger.json").contains("job"));
-    assert!(node.story(1)[0].starts_with("apply failed") && node.story(1)[0].ends_with("1:D>E"), "{:?}", node.story(1));
+    wait_until("the rollback", || {
+        !node.read("/run/gpu-mode/ledger.json").contains("job")
+    });
+    assert!(
+        node.story(1)[0].starts_with("apply failed") && node.story(1)[0].ends_with("1:D>E"),
+        "{:?}",
+        node.story(1)
+    );
     cluster.assert_clean();
 }
 
 fn a_restart_keeps_running_jobs_and_restores_ended_ones(release: Release) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
-    let [ending, running] = ["hold", "hold; srun modes"].map(|script| cluster.submit(P2P, script).held());
+    let [ending, running] =
+        ["hold", "hold; srun modes"].map(|script| cluster.submit(P2P, script).held());
     node.stop_daemon("TERM");
     ending.go().completes();
     assert_eq!(node.modes(), "DDDD");
@@ -109,14 +138,18 @@ fn a_killed_slurmstepd_and_a_restarted_slurmd_still_restore(release: Release) {
     job.go().completes().is("DDEE");
 
     let job = cluster.submit(P2P, "echo $PPID; hold").held();
-    cluster.root(&format!("kill -KILL {}", job.output().text)).ok();
+    cluster
+        .root(&format!("kill -KILL {}", job.output().text))
+        .ok();
     job.go().cancel().end();
     cluster.assert_clean();
 }
 
 fn a_cancel_during_the_prolog_restores(release: Release) {
     let cluster = Spec::new(release).start();
-    cluster.n1().hang_at("1.hang-after-set", || _ = cluster.submit(P2P, "echo ran"));
+    cluster
+        .n1()
+        .hang_at("1.hang-after-set", || _ = cluster.submit(P2P, "echo ran"));
     let job = cluster.job(1).cancel();
     cluster.n1().unswitch("1.hang-after-set");
     assert_eq!(job.end(), "CANCELLED");
@@ -129,10 +162,15 @@ fn a_hook_that_times_out_is_undone_once_the_daemon_is_done(release: Release) {
     let node = cluster.n1();
     node.hang_at("1.hang-set", || _ = cluster.submit(P2P, "echo ran"));
     node.drain_reason();
-    wait_until("the epilog", || !node.read("/run/gpu-mode/jobs/1.ended").is_empty());
+    wait_until("the epilog", || {
+        !node.read("/run/gpu-mode/jobs/1.ended").is_empty()
+    });
     node.unswitch("1.hang-set");
     wait_until("the restore", || node.story(1).len() == 2);
-    assert_eq!(node.story(1), ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]);
+    assert_eq!(
+        node.story(1),
+        ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]
+    );
     assert_eq!(node.modes(), "EEEE");
     cluster.job(1).output().is("");
 }
@@ -149,15 +187,25 @@ fn a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next(release: Release) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
     let epilog = |id: u32| {
-        drop(node.root(&format!("SLURM_JOB_ID={id} SLURM_JOB_UID=1000 SLURM_JOB_GPUS=0,1,2,3 gpu-mode epilog")).ok())
+        drop(
+            node.root(&format!(
+                "SLURM_JOB_ID={id} SLURM_JOB_UID=1000 SLURM_JOB_GPUS=0,1,2,3 gpu-mode epilog"
+            ))
+            .ok(),
+        )
     };
     for (options, during) in [("--gpu-mode=p2p", "DEEE"), ("", "EEEE")] {
         let dead = cluster.submit(P2P, "hold").held();
         without_epilog(&cluster, || drop(dead.go().completes()));
         assert_eq!(node.modes(), "DDEE");
-        let heir = cluster.submit(&format!("--gres=gpu:1 {options}"), "hold").held();
+        let heir = cluster
+            .submit(&format!("--gres=gpu:1 {options}"), "hold")
+            .held();
         wait_until("the reclaim", || node.story(dead.id).len() == 3);
-        assert_eq!(node.story(dead.id)[1..], ["reclaim ok 0:D>E", "reclaim ok 1:D>E"]);
+        assert_eq!(
+            node.story(dead.id)[1..],
+            ["reclaim ok 0:D>E", "reclaim ok 1:D>E"]
+        );
         // Late, twice, and for a job that had no prolog.
         [dead.id, dead.id, 999].into_iter().for_each(epilog);
         assert_eq!(node.modes(), during);
@@ -168,8 +216,12 @@ fn a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next(release: Release) {
 
 fn a_requeue_whose_epilog_never_ran_starts_afresh(release: Release) {
     let cluster = Spec::new(release).start();
-    let job =
-        cluster.submit("--gres=gpu:1 --requeue", "[ $SLURM_RESTART_COUNT ] || srun --gpu-mode=p2p true; hold").held();
+    let job = cluster
+        .submit(
+            "--gres=gpu:1 --requeue",
+            "[ $SLURM_RESTART_COUNT ] || srun --gpu-mode=p2p true; hold",
+        )
+        .held();
     without_epilog(&cluster, || {
         cluster.root("scontrol requeue 1; rm /work/held-1").ok();
         wait_until("the requeue", || job.field("State") == "PENDING");
@@ -182,7 +234,9 @@ fn a_requeue_whose_epilog_never_ran_starts_afresh(release: Release) {
 }
 
 fn a_reclaim_that_fails_drains_too(release: Release) {
-    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    let cluster = Spec::new(release)
+        .plugin_args("on_node_fault=fail-job")
+        .start();
     let node = cluster.n1();
     let dead = cluster.submit(P2P, "hold").held();
     without_epilog(&cluster, || drop(dead.go().completes()));
@@ -201,15 +255,29 @@ fn an_epilog_without_a_helper_leaves_its_mark(release: Release) {
     cluster.root("mv /usr/bin/gpu-mode /work").ok();
     job.go().completes();
     cluster.wait_for_syslog("restore left to the daemon");
-    cluster.n1().root("mv /work/gpu-mode /usr/bin; gpu-mode reconcile").ok().has("reclaim");
+    cluster
+        .n1()
+        .root("mv /work/gpu-mode /usr/bin; gpu-mode reconcile")
+        .ok()
+        .has("reclaim");
     cluster.assert_clean();
 }
 
 fn a_site_prolog_that_resets_the_mode_is_mended(release: Release) {
     let script = "#!/bin/sh\n/usr/local/bin/nvidia-smi -i 1 -c EXCLUSIVE_PROCESS\n/usr/bin/gpu-mode prolog\n";
-    let cluster = Spec::new(release).set("Prolog", "/etc/slurm/prolog.sh").file("/etc/slurm/prolog.sh", script).start();
+    let cluster = Spec::new(release)
+        .set("Prolog", "/etc/slurm/prolog.sh")
+        .file("/etc/slurm/prolog.sh", script)
+        .start();
     cluster.submit(P2P, "modes").completes().is("DDEE");
-    assert_eq!(cluster.n1().story(1), ["apply ok 0:E>D 1:E>D", "drift ok 0:D>D 1:E>D", "restore ok 0:D>E 1:D>E"]);
+    assert_eq!(
+        cluster.n1().story(1),
+        [
+            "apply ok 0:E>D 1:E>D",
+            "drift ok 0:D>D 1:E>D",
+            "restore ok 0:D>E 1:D>E"
+        ]
+    );
     cluster.n1().root("gpu-mode doctor").ok().lacks("also sets");
     cluster.assert_clean();
 }

@@ -33,9 +33,21 @@ pub fn check_misread_node(cluster: &Cluster) {
     assert_eq!(cluster.n1().records_of(job.id)[1]["cause"], "uncertain");
 
     // A step that names the mode fails alone, and the GPU goes back while the job runs on.
-    let job = cluster.submit("--gres=gpu:1 -n2", "srun --gpu-mode=p2p echo ran; srun -n1 echo later; hold").held();
-    assert_eq!((cluster.n1().modes(), cluster.n1().story(job.id)), ("EEEE".into(), story.map(Into::into).to_vec()));
-    job.go().completes().has_once("was not set for it").has("later").lacks("ran\n");
+    let job = cluster
+        .submit(
+            "--gres=gpu:1 -n2",
+            "srun --gpu-mode=p2p echo ran; srun -n1 echo later; hold",
+        )
+        .held();
+    assert_eq!(
+        (cluster.n1().modes(), cluster.n1().story(job.id)),
+        ("EEEE".into(), story.map(Into::into).to_vec())
+    );
+    job.go()
+        .completes()
+        .has_once("was not set for it")
+        .has("later")
+        .lacks("ran\n");
 }
 
 fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {
@@ -44,17 +56,30 @@ fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {
 
     // A job that named no mode runs, and is told of none.
     cluster.n1().reconfigure("[[rule]]\ndefault = 'p2p'");
-    let show = "echo ${SLURM_JOB_GPU_MODE-none}; srun printenv SLURM_JOB_GPU_MODE 2>/dev/null; hold";
+    let show =
+        "echo ${SLURM_JOB_GPU_MODE-none}; srun printenv SLURM_JOB_GPU_MODE 2>/dev/null; hold";
     let job = cluster.submit("--gres=gpu:1", show).held();
     assert_eq!(cluster.n1().modes(), "EEEE");
-    job.go().completes().has_once("default mode was not set: this job can open GPU 0").has("none").lacks("p2p");
+    job.go()
+        .completes()
+        .has_once("default mode was not set: this job can open GPU 0")
+        .has("none")
+        .lacks("p2p");
     cluster.assert_clean();
 }
 
 fn a_wrong_gres_list_excuses_no_gpu(release: Release) {
-    let cluster = Spec::new(release).gres("gpu:2", "Name=gpu File=/dev/nvidia[2-3]").confined().start();
-    misread(&cluster, r#"s/{"whole":2},{"whole":3}/{"whole":0},{"whole":1}/"#);
-    cluster.submit(P2P, "echo ran").is_refused("was not set for it");
+    let cluster = Spec::new(release)
+        .gres("gpu:2", "Name=gpu File=/dev/nvidia[2-3]")
+        .confined()
+        .start();
+    misread(
+        &cluster,
+        r#"s/{"whole":2},{"whole":3}/{"whole":0},{"whole":1}/"#,
+    );
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("was not set for it");
     cluster.assert_clean();
 }
 
@@ -62,7 +87,10 @@ fn gpus_left_outside_slurm_are_no_obstacle(release: Release) {
     let spec = Spec::new(release).gres("gpu:2", "Name=gpu File=/dev/nvidia[0-1]");
     let cluster = spec.clone().confined().start();
     cluster.submit(P2P, "srun modes").completes().is("DEE");
-    cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "srun modes").completes().is("DDEE");
+    cluster
+        .submit("--gres=gpu:2 --gpu-mode=p2p", "srun modes")
+        .completes()
+        .is("DDEE");
     assert_eq!(cluster.n1().sessions(), 4);
     cluster.assert_clean();
 
@@ -72,7 +100,9 @@ fn gpus_left_outside_slurm_are_no_obstacle(release: Release) {
     cluster.root("start slurmctld -D").ok();
     cluster.n1().start_daemon();
     let group = "/sys/fs/cgroup/devices/slurmd";
-    let deny = format!("mkdir {group}; echo 'c 195:3 rwm' >{group}/devices.deny; echo $$ >{group}/cgroup.procs");
+    let deny = format!(
+        "mkdir {group}; echo 'c 195:3 rwm' >{group}/devices.deny; echo $$ >{group}/cgroup.procs"
+    );
     cluster.n1().root(&format!("set -e; {deny}; slurmd")).ok();
     cluster.wait_until_idle();
     cluster.submit(P2P, "srun modes").completes().is("DEE");
@@ -81,11 +111,26 @@ fn gpus_left_outside_slurm_are_no_obstacle(release: Release) {
 
 fn gpus_under_another_name_are_no_obstacle(release: Release) {
     let gres_conf = "Name=gpu File=/dev/nvidia[0-1]\nName=viz File=/dev/nvidia2";
-    let cluster = Spec::new(release).set("GresTypes", "gpu,viz").gres("gpu:2,viz:1", gres_conf).confined().start();
+    let cluster = Spec::new(release)
+        .set("GresTypes", "gpu,viz")
+        .gres("gpu:2,viz:1", gres_conf)
+        .confined()
+        .start();
     // The cgroup of 22.05 denies no GRES but GPUs.
-    cluster.submit(P2P, "srun modes").completes().is(if release == "22.05" { "DEE" } else { "DE" });
-    cluster.submit("--gres=gpu:1,viz:1 --gpu-mode=p2p", "srun modes").completes().is("DEE");
-    cluster.n1().root("gpu-mode doctor").ok().has("does not manage /dev/nvidia3,").has("warnings: 1");
+    cluster
+        .submit(P2P, "srun modes")
+        .completes()
+        .is(if release == "22.05" { "DEE" } else { "DE" });
+    cluster
+        .submit("--gres=gpu:1,viz:1 --gpu-mode=p2p", "srun modes")
+        .completes()
+        .is("DEE");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has("does not manage /dev/nvidia3,")
+        .has("warnings: 1");
     cluster.assert_clean();
 }
 
@@ -95,20 +140,36 @@ fn shares_on_two_types_are_all_checked(release: Release) {
     }
     let gres_conf = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=b File=/dev/nvidia[2-3]\n\
                      Name=shard Type=a Count=4 File=/dev/nvidia[0-1]\nName=shard Type=b Count=4 File=/dev/nvidia[2-3]";
-    let spec = Spec::new(release).set("GresTypes", "gpu,shard").gres("gpu:a:2,gpu:b:2,shard:a:4,shard:b:4", gres_conf);
-    let cluster = spec.set("SelectTypeParameters", "CR_CPU,MULTIPLE_SHARING_GRES_PJ").confined().start();
+    let spec = Spec::new(release)
+        .set("GresTypes", "gpu,shard")
+        .gres("gpu:a:2,gpu:b:2,shard:a:4,shard:b:4", gres_conf);
+    let cluster = spec
+        .set("SelectTypeParameters", "CR_CPU,MULTIPLE_SHARING_GRES_PJ")
+        .confined()
+        .start();
     for options in ["--gres=shard:a:1,shard:b:1", "--exclusive --gres=shard:1"] {
-        cluster.submit(&format!("{options} --gpu-mode=exclusive"), "srun echo ran").completes().is("ran");
+        cluster
+            .submit(&format!("{options} --gpu-mode=exclusive"), "srun echo ran")
+            .completes()
+            .is("ran");
     }
     for gpu in [0, 3] {
-        cluster.n1().root(&format!("nvidia-smi -c EXCLUSIVE_PROCESS; nvidia-smi -i {gpu} -c DEFAULT")).ok();
-        cluster.submit("--gres=shard:8 --gpu-mode=exclusive", "echo ran").is_refused(&format!("GPU {gpu} "));
+        cluster
+            .n1()
+            .root(&format!(
+                "nvidia-smi -c EXCLUSIVE_PROCESS; nvidia-smi -i {gpu} -c DEFAULT"
+            ))
+            .ok();
+        cluster
+            .submit("--gres=shard:8 --gpu-mode=exclusive", "echo ran")
+            .is_refused(&format!("GPU {gpu} "));
     }
 }
 
 /// gres.conf shares only GPUs 2 and 3, which does not keep the controller from putting a share on another.
 fn shares_and_single_gpu_tasks_pass(release: Release) {
-    let two_types = "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
+    let two_types =
+        "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
     for (share, gpus, gpu_lines) in [
         ("shard", "gpu:4", "Name=gpu File=/dev/nvidia[0-3]"),
         ("shard", "gpu:v100:2,gpu:a100:2", two_types),
@@ -116,14 +177,29 @@ fn shares_and_single_gpu_tasks_pass(release: Release) {
     ] {
         let gres_conf = format!("{gpu_lines}\nName={share} Count=200 File=/dev/nvidia[2-3]");
         let spec = Spec::new(release).set("GresTypes", &format!("gpu,{share}"));
-        let cluster = spec.gres(&format!("{gpus},{share}:200"), &gres_conf).minors([2, 3, 0, 1]).confined().start();
+        let cluster = spec
+            .gres(&format!("{gpus},{share}:200"), &gres_conf)
+            .minors([2, 3, 0, 1])
+            .confined()
+            .start();
         let show = "srun nvidia-smi --query-gpu=uuid --format=csv,noheader; hold";
-        let job = cluster.submit(&format!("--gres={share}:40 --gpu-mode=exclusive"), show).held();
+        let job = cluster
+            .submit(&format!("--gres={share}:40 --gpu-mode=exclusive"), show)
+            .held();
         let verified = cluster.n1().records_of(job.id)[0]["gpus"].clone();
         assert_eq!(verified.as_array().unwrap().len(), 1, "{verified}");
-        job.go().completes().is(verified[0]["uuid"].as_str().unwrap());
-        cluster.submit("-n2 --gpus-per-task=1 --gpu-mode=p2p", "srun modes").completes().is("D\nD");
-        cluster.submit("--gpu-mode=p2p", "srun echo ran").completes().has("has no GPU on this node").has("ran");
+        job.go()
+            .completes()
+            .is(verified[0]["uuid"].as_str().unwrap());
+        cluster
+            .submit("-n2 --gpus-per-task=1 --gpu-mode=p2p", "srun modes")
+            .completes()
+            .is("D\nD");
+        cluster
+            .submit("--gpu-mode=p2p", "srun echo ran")
+            .completes()
+            .has("has no GPU on this node")
+            .has("ran");
         cluster.assert_clean();
     }
 }

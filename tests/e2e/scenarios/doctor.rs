@@ -22,22 +22,42 @@ pub fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &
     let report = output.json();
     let findings = report["findings"].as_array().unwrap();
     let has = |text: &serde_json::Value, part| text.as_str().unwrap_or_default().contains(part);
-    let found = findings.iter().any(|it| it["level"] == level && has(&it["message"], message) && has(&it["fix"], fix));
+    let found = findings
+        .iter()
+        .any(|it| it["level"] == level && has(&it["message"], message) && has(&it["fix"], fix));
     assert!(
         found,
         "no {level} `{message}` with `{fix}` after `{damage}`:\n{}",
         cluster.n1().root("gpu-mode doctor").text
     );
-    assert_eq!(output.code, i32::from(findings.iter().any(|it| it["level"] == "error")));
+    assert_eq!(
+        output.code,
+        i32::from(findings.iter().any(|it| it["level"] == "error"))
+    );
 }
 
 fn a_correct_cluster_is_clean_and_shows_its_map(release: Release) {
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).confined().start();
-    let row = format!("0         /dev/nvidia0       0      2           {}", uuid("n1", 2));
-    cluster.n1().root("gpu-mode doctor").ok().has("errors: 0, warnings: 0").has(&row);
-    cluster.root("gpu-mode doctor").ok().has("errors: 0, warnings: 0").has("checked as a login node");
+    let row = format!(
+        "0         /dev/nvidia0       0      2           {}",
+        uuid("n1", 2)
+    );
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has("errors: 0, warnings: 0")
+        .has(&row);
+    cluster
+        .root("gpu-mode doctor")
+        .ok()
+        .has("errors: 0, warnings: 0")
+        .has("checked as a login node");
     cluster.user("gpu-mode doctor").ok().has("that needs root");
-    cluster.root("SLURM_CONF=/nowhere gpu-mode doctor").fails().has("/nowhere");
+    cluster
+        .root("SLURM_CONF=/nowhere gpu-mode doctor")
+        .fails()
+        .has("/nowhere");
     cluster
         .root("mv /etc/slurm/slurm.conf /work; gpu-mode doctor")
         .fails()
@@ -49,13 +69,43 @@ fn plugstack_mistakes_are_found(release: Release) {
     let cluster = Spec::new(release).start();
     let stack = |lines: &str| format!("printf '{lines}\\n' >/etc/slurm/plugstack.conf");
     for (lines, level, message, fix) in [
-        ("# required gpu_mode.so", "error", "is not in /etc/slurm/plugstack.conf", "'1i include /usr/share/gpu-mode/"),
+        (
+            "# required gpu_mode.so",
+            "error",
+            "is not in /etc/slurm/plugstack.conf",
+            "'1i include /usr/share/gpu-mode/",
+        ),
         ("optional gpu_mode.so", "error", "is optional", "`required`"),
-        ("required gpu_mode.so\\ninclude ../../usr/share/gpu-mode/*", "error", "more than once", "keep one"),
-        ("required gpu_mode.so disable=yes", "error", "'disable=yes' is not understood", "disabled=yes"),
-        ("required gpu_mode.so disabled=yes", "warning", "disabled=yes", "remove it"),
-        ("required gpu_mode.so helper=/gone", "error", "/gone is missing", "helper=PATH"),
-        ("required /gone/gpu_mode.so", "error", "not in Slurm's plugin folder", release),
+        (
+            "required gpu_mode.so\\ninclude ../../usr/share/gpu-mode/*",
+            "error",
+            "more than once",
+            "keep one",
+        ),
+        (
+            "required gpu_mode.so disable=yes",
+            "error",
+            "'disable=yes' is not understood",
+            "disabled=yes",
+        ),
+        (
+            "required gpu_mode.so disabled=yes",
+            "warning",
+            "disabled=yes",
+            "remove it",
+        ),
+        (
+            "required gpu_mode.so helper=/gone",
+            "error",
+            "/gone is missing",
+            "helper=PATH",
+        ),
+        (
+            "required /gone/gpu_mode.so",
+            "error",
+            "not in Slurm's plugin folder",
+            release,
+        ),
         (
             "required gpu_mode.so\\noptional lua.so /etc/slurm/lua.d/*",
             "warning",
@@ -63,46 +113,114 @@ fn plugstack_mistakes_are_found(release: Release) {
             "gpu_cmode=yes",
         ),
     ] {
-        cluster.root("mkdir -p /etc/slurm/lua.d; echo 'name = \"gpu_cmode\"' >/etc/slurm/lua.d/a.lua").ok();
+        cluster
+            .root("mkdir -p /etc/slurm/lua.d; echo 'name = \"gpu_cmode\"' >/etc/slurm/lua.d/a.lua")
+            .ok();
         finds(&cluster, &stack(lines), level, message, fix);
     }
-    let other = RELEASES.into_iter().find(|other| *other != release).unwrap();
+    let other = RELEASES
+        .into_iter()
+        .find(|other| *other != release)
+        .unwrap();
     std::fs::copy(
         format!("{}{}/gpu_mode.so", staged(other).display(), plugin_dir()),
         cluster.path("/work/gpu_mode.so"),
     )
     .unwrap();
-    finds(&cluster, &stack("required /work/gpu_mode.so"), "error", &format!("built for Slurm {other}"), release);
+    finds(
+        &cluster,
+        &stack("required /work/gpu_mode.so"),
+        "error",
+        &format!("built for Slurm {other}"),
+        release,
+    );
     cluster.user("sbatch --wrap true").fails();
 }
 
 fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
     let (right, wrong) = (plugin_dir(), plugin_dir().replace("slurm-wlm", "slurm"));
-    let misplace = format!("mkdir {wrong}; mv {right}/gpu_mode.so {wrong}; mv /etc/slurm/plugstack.conf /work");
+    let misplace = format!(
+        "mkdir {wrong}; mv {right}/gpu_mode.so {wrong}; mv /etc/slurm/plugstack.conf /work"
+    );
     let cluster = Spec::new(release).prepare(&misplace).start();
     let message = format!("{wrong}/gpu_mode.so is misplaced: Slurm looks only in {right}");
-    finds(&cluster, "", "error", &message, &format!("SLURM_PLUGIN_DIR={right}"));
-    cluster.n1().root("gpu-mode doctor").lacks("start slurmd").lacks("include /usr/share");
-    finds(&cluster, "mv /work/plugstack.conf /etc/slurm", "error", &message, "cp -p");
+    finds(
+        &cluster,
+        "",
+        "error",
+        &message,
+        &format!("SLURM_PLUGIN_DIR={right}"),
+    );
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .lacks("start slurmd")
+        .lacks("include /usr/share");
+    finds(
+        &cluster,
+        "mv /work/plugstack.conf /etc/slurm",
+        "error",
+        &message,
+        "cp -p",
+    );
     cluster.user("sbatch --wrap true").fails();
     cluster.n1().root("gpu-mode doctor").lacks("start slurmd");
 
-    cluster.n1().root("gpu-mode doctor | sed -n 's/^ *fix: \\(cp .*\\), and .*/\\1/p' | sh").ok();
+    cluster
+        .n1()
+        .root("gpu-mode doctor | sed -n 's/^ *fix: \\(cp .*\\), and .*/\\1/p' | sh")
+        .ok();
     cluster.n1().restart_slurmd();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
-    finds(&cluster, "chmod 640 /etc/slurm/plugstack.conf", "warning", "cannot be read by every user", "chmod a+r");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
+    finds(
+        &cluster,
+        "chmod 640 /etc/slurm/plugstack.conf",
+        "warning",
+        "cannot be read by every user",
+        "chmod a+r",
+    );
     cluster.user("sbatch --wrap true").fails();
 }
 
 fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
     let cluster = Spec::new(release).start();
-    let replace = format!("cd {}; cp gpu_mode.so new; mv new gpu_mode.so", plugin_dir());
-    finds(&cluster, &replace, "warning", "replaced after slurmd started", "restart slurmd");
-    finds(&cluster, "rm /run/gpu-mode/node.json", "error", "was not captured", "restart slurmd");
+    let replace = format!(
+        "cd {}; cp gpu_mode.so new; mv new gpu_mode.so",
+        plugin_dir()
+    );
+    finds(
+        &cluster,
+        &replace,
+        "warning",
+        "replaced after slurmd started",
+        "restart slurmd",
+    );
+    finds(
+        &cluster,
+        "rm /run/gpu-mode/node.json",
+        "error",
+        "was not captured",
+        "restart slurmd",
+    );
     without_epilog(&cluster, || cluster.n1().restart_slurmd());
-    finds(&cluster, "", "error", "has not loaded the plugin", "restart slurmd");
+    finds(
+        &cluster,
+        "",
+        "error",
+        "has not loaded the plugin",
+        "restart slurmd",
+    );
     cluster.n1().restart_slurmd();
-    finds(&cluster, "echo junk >/etc/slurm/gres.conf", "error", "gres.conf line 1", "correct that");
+    finds(
+        &cluster,
+        "echo junk >/etc/slurm/gres.conf",
+        "error",
+        "gres.conf line 1",
+        "correct that",
+    );
     finds(
         &cluster,
         "echo Name=nothing File=/x >/etc/slurm/gres.conf; echo Junk=1 >>/etc/slurm/gres.conf",
@@ -110,36 +228,90 @@ fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
         "gres.conf",
         "correct that",
     );
-    finds(&cluster, "mv /usr/bin/scontrol /work", "error", "scontrol is not beside slurmd", "set slurm_prefix");
-    finds(&cluster, "stop slurmd", "error", "slurmd is not running", "start slurmd");
+    finds(
+        &cluster,
+        "mv /usr/bin/scontrol /work",
+        "error",
+        "scontrol is not beside slurmd",
+        "set slurm_prefix",
+    );
+    finds(
+        &cluster,
+        "stop slurmd",
+        "error",
+        "slurmd is not running",
+        "start slurmd",
+    );
 }
 
 fn prolog_flags_and_rival_scripts_are_found(release: Release) {
     let cluster = Spec::new(release).start();
     let flags = |value: &str| format!("sed -i '/PrologFlags/c {value}' /etc/slurm/slurm.conf");
-    finds(&cluster, &flags("PrologFlags=Alloc"), "warning", "without DeferBatch", "PrologFlags=Alloc,DeferBatch ");
-    finds(&cluster, &flags("PrologFlags=NoHold"), "warning", "NoHold", "remove NoHold");
-    finds(&cluster, &flags("#PrologFlags"), "warning", "without Alloc", "PrologFlags=Alloc,DeferBatch ");
+    finds(
+        &cluster,
+        &flags("PrologFlags=Alloc"),
+        "warning",
+        "without DeferBatch",
+        "PrologFlags=Alloc,DeferBatch ",
+    );
+    finds(
+        &cluster,
+        &flags("PrologFlags=NoHold"),
+        "warning",
+        "NoHold",
+        "remove NoHold",
+    );
+    finds(
+        &cluster,
+        &flags("#PrologFlags"),
+        "warning",
+        "without Alloc",
+        "PrologFlags=Alloc,DeferBatch ",
+    );
     for (key, line) in [
         ("Prolog", "nvidia-smi -i 0 -c 3"),
         ("Epilog", "nvidia-smi --compute-mode=3"),
         ("HealthCheckProgram", "nvidia-smi -c3"),
     ] {
-        let add = format!("echo '{line}' >/work/{key}; echo {key}=/work/{key} >>/etc/slurm/slurm.conf");
-        finds(&cluster, &add, "warning", &format!("/work/{key} also sets compute modes"), "baseline");
+        let add =
+            format!("echo '{line}' >/work/{key}; echo {key}=/work/{key} >>/etc/slurm/slurm.conf");
+        finds(
+            &cluster,
+            &add,
+            "warning",
+            &format!("/work/{key} also sets compute modes"),
+            "baseline",
+        );
         cluster
             .n1()
-            .root(&format!("printf '# {line}\\nnvidia-smi | grep -c GPU' >/work/{key}; gpu-mode doctor"))
+            .root(&format!(
+                "printf '# {line}\\nnvidia-smi | grep -c GPU' >/work/{key}; gpu-mode doctor"
+            ))
             .lacks("also sets");
     }
 }
 
 fn gpu_and_driver_findings(release: Release) {
     let gres_conf = "Name=gpu File=/dev/nvidia[0,3]\nName=shard Count=4";
-    let cluster = Spec::new(release).set("GresTypes", "gpu,shard").gres("gpu:2,shard:4", gres_conf).start();
+    let cluster = Spec::new(release)
+        .set("GresTypes", "gpu,shard")
+        .gres("gpu:2,shard:4", gres_conf)
+        .start();
     let switch = |name: &str, value: &str| format!("echo {value} >/run/nvml-sim/{name}");
-    finds(&cluster, "", "error", "number this node's GPUs differently", "set ConstrainDevices=yes");
-    finds(&cluster, "", "warning", "does not manage /dev/nvidia1, /dev/nvidia2", "gres.conf");
+    finds(
+        &cluster,
+        "",
+        "error",
+        "number this node's GPUs differently",
+        "set ConstrainDevices=yes",
+    );
+    finds(
+        &cluster,
+        "",
+        "warning",
+        "does not manage /dev/nvidia1, /dev/nvidia2",
+        "gres.conf",
+    );
     finds(&cluster, "", "note", "a share of positions 0,1", "");
     finds(
         &cluster,
@@ -148,9 +320,27 @@ fn gpu_and_driver_findings(release: Release) {
         "persistence mode is off on /dev/nvidia3",
         "nvidia-persistenced",
     );
-    finds(&cluster, &switch("3.mig", ""), "note", "MIG is on for /dev/nvidia3", "");
-    finds(&cluster, &switch("3.lost", "15"), "error", "GPU 3 (/dev/nvidia3) is lost", "dmesg");
-    finds(&cluster, &switch("init-error", "9"), "error", "kernel driver is not loaded", "nvidia-smi");
+    finds(
+        &cluster,
+        &switch("3.mig", ""),
+        "note",
+        "MIG is on for /dev/nvidia3",
+        "",
+    );
+    finds(
+        &cluster,
+        &switch("3.lost", "15"),
+        "error",
+        "GPU 3 (/dev/nvidia3) is lost",
+        "dmesg",
+    );
+    finds(
+        &cluster,
+        &switch("init-error", "9"),
+        "error",
+        "kernel driver is not loaded",
+        "nvidia-smi",
+    );
 }
 
 fn daemon_log_and_ledger_findings(release: Release) {
@@ -158,7 +348,13 @@ fn daemon_log_and_ledger_findings(release: Release) {
     let dead = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
     cluster.n1().root("gpu-mode doctor").ok().has("warnings: 0");
     without_epilog(&cluster, || drop(dead.go().completes()));
-    finds(&cluster, "", "warning", "job 1 is over but still holds GPUs", "gpu-mode reconcile");
+    finds(
+        &cluster,
+        "",
+        "warning",
+        "job 1 is over but still holds GPUs",
+        "gpu-mode reconcile",
+    );
     finds(
         &cluster,
         "chmod o+w /var/log/gpu-mode/audit.jsonl",
@@ -166,18 +362,50 @@ fn daemon_log_and_ledger_findings(release: Release) {
         "chmod go-w /var/log/gpu-mode/audit.jsonl",
         "run",
     );
-    finds(&cluster, "mount -t tmpfs -o mode=750 tmpfs /var/log/gpu-mode", "warning", "lost at a reboot", "audit_path");
-    finds(&cluster, "stop prologd", "error", "prologd does not answer", "systemctl enable --now prologd");
-    finds(&cluster, "echo junk >/run/gpu-mode/ledger.json", "error", "ledger.json", "restart prologd");
+    finds(
+        &cluster,
+        "mount -t tmpfs -o mode=750 tmpfs /var/log/gpu-mode",
+        "warning",
+        "lost at a reboot",
+        "audit_path",
+    );
+    finds(
+        &cluster,
+        "stop prologd",
+        "error",
+        "prologd does not answer",
+        "systemctl enable --now prologd",
+    );
+    finds(
+        &cluster,
+        "echo junk >/run/gpu-mode/ledger.json",
+        "error",
+        "ledger.json",
+        "restart prologd",
+    );
 
     // An older daemon, played back from what this one says.
     cluster.n1().start_daemon();
-    let record = r#"echo '{"v":1,"body":"status"}' | socat -t 9 - UNIX-CONNECT:/run/gpu-mode/control.sock"#;
-    cluster.n1().root(&format!(r#"{record} | sed 's/"version":"[^"]*"/"version":"0.0.1"/' >said; stop prologd"#)).ok();
+    let record =
+        r#"echo '{"v":1,"body":"status"}' | socat -t 9 - UNIX-CONNECT:/run/gpu-mode/control.sock"#;
+    cluster
+        .n1()
+        .root(&format!(
+            r#"{record} | sed 's/"version":"[^"]*"/"version":"0.0.1"/' >said; stop prologd"#
+        ))
+        .ok();
     cluster
         .n1()
         .root("start socat UNIX-LISTEN:/run/gpu-mode/control.sock,fork,unlink-early SYSTEM:'cat said; cat'")
         .ok();
-    wait_until("the older daemon", || cluster.n1().root("gpu-mode status").code == 0);
-    finds(&cluster, "", "warning", "is still version 0.0.1", "restart prologd");
+    wait_until("the older daemon", || {
+        cluster.n1().root("gpu-mode status").code == 0
+    });
+    finds(
+        &cluster,
+        "",
+        "warning",
+        "is still version 0.0.1",
+        "restart prologd",
+    );
 }

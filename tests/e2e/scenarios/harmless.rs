@@ -33,10 +33,17 @@ fn auth_slurm_keeps_its_socket(release: Release) {
     slurm_works();
     cluster.n1().root("gpu-mode doctor").ok();
     slurm_works();
-    let captured = || cluster.n1().root("stat -c %y /run/gpu-mode/node.json 2>/dev/null").text;
+    let captured = || {
+        cluster
+            .n1()
+            .root("stat -c %y /run/gpu-mode/node.json 2>/dev/null")
+            .text
+    };
     let before = captured();
     cluster.root("scontrol reconfigure").ok();
-    wait_until("the new capture", || ![before.as_str(), ""].contains(&captured().as_str()));
+    wait_until("the new capture", || {
+        ![before.as_str(), ""].contains(&captured().as_str())
+    });
     slurm_works();
     cluster.assert_clean();
 }
@@ -45,28 +52,46 @@ fn auth_slurm_keeps_its_socket(release: Release) {
 fn snapshot(cluster: &Cluster) -> String {
     let places = "/etc /run /tmp /dev /var/log /var/spool/slurmd-n1 /sys/fs/cgroup";
     let not_ours = "-path /run/nvml-sim -o -path /dev/pts -o -path /sys/fs/cgroup/'*' -type f";
-    let listing = format!("find {places} \\( {not_ours} \\) -prune -o -printf '%p %i %C@\\n' | sort");
+    let listing =
+        format!("find {places} \\( {not_ours} \\) -prune -o -printf '%p %i %C@\\n' | sort");
     cluster.n1().root(&listing).ok().text
 }
 
 fn doctor_changes_nothing(release: Release) {
-    let cluster = Spec::new(release).set("SlurmdLogFile", "/var/log/slurmd.log").confined().start();
+    let cluster = Spec::new(release)
+        .set("SlurmdLogFile", "/var/log/slurmd.log")
+        .confined()
+        .start();
     let job = cluster.submit(P2P, "hold; srun modes").held();
     // The daemon makes its own lock files at the first look, whoever asks.
     cluster.n1().root("gpu-mode status").ok();
     let before = snapshot(&cluster);
-    assert!(before.contains("/var/log/slurmd.log") && before.contains("/job_1"), "{before}");
-    cluster.n1().root("gpu-mode doctor").ok().has("has loaded the plugin");
+    assert!(
+        before.contains("/var/log/slurmd.log") && before.contains("/job_1"),
+        "{before}"
+    );
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has("has loaded the plugin");
     let after = snapshot(&cluster);
-    let changed: Vec<&str> = after.lines().filter(|line| !before.lines().any(|old| old == *line)).collect();
-    assert_eq!((changed, after.lines().count()), (Vec::new(), before.lines().count()));
+    let changed: Vec<&str> = after
+        .lines()
+        .filter(|line| !before.lines().any(|old| old == *line))
+        .collect();
+    assert_eq!(
+        (changed, after.lines().count()),
+        (Vec::new(), before.lines().count())
+    );
     job.go().completes().is("D");
 }
 
 /// A later release's `slurmd -G` may write where none does today. This one is made to try.
 fn slurmd_g_cannot_write_to_the_node(release: Release) {
     let cluster = Spec::new(release).confined().start();
-    let places = "/run /run/gpu-mode /var/log /var/spool/slurmd-n1 /etc/slurm /sys/fs/cgroup/devices";
+    let places =
+        "/run /run/gpu-mode /var/log /var/spool/slurmd-n1 /etc/slurm /sys/fs/cgroup/devices";
     let meddler = format!(
         "#!/bin/bash\nfor place in {places}; do [[ $1 != -G ]] || mkdir $place/meddled 2>/dev/null; done\n\
          [[ $1 != -G ]] || echo tried >/dev/tried\nexec -a slurmd /work/slurmd \"$@\"\n"
@@ -74,15 +99,25 @@ fn slurmd_g_cannot_write_to_the_node(release: Release) {
     cluster.write("/work/meddler", &meddler);
     let replace = "file=$(realpath /usr/sbin/slurmd); cp $file /work/slurmd; rm $file; install /work/meddler $file";
     cluster.root(replace).ok();
-    cluster.n1().root("gpu-mode doctor").ok().has("has loaded the plugin");
-    cluster.n1().root(&format!("cat /dev/tried; find {places} -name meddled")).is("tried");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has("has loaded the plugin");
+    cluster
+        .n1()
+        .root(&format!("cat /dev/tried; find {places} -name meddled"))
+        .is("tried");
 }
 
 fn a_slurmd_that_may_not_mount_is_served(release: Release) {
     let cluster = Spec::new(release).boot();
     cluster.root("start slurmctld -D").ok();
     cluster.n1().start_daemon();
-    cluster.n1().root("setpriv --bounding-set=-sys_admin start slurmd -D").ok();
+    cluster
+        .n1()
+        .root("setpriv --bounding-set=-sys_admin start slurmd -D")
+        .ok();
     cluster.wait_until_idle();
     cluster.submit(P2P, "modes").completes().is("DEEE");
     cluster.n1().root("ls /run | grep gpu-mode").is("gpu-mode");
@@ -92,27 +127,51 @@ fn a_slurmd_that_may_not_mount_is_served(release: Release) {
 fn a_job_without_a_mode_does_not_wait_for_a_capture(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().root("rm /run/gpu-mode/node.json").ok();
-    cluster.submit("--gres=gpu:1", "echo ran").completes().is("ran");
+    cluster
+        .submit("--gres=gpu:1", "echo ran")
+        .completes()
+        .is("ran");
     assert_eq!(cluster.n1().read("/run/gpu-mode/node.json"), "");
     cluster.n1().reconfigure("baseline = 'p2p'");
-    cluster.submit("--gres=gpu:1", "modes").completes().is("DEEE");
+    cluster
+        .submit("--gres=gpu:1", "modes")
+        .completes()
+        .is("DEEE");
 }
 
 fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {
     let include = "include /usr/share/gpu-mode/*.conf";
-    let cluster = Spec::new(release).two_nodes().prepare(&format!("cp {}/gpu_mode.so /work", plugin_dir())).start();
-    let show = "sh -c 'echo $SLURMD_NODENAME ${SLURM_JOB_GPU_MODE-none} $(modes) ${_GPU_MODE_STARTED-}'";
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .prepare(&format!("cp {}/gpu_mode.so /work", plugin_dir()))
+        .start();
+    let show =
+        "sh -c 'echo $SLURMD_NODENAME ${SLURM_JOB_GPU_MODE-none} $(modes) ${_GPU_MODE_STARTED-}'";
     for lines in [
         format!("{include}\n{include}\n"),
-        format!("{include}\nrequired /work/gpu_mode.so\nrequired gpu_mode.so on_node_fault=fail-job\n"),
+        format!(
+            "{include}\nrequired /work/gpu_mode.so\nrequired gpu_mode.so on_node_fault=fail-job\n"
+        ),
         format!("optional gpu_mode.so\n{include}\n"),
     ] {
         cluster.write("/etc/slurm/plugstack.conf", &lines);
         cluster.n1().restart_slurmd();
-        let job = cluster.submit(&format!("-w n1 {P2P}"), &format!("{show}; srun --gpu-mode=exclusive echo ran; true"));
-        job.completes().has("n1 p2p DEEE\n").has("are in p2p mode").lacks("\nran");
-        assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]);
-        cluster.user(&format!("SRUN_GPU_MODE=p2p srun -w n1 --gres=gpu:1 {show}")).ok().is("n1 p2p DEEE");
+        let job = cluster.submit(
+            &format!("-w n1 {P2P}"),
+            &format!("{show}; srun --gpu-mode=exclusive echo ran; true"),
+        );
+        job.completes()
+            .has("n1 p2p DEEE\n")
+            .has("are in p2p mode")
+            .lacks("\nran");
+        assert_eq!(
+            cluster.n1().story(job.id),
+            ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]
+        );
+        cluster
+            .user(&format!("SRUN_GPU_MODE=p2p srun -w n1 --gres=gpu:1 {show}"))
+            .ok()
+            .is("n1 p2p DEEE");
         cluster.wait_until_idle();
         let components = format!("#SBATCH -w n1 --gres=gpu:1\n#SBATCH hetjob\n#SBATCH -w n2 {P2P}");
         let job = cluster.submit("", &format!("{components}\nsrun {show} : {show} | sort"));
@@ -132,7 +191,11 @@ fn add_failing_plugin(cluster: &Cluster) {
         root(cluster.release).display()
     ))
     .ok();
-    std::fs::copy(scratch.path().join("failing.so"), cluster.path("/work/failing.so")).unwrap();
+    std::fs::copy(
+        scratch.path().join("failing.so"),
+        cluster.path("/work/failing.so"),
+    )
+    .unwrap();
 }
 
 /// Under sudo, commands on the host run as the user.
@@ -143,28 +206,49 @@ fn open_to_all(folder: &std::path::Path) -> String {
 
 fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     let steps = documented("README.md", "Switch it on");
-    let edits = format!("set -e; umask 077\n{}", steps.split("systemctl").next().unwrap());
+    let edits = format!(
+        "set -e; umask 077\n{}",
+        steps.split("systemctl").next().unwrap()
+    );
     let cluster = Spec::new(release).set("PrologFlags", "").start();
     let edit_twice = || cluster.root(&format!("{edits}\n{edits}")).ok().is("");
 
     cluster.root("rm /etc/slurm/plugstack.conf").ok();
     edit_twice();
     cluster.user("sbatch --help").has_once("--gpu-mode=MODE");
-    cluster.root("grep PrologFlags /etc/slurm/slurm.conf").is("PrologFlags=Alloc,DeferBatch");
+    cluster
+        .root("grep PrologFlags /etc/slurm/slurm.conf")
+        .is("PrologFlags=Alloc,DeferBatch");
     cluster.root("cd /etc/slurm; sed -i '1c include flags.conf' slurm.conf; echo prologflags=Alloc >flags.conf").ok();
     edit_twice();
-    cluster.root("grep -c PrologFlags /etc/slurm/slurm.conf").is("0");
+    cluster
+        .root("grep -c PrologFlags /etc/slurm/slurm.conf")
+        .is("0");
 
     add_failing_plugin(&cluster);
-    let last = "printf 'required /work/failing.so\\nrequired gpu_mode.so' >/etc/slurm/plugstack.conf";
-    finds(&cluster, last, "warning", "/work/failing.so comes first", "to the top of /etc/slurm/plugstack.conf");
+    let last =
+        "printf 'required /work/failing.so\\nrequired gpu_mode.so' >/etc/slurm/plugstack.conf";
+    finds(
+        &cluster,
+        last,
+        "warning",
+        "/work/failing.so comes first",
+        "to the top of /etc/slurm/plugstack.conf",
+    );
     cluster.write("/etc/slurm/plugstack.conf", "required /work/failing.so");
     edit_twice();
     cluster.root("stop slurmctld; start slurmctld -D").ok();
     cluster.n1().restart_slurmd();
-    cluster.n1().root("gpu-mode doctor").lacks("comes first").lacks("more than once");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .lacks("comes first")
+        .lacks("more than once");
     let job = cluster.submit(P2P, "modes");
     cluster.n1().drain_reason().has("Epilog");
     job.output().is("DEEE");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D", "restore ok 0:D>E"]);
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D", "restore ok 0:D>E"]
+    );
 }

@@ -104,12 +104,23 @@ struct Test {
 
 fn all_tests() -> Vec<Test> {
     let mut tests = Vec::new();
-    for (files, releases) in [(ONE_RELEASE, USUAL_RELEASE), (EACH_RELEASE, &RELEASES), (IN_MACHINES, &RELEASES)] {
+    for (files, releases) in [
+        (ONE_RELEASE, USUAL_RELEASE),
+        (EACH_RELEASE, &RELEASES),
+        (IN_MACHINES, &RELEASES),
+    ] {
         for (file, scenarios) in files {
             for scenario in *scenarios {
-                for release in releases.iter().filter(|release| scenario.releases.contains(release)) {
+                for release in releases
+                    .iter()
+                    .filter(|release| scenario.releases.contains(release))
+                {
                     let name = format!("{file}::{}::{release}", scenario.name);
-                    tests.push(Test { name, body: scenario.body, release });
+                    tests.push(Test {
+                        name,
+                        body: scenario.body,
+                        release,
+                    });
                 }
             }
         }
@@ -121,7 +132,10 @@ fn run(test: Test) -> Result<Completion, Failed> {
     match machine::run_where_it_can(&test.name, test.release, test.body)? {
         Outcome::Passed => Ok(Completion::Completed),
         Outcome::Skipped(why) => {
-            let skip = Skip { test: test.name, why };
+            let skip = Skip {
+                test: test.name,
+                why,
+            };
             SKIPS.lock().unwrap().push(skip.clone());
             skips::Policy::from_environment().judge(&skip)?;
             Ok(Completion::ignored_with(format!("skipped: {}", skip.why)))
@@ -131,7 +145,10 @@ fn run(test: Test) -> Result<Completion, Failed> {
 
 fn main() -> ExitCode {
     if let Some(name) = machine::test_of_this_guest() {
-        let test = all_tests().into_iter().find(|test| test.name == name).expect("the guest was given an unknown test");
+        let test = all_tests()
+            .into_iter()
+            .find(|test| test.name == name)
+            .expect("the guest was given an unknown test");
         machine::run_as_guest(test.release, test.body);
         return ExitCode::SUCCESS;
     }
@@ -139,7 +156,9 @@ fn main() -> ExitCode {
     let trial = |test: Test| Trial::ignorable_test(test.name.clone(), move || run(test));
     let mut arguments = Arguments::from_args();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    arguments.test_threads.get_or_insert((cores * CLUSTERS_PER_CORE).min(24));
+    arguments
+        .test_threads
+        .get_or_insert((cores * CLUSTERS_PER_CORE).min(24));
     let conclusion = libtest_mimic::run(&arguments, all_tests().into_iter().map(trial).collect());
     if !arguments.list {
         print!("{}", skips::report(&SKIPS.lock().unwrap()));

@@ -23,15 +23,33 @@ fn mpirun_over_two_nodes(release: Release, launcher: &str) -> usize {
 
     let without = cluster.submit(job, &script);
     assert_eq!(without.end(), "FAILED");
-    without.output().has("all CUDA-capable devices are busy or unavailable");
+    without
+        .output()
+        .has("all CUDA-capable devices are busy or unavailable");
 
     let with = cluster.submit(&format!("{job} --gpu-mode=p2p"), &script);
     // mpirun sometimes adds warnings of its own.
     let output = with.completes().text;
-    let ranks: Vec<&str> = output.lines().filter(|line| line.starts_with("n1 ") || line.starts_with("n2 ")).collect();
-    assert_eq!(ranks, ["n1 opened 4 GPUs", "n1 opened 4 GPUs", "n2 opened 4 GPUs", "n2 opened 4 GPUs"], "{output}");
+    let ranks: Vec<&str> = output
+        .lines()
+        .filter(|line| line.starts_with("n1 ") || line.starts_with("n2 "))
+        .collect();
+    assert_eq!(
+        ranks,
+        [
+            "n1 opened 4 GPUs",
+            "n1 opened 4 GPUs",
+            "n2 opened 4 GPUs",
+            "n2 opened 4 GPUs"
+        ],
+        "{output}"
+    );
     cluster.assert_clean();
-    cluster.node("n2").read("/var/log/sshd.out").matches("Accepted publickey for alice").count()
+    cluster
+        .node("n2")
+        .read("/var/log/sshd.out")
+        .matches("Accepted publickey for alice")
+        .count()
 }
 
 fn mpirun_needs_the_option_with_its_slurm_launcher(release: Release) {
@@ -55,15 +73,26 @@ fn an_adopted_login_has_the_jobs_gpus_in_its_mode(release: Release) {
         .start();
     cluster.user("ssh n2 true").fails().has("pam_slurm_adopt");
 
-    let neighbour = cluster.submit_as("bob", "-w n2 --gres=gpu:1", "hold").held();
-    let job = cluster.submit("-N2 --gres=gpu:2 --gpu-mode=p2p", "hold").held();
-    cluster.user("ssh n2 grep devices /proc/self/cgroup").ok().has(&format!("/job_{}/step_extern", job.id));
-    cluster.user("ssh n2 nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader").is(&format!(
-        "{}, Default\n{}, Default",
-        uuid("n2", 0),
-        uuid("n2", 3)
-    ));
-    cluster.user("ssh n2 'open-gpus & open-gpus; wait'").is("opened 2 GPUs\nopened 2 GPUs");
+    let neighbour = cluster
+        .submit_as("bob", "-w n2 --gres=gpu:1", "hold")
+        .held();
+    let job = cluster
+        .submit("-N2 --gres=gpu:2 --gpu-mode=p2p", "hold")
+        .held();
+    cluster
+        .user("ssh n2 grep devices /proc/self/cgroup")
+        .ok()
+        .has(&format!("/job_{}/step_extern", job.id));
+    cluster
+        .user("ssh n2 nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader")
+        .is(&format!(
+            "{}, Default\n{}, Default",
+            uuid("n2", 0),
+            uuid("n2", 3)
+        ));
+    cluster
+        .user("ssh n2 'open-gpus & open-gpus; wait'")
+        .is("opened 2 GPUs\nopened 2 GPUs");
     cluster.user("ssh n2 gpu-mode status").ok().has("(yours)");
     assert_eq!(cluster.node("n2").modes(), "DEED");
     job.go().completes();
@@ -76,16 +105,38 @@ fn a_job_container_gets_job_and_step_modes_and_refusals(release: Release) {
         .confined()
         .set("JobContainerType", "job_container/tmpfs")
         .set("PrologFlags", "Alloc,DeferBatch,Contain")
-        .file("/etc/slurm/job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/containers\n")
+        .file(
+            "/etc/slurm/job_container.conf",
+            "AutoBasePath=true\nBasePath=/var/spool/containers\n",
+        )
         .file("/tmp/of-the-node", "")
         .start();
-    let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "touch /tmp/of-the-job; srun ls /tmp; srun modes; hold");
+    let job = cluster.submit(
+        "--gres=gpu:2 --gpu-mode=p2p",
+        "touch /tmp/of-the-job; srun ls /tmp; srun modes; hold",
+    );
     job.held();
-    cluster.n1().root("ls /tmp").has("of-the-node").lacks("of-the-job");
+    cluster
+        .n1()
+        .root("ls /tmp")
+        .has("of-the-node")
+        .lacks("of-the-job");
     job.go().completes().is("of-the-job\nDD");
 
-    cluster.submit("--gres=gpu:1", "modes; srun --gpu-mode=p2p sh -c 'ls /tmp; modes'").completes().is("E\nD");
-    cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran").is_refused("does not allow");
-    cluster.n1().root("gpu-mode doctor").ok().has("errors: 0, warnings: 0");
+    cluster
+        .submit(
+            "--gres=gpu:1",
+            "modes; srun --gpu-mode=p2p sh -c 'ls /tmp; modes'",
+        )
+        .completes()
+        .is("E\nD");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran")
+        .is_refused("does not allow");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has("errors: 0, warnings: 0");
     cluster.assert_clean();
 }

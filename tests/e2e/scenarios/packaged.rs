@@ -20,7 +20,11 @@ pub const STAND_IN: &str = r#"
 
 /// make's variables for one of the cluster's Slurms.
 pub fn slurm_of(release: Release) -> String {
-    format!("SLURM_INCLUDE_DIR={}/usr/include SLURM_PLUGIN_DIR={}", root(release).display(), plugin_dir())
+    format!(
+        "SLURM_INCLUDE_DIR={}/usr/include SLURM_PLUGIN_DIR={}",
+        root(release).display(),
+        plugin_dir()
+    )
 }
 
 pub fn prefix(release: Release) -> String {
@@ -69,8 +73,23 @@ pub fn copy_in(cluster: &Cluster, from: &str, files: &str, to: &str) {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let unpack = ["tar", "-x", "--no-same-owner", "--no-overwrite-dir", "-C", to];
-    assert!(cluster.enter().args(unpack).stdin(pack.stdout.take().unwrap()).status().unwrap().success());
+    let unpack = [
+        "tar",
+        "-x",
+        "--no-same-owner",
+        "--no-overwrite-dir",
+        "-C",
+        to,
+    ];
+    assert!(
+        cluster
+            .enter()
+            .args(unpack)
+            .stdin(pack.stdout.take().unwrap())
+            .status()
+            .unwrap()
+            .success()
+    );
     assert!(pack.wait().unwrap().success());
 }
 
@@ -78,13 +97,20 @@ pub fn copy_in(cluster: &Cluster, from: &str, files: &str, to: &str) {
 pub fn machine(release: Release) -> Cluster {
     let built = &*BUILT;
     let cluster = Spec::new(release).bare_systemd().start();
-    copy_in(&cluster, built, "--exclude='*.src.rpm' dist next for-el 26.05 prefixed *.rpm", "/work");
+    copy_in(
+        &cluster,
+        built,
+        "--exclude='*.src.rpm' dist next for-el 26.05 prefixed *.rpm",
+        "/work",
+    );
     cluster.root("rpm -U system-*.rpm slurm-24.11*.rpm && printf '[main]\\nassumeyes=1\\n' >/etc/dnf/dnf.conf").ok();
     cluster
 }
 
 pub fn install_rpms(cluster: &Cluster) {
-    cluster.root(&documented("README.md", "Install the packages")).ok();
+    cluster
+        .root(&documented("README.md", "Install the packages"))
+        .ok();
 }
 
 pub fn switch_on(cluster: &Cluster) {
@@ -94,11 +120,19 @@ pub fn switch_on(cluster: &Cluster) {
 /// Follows a README, and runs the headline job through the hardened unit.
 pub fn switch_on_as_in(readme: &str, cluster: &Cluster) {
     cluster.user("sbatch --help").ok().lacks("gpu-mode");
-    cluster.root("systemctl is-enabled prologd; systemctl is-active prologd").is("disabled\ninactive");
-    cluster.root(&format!("set -e\n{}", documented(readme, "Switch it on"))).ok().has("errors: 0, warnings: 0");
+    cluster
+        .root("systemctl is-enabled prologd; systemctl is-active prologd")
+        .is("disabled\ninactive");
+    cluster
+        .root(&format!("set -e\n{}", documented(readme, "Switch it on")))
+        .ok()
+        .has("errors: 0, warnings: 0");
     cluster.wait_until_idle();
     let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "modes; gpu-mode status");
     job.completes().has("DDEE").has("(yours)");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]);
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]
+    );
     cluster.assert_clean();
 }

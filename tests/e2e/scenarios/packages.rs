@@ -22,31 +22,66 @@ scenarios![
 
 fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     let daemon = || cluster.root("systemctl show -P MainPID prologd").text;
-    cluster.root("echo 'nvml_timeout_secs = 30' >>/etc/gpu-mode/prologd.toml").ok();
-    let (job, before) = (cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "hold; srun modes; hold").held(), daemon());
+    cluster
+        .root("echo 'nvml_timeout_secs = 30' >>/etc/gpu-mode/prologd.toml")
+        .ok();
+    let (job, before) = (
+        cluster
+            .submit("--gres=gpu:2 --gpu-mode=p2p", "hold; srun modes; hold")
+            .held(),
+        daemon(),
+    );
     cluster.root(upgrade).ok();
     assert!(daemon() != before && daemon() != "0");
-    cluster.root("tail -n 1 /etc/gpu-mode/prologd.toml").is("nvml_timeout_secs = 30");
+    cluster
+        .root("tail -n 1 /etc/gpu-mode/prologd.toml")
+        .is("nvml_timeout_secs = 30");
     job.go().held();
 
-    cluster.root(remove).fails().has("gpu-mode restore --all --force").has("out of /etc/slurm/plugstack.conf");
-    cluster.root("systemctl is-enabled prologd && systemctl is-active prologd").ok();
+    cluster
+        .root(remove)
+        .fails()
+        .has("gpu-mode restore --all --force")
+        .has("out of /etc/slurm/plugstack.conf");
+    cluster
+        .root("systemctl is-enabled prologd && systemctl is-active prologd")
+        .ok();
     job.go().completes().is("DDEE");
     cluster.assert_clean();
-    cluster.root(remove).fails().lacks("restore --all").has("Slurm still requires the plugin");
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
-    cluster.root("echo Epilog=/usr/libexec/gpu-mode/epilog >>/etc/slurm/slurm.conf").ok();
-    cluster.root(remove).fails().has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
+    cluster
+        .root(remove)
+        .fails()
+        .lacks("restore --all")
+        .has("Slurm still requires the plugin");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
+    cluster
+        .root("echo Epilog=/usr/libexec/gpu-mode/epilog >>/etc/slurm/slurm.conf")
+        .ok();
+    cluster
+        .root(remove)
+        .fails()
+        .has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
     let switch_off = documented("docs/install.md", "Remove");
-    cluster.root(&format!("set -e\n{switch_off}\n{remove}\n{switch_off}")).ok();
+    cluster
+        .root(&format!("set -e\n{switch_off}\n{remove}\n{switch_off}"))
+        .ok();
     cluster
         .root(&format!(
             "ls /usr/sbin/prologd /usr/bin/gpu-mode {}/gpu_mode.so 2>/dev/null; pgrep -x prologd",
             plugin_dir()
         ))
         .is("");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]);
-    cluster.submit("--gres=gpu:1", "modes").completes().is("EEEE");
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]
+    );
+    cluster
+        .submit("--gres=gpu:1", "modes")
+        .completes()
+        .is("EEEE");
 }
 
 fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
@@ -54,38 +89,81 @@ fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
     // As in a node image: no systemd, running or installed, and no driver.
     let image = "mount -t tmpfs tmpfs /run; mount --bind /dev/null /usr/bin/systemctl; \
         rpm -U dist/*.rpm && rpm -q gpu-mode-spank && rpm -e gpu-mode gpu-mode-spank";
-    cluster.root(&format!("unshare --mount sh -c '{image}'")).ok().has("+slurm24.11-1").lacks("scriptlet");
+    cluster
+        .root(&format!("unshare --mount sh -c '{image}'"))
+        .ok()
+        .has("+slurm24.11-1")
+        .lacks("scriptlet");
     install_rpms(&cluster);
     cluster
         .root("rpm -V gpu-mode gpu-mode-spank; rpm -qc gpu-mode")
         .is("/etc/gpu-mode/prologd.toml\n/etc/logrotate.d/gpu-mode");
     switch_on(&cluster);
-    upgrade_and_remove(&cluster, "dnf upgrade next/*.rpm", "dnf remove gpu-mode gpu-mode-spank");
-    cluster.root("rpm -qa --qf '%{NAME}\\n' | sort").is("slurm\nsystem");
+    upgrade_and_remove(
+        &cluster,
+        "dnf upgrade next/*.rpm",
+        "dnf remove gpu-mode gpu-mode-spank",
+    );
+    cluster
+        .root("rpm -qa --qf '%{NAME}\\n' | sort")
+        .is("slurm\nsystem");
 }
 
 fn the_debs_install_upgrade_under_a_job_and_are_removed(release: Release) {
     let cluster = machine(release);
     cluster.root("dpkg -i dist/*.deb").ok();
     switch_on(&cluster);
-    upgrade_and_remove(&cluster, "dpkg -i next/*.deb", "dpkg --purge gpu-mode gpu-mode-spank");
+    upgrade_and_remove(
+        &cluster,
+        "dpkg -i next/*.deb",
+        "dpkg --purge gpu-mode gpu-mode-spank",
+    );
 }
 
 fn a_package_for_another_kind_of_slurm_is_refused(release: Release) {
     let cluster = machine(release);
-    for install in ["dnf install for-el/gpu-mode-spank*.rpm", "dpkg -i for-el/gpu-mode-spank*.deb"] {
-        cluster.root(install).fails().has(&format!("in /usr/lib64/slurm, but Slurm looks in {}.", plugin_dir()));
-        cluster.root("ls /usr/lib64/slurm/gpu_mode.so /usr/share/gpu-mode/* 2>/dev/null").is("");
+    for install in [
+        "dnf install for-el/gpu-mode-spank*.rpm",
+        "dpkg -i for-el/gpu-mode-spank*.deb",
+    ] {
+        cluster.root(install).fails().has(&format!(
+            "in /usr/lib64/slurm, but Slurm looks in {}.",
+            plugin_dir()
+        ));
+        cluster
+            .root("ls /usr/lib64/slurm/gpu_mode.so /usr/share/gpu-mode/* 2>/dev/null")
+            .is("");
     }
-    cluster.root(&format!("echo PluginDir={}:/usr/lib64/slurm/ >>/etc/slurm/slurm.conf", plugin_dir())).ok();
+    cluster
+        .root(&format!(
+            "echo PluginDir={}:/usr/lib64/slurm/ >>/etc/slurm/slurm.conf",
+            plugin_dir()
+        ))
+        .ok();
     cluster.root("dnf install for-el/*.rpm").ok();
     switch_on(&cluster);
 }
 
 fn the_rpms_need_no_glibc_above_2_28(_: Release) {
-    let needs = host(&format!("rpm -qp --requires {}/dist/*.$(uname -m).rpm", *BUILT)).ok().lacks("nvidia").text;
-    let minor = |rest: &str| rest.split(['.', ')']).next().unwrap().parse::<u32>().unwrap();
-    assert_eq!(needs.split("(GLIBC_2.").skip(1).map(minor).max(), Some(28), "{needs}");
+    let needs = host(&format!(
+        "rpm -qp --requires {}/dist/*.$(uname -m).rpm",
+        *BUILT
+    ))
+    .ok()
+    .lacks("nvidia")
+    .text;
+    let minor = |rest: &str| {
+        rest.split(['.', ')'])
+            .next()
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+    };
+    assert_eq!(
+        needs.split("(GLIBC_2.").skip(1).map(minor).max(),
+        Some(28),
+        "{needs}"
+    );
 }
 
 fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
@@ -96,26 +174,58 @@ fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
     let cluster = machine(release);
     install_rpms(&cluster);
     cluster.root("mkdir /opt/el8").ok();
-    copy_in(&cluster, &format!("{}/files/*-conda-linux-gnu/sysroot/lib64", fetched.display()), "*.so*", "/opt/el8");
+    copy_in(
+        &cluster,
+        &format!(
+            "{}/files/*-conda-linux-gnu/sysroot/lib64",
+            fetched.display()
+        ),
+        "*.so*",
+        "/opt/el8",
+    );
     let loader = "/opt/el8/ld-2.28.so --library-path /opt/el8";
-    cluster.root(&format!("{loader} /opt/el8/libc.so.6")).ok().has("version 2.28").has("Red Hat");
+    cluster
+        .root(&format!("{loader} /opt/el8/libc.so.6"))
+        .ok()
+        .has("version 2.28")
+        .has("Red Hat");
 
-    let patchelf = "patchelf --set-interpreter /opt/el8/ld-2.28.so --force-rpath --set-rpath /opt/el8";
-    cluster.root(&format!("{patchelf} /usr/sbin/prologd && {patchelf} /usr/bin/gpu-mode")).ok();
+    let patchelf =
+        "patchelf --set-interpreter /opt/el8/ld-2.28.so --force-rpath --set-rpath /opt/el8";
+    cluster
+        .root(&format!(
+            "{patchelf} /usr/sbin/prologd && {patchelf} /usr/bin/gpu-mode"
+        ))
+        .ok();
     switch_on(&cluster);
     let libc_of = |pid: &str| format!("grep -Eo '/[^ ]*/libc[-.][^ ]*' /proc/{pid}/maps | sort -u");
-    cluster.root(&libc_of("$(systemctl show -P MainPID prologd)")).is("/opt/el8/libc-2.28.so");
+    cluster
+        .root(&libc_of("$(systemctl show -P MainPID prologd)"))
+        .is("/opt/el8/libc-2.28.so");
     // Opening the pipe returns once the command has opened it too.
     let waiting_command = "mkfifo pipe; gpu-mode audit pipe >/dev/null 2>&1 & exec 3>pipe";
-    cluster.root(&format!("{waiting_command}; {}", libc_of("$!"))).is("/opt/el8/libc-2.28.so");
+    cluster
+        .root(&format!("{waiting_command}; {}", libc_of("$!")))
+        .is("/opt/el8/libc-2.28.so");
 
     // Debian's Slurm cannot run on that glibc, so the loader binds the plugin alone. Only Slurm's names may be left.
     let bind = format!("env LD_TRACE_LOADED_OBJECTS=1 LD_WARN=1 LD_BIND_NOW=1 {loader}");
-    cluster.root(&format!("{bind} /usr/bin/sbatch")).has("not found");
-    let bound = cluster.root(&format!("{bind} {}/gpu_mode.so", plugin_dir())).ok();
-    let bound = bound.has("/opt/el8/libc.so.6").lacks("not found").has("undefined symbol: spank_context");
+    cluster
+        .root(&format!("{bind} /usr/bin/sbatch"))
+        .has("not found");
+    let bound = cluster
+        .root(&format!("{bind} {}/gpu_mode.so", plugin_dir()))
+        .ok();
+    let bound = bound
+        .has("/opt/el8/libc.so.6")
+        .lacks("not found")
+        .has("undefined symbol: spank_context");
     for symbol in bound.text.split("undefined symbol: ").skip(1) {
-        assert!(symbol.starts_with("spank_") || symbol.starts_with("slurm_"), "{}", bound.text);
+        assert!(
+            symbol.starts_with("spank_") || symbol.starts_with("slurm_"),
+            "{}",
+            bound.text
+        );
     }
 }
 
@@ -124,21 +234,43 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
     install_rpms(&cluster);
     switch_on(&cluster);
     // It starts no program while the C library is being replaced under it.
-    let job =
-        cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "mkfifo gate; : >held-$SLURM_JOB_ID; read <gate; modes").held();
-    cluster.root("dnf upgrade --best slurm-26.05*.rpm").fails().has("requires libslurm.so.42()(64bit)");
+    let job = cluster
+        .submit(
+            "--gres=gpu:2 --gpu-mode=p2p",
+            "mkfifo gate; : >held-$SLURM_JOB_ID; read <gate; modes",
+        )
+        .held();
+    cluster
+        .root("dnf upgrade --best slurm-26.05*.rpm")
+        .fails()
+        .has("requires libslurm.so.42()(64bit)");
     cluster
         .root("dnf upgrade --best 26.05/gpu-mode-spank*.rpm")
         .fails()
         .has("nothing provides libslurm.so.45()(64bit)");
 
     cluster.root("systemctl stop slurmd slurmctld && dnf upgrade slurm-26.05*.rpm 26.05/gpu-mode-spank*.rpm").ok();
-    let slurm =
-        "usr/lib/*-linux-gnu usr/sbin/slurm{ctld,d,stepd}* usr/bin/s{alloc,batch,cancel,control,info,queue,run}";
-    copy_in(&cluster, &root("26.05").display().to_string(), &format!("--exclude=systemd {slurm}"), "/");
-    cluster.root("systemctl start slurmctld slurmd && sbatch -V").ok().has("26.05");
-    wait_until("doctor", || cluster.root("gpu-mode doctor").text.contains("errors: 0, warnings: 0"));
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DDDE");
+    let slurm = "usr/lib/*-linux-gnu usr/sbin/slurm{ctld,d,stepd}* usr/bin/s{alloc,batch,cancel,control,info,queue,run}";
+    copy_in(
+        &cluster,
+        &root("26.05").display().to_string(),
+        &format!("--exclude=systemd {slurm}"),
+        "/",
+    );
+    cluster
+        .root("systemctl start slurmctld slurmd && sbatch -V")
+        .ok()
+        .has("26.05");
+    wait_until("doctor", || {
+        cluster
+            .root("gpu-mode doctor")
+            .text
+            .contains("errors: 0, warnings: 0")
+    });
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DDDE");
     cluster.user("echo >gate").ok();
     job.completes().is("DDEE");
     cluster.assert_clean();
@@ -146,60 +278,111 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
 
 fn plugins_for_two_prefixes_install_side_by_side(release: Release) {
     let cluster = machine(release);
-    let both = format!("ls {}/lib/slurm/gpu_mode.so {}/lib/slurm/gpu_mode.so", prefix("24.11"), prefix("26.05"));
+    let both = format!(
+        "ls {}/lib/slurm/gpu_mode.so {}/lib/slurm/gpu_mode.so",
+        prefix("24.11"),
+        prefix("26.05")
+    );
     cluster
         .root(&format!("dpkg -i prefixed/*.deb && {both} && dpkg --purge gpu-mode{{,-spank-24.11,-spank-26.05}}"))
         .ok();
-    cluster.root(&format!("rpm -e slurm && rpm -i prefixed/*.rpm && {both}")).ok();
     cluster
-        .root(&format!("echo PluginDir={}:{}/lib/slurm >>/etc/slurm/slurm.conf", plugin_dir(), prefix("24.11")))
+        .root(&format!("rpm -e slurm && rpm -i prefixed/*.rpm && {both}"))
+        .ok();
+    cluster
+        .root(&format!(
+            "echo PluginDir={}:{}/lib/slurm >>/etc/slurm/slurm.conf",
+            plugin_dir(),
+            prefix("24.11")
+        ))
         .ok();
     switch_on(&cluster);
     cluster
-        .root(&format!("install -D /usr/bin/sbatch {}/bin/sbatch; rpm -e gpu-mode-spank-24.11", prefix("24.11")))
+        .root(&format!(
+            "install -D /usr/bin/sbatch {}/bin/sbatch; rpm -e gpu-mode-spank-24.11",
+            prefix("24.11")
+        ))
         .fails();
     cluster.root("rpm -e gpu-mode-spank-26.05").ok();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
 }
 
 fn the_unit_is_hardened_and_comes_back(release: Release) {
     let cluster = machine(release);
     install_rpms(&cluster);
     switch_on(&cluster);
-    cluster.root("systemd-analyze security --offline=true --threshold=30 prologd.service").ok();
+    cluster
+        .root("systemd-analyze security --offline=true --threshold=30 prologd.service")
+        .ok();
     let daemon = "/proc/$(systemctl show -P MainPID prologd)";
     cluster
-        .root(&format!("grep -E 'Seccomp:|CapEff' {daemon}/status | xargs"))
+        .root(&format!(
+            "grep -E 'Seccomp:|CapEff' {daemon}/status | xargs"
+        ))
         .is("CapEff: 0000000008200003 Seccomp: 2");
-    cluster.root(&format!("[ $(readlink {daemon}/ns/net) != $(readlink /proc/1/ns/net) ]")).ok();
+    cluster
+        .root(&format!(
+            "[ $(readlink {daemon}/ns/net) != $(readlink /proc/1/ns/net) ]"
+        ))
+        .ok();
     // The unit lets an NVML child hide the GPUs that it does not need.
-    cluster.root("gpu-mode selftest | grep 'seeing only this GPU'").ok().has("passed");
+    cluster
+        .root("gpu-mode selftest | grep 'seeing only this GPU'")
+        .ok()
+        .has("passed");
     let gpus = format!("GPU={},{}", e2e::uuid("n1", 0), e2e::uuid("n1", 1));
     cluster
         .root(&format!("journalctl -o cat JOB_ID=1 {gpus}"))
         .has_once(r#""event":"apply""#)
         .has_once(r#""event":"restore""#);
-    cluster.root("journalctl -t gpu-mode | gpu-mode audit --job 1 /dev/stdin").ok().has("0,1: p2p -> exclusive");
+    cluster
+        .root("journalctl -t gpu-mode | gpu-mode audit --job 1 /dev/stdin")
+        .ok()
+        .has("0,1: p2p -> exclusive");
 
-    cluster.root("echo junk >/etc/gpu-mode/prologd.toml; systemctl reload prologd").fails();
+    cluster
+        .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl reload prologd")
+        .fails();
     cluster
         .root("echo 'metrics_path = \"/var/lib/m/gpu.prom\"' >/etc/gpu-mode/prologd.toml; install -d -o bob /var/lib/m")
         .ok();
-    cluster.root("systemctl reload prologd && systemctl is-active gpu-mode-reconcile.timer").ok();
+    cluster
+        .root("systemctl reload prologd && systemctl is-active gpu-mode-reconcile.timer")
+        .ok();
     wait_until("the metrics", || {
-        cluster.root("systemctl start gpu-mode-reconcile && grep -q compute_mode /var/lib/m/gpu.prom").code == 0
+        cluster
+            .root("systemctl start gpu-mode-reconcile && grep -q compute_mode /var/lib/m/gpu.prom")
+            .code
+            == 0
     });
 
     // The ledger outlasts a stop, the socket starts the daemon, and a daemon that dies or freezes is replaced.
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
-    cluster.root("systemctl stop prologd.socket prologd && systemctl start prologd.socket").ok();
+    cluster
+        .root("systemctl stop prologd.socket prologd && systemctl start prologd.socket")
+        .ok();
     cluster.user("gpu-mode status").ok().has("(yours)");
     let quick = "mkdir /run/systemd/system/prologd.service.d; cd $_; printf '[Service]\\nWatchdogSec=3\\nWatchdogSignal=KILL' >a.conf";
-    cluster.root(&format!("{quick}; systemctl daemon-reload; systemctl restart prologd; sleep 7")).ok();
-    let restarts = || cluster.root("systemctl is-active -q prologd && systemctl show -P NRestarts prologd").text;
+    cluster
+        .root(&format!(
+            "{quick}; systemctl daemon-reload; systemctl restart prologd; sleep 7"
+        ))
+        .ok();
+    let restarts = || {
+        cluster
+            .root("systemctl is-active -q prologd && systemctl show -P NRestarts prologd")
+            .text
+    };
     assert_eq!(restarts(), "0");
     for (signal, count) in [("KILL", "1"), ("STOP", "2")] {
-        cluster.root(&format!("kill -{signal} $(systemctl show -P MainPID prologd)")).ok();
+        cluster
+            .root(&format!(
+                "kill -{signal} $(systemctl show -P MainPID prologd)"
+            ))
+            .ok();
         wait_until("the restart", || restarts() == count);
     }
     job.go().completes();
@@ -213,15 +396,26 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
     let cluster = machine(release);
     install_rpms(&cluster);
     switch_on(&cluster);
-    cluster.root("echo junk >/etc/gpu-mode/prologd.toml; systemctl enable munge slurmctld slurmd").ok();
+    cluster
+        .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl enable munge slurmctld slurmd")
+        .ok();
     let assert_slurmd_starts = |command: &str| {
         cluster.root("systemctl stop slurmd prologd").ok();
         let start = Instant::now();
         cluster.root(command);
-        wait_until("slurmd", || cluster.root("systemctl is-active slurmd").code == 0);
-        assert!(start.elapsed() < PROMPTLY, "slurmd took {:?} after `{command}`", start.elapsed());
+        wait_until("slurmd", || {
+            cluster.root("systemctl is-active slurmd").code == 0
+        });
+        assert!(
+            start.elapsed() < PROMPTLY,
+            "slurmd took {:?} after `{command}`",
+            start.elapsed()
+        );
         wait_until("prologd to fail again", || {
-            cluster.root("[ $(systemctl show -P NRestarts prologd) -ge 2 ]").code == 0
+            cluster
+                .root("[ $(systemctl show -P NRestarts prologd) -ge 2 ]")
+                .code
+                == 0
         });
         cluster.root("systemctl restart slurmd").ok();
         cluster.wait_until_idle();
@@ -232,8 +426,13 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
     cluster.root("systemctl show -P SoftRebootsCount").is("1");
 
     cluster.root(": >/etc/gpu-mode/prologd.toml").ok();
-    wait_until("prologd", || cluster.root("systemctl is-active prologd").code == 0);
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    wait_until("prologd", || {
+        cluster.root("systemctl is-active prologd").code == 0
+    });
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
 }
 
 fn an_upgrade_keeps_a_daemon_that_could_not_start_again(release: Release) {
@@ -241,10 +440,18 @@ fn an_upgrade_keeps_a_daemon_that_could_not_start_again(release: Release) {
     install_rpms(&cluster);
     switch_on(&cluster);
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
-    cluster.root("echo junk >>/etc/gpu-mode/prologd.toml; dnf upgrade next/*.rpm").ok().has("the old prologd goes on");
+    cluster
+        .root("echo junk >>/etc/gpu-mode/prologd.toml; dnf upgrade next/*.rpm")
+        .ok()
+        .has("the old prologd goes on");
     job.go().completes();
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 0:E>D", "restore ok 0:D>E"]);
-    cluster.root("sed -i /junk/d /etc/gpu-mode/prologd.toml; systemctl restart prologd").ok();
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D", "restore ok 0:D>E"]
+    );
+    cluster
+        .root("sed -i /junk/d /etc/gpu-mode/prologd.toml; systemctl restart prologd")
+        .ok();
     cluster.assert_clean();
 }
 
@@ -254,7 +461,13 @@ fn logrotate_loses_no_record(release: Release) {
         for SLURM_JOB_ID in {1..100}; do export SLURM_JOB_ID; gpu-mode prolog; gpu-mode epilog; done &
         for _ in {1..20}; do logrotate --force /etc/logrotate.d/gpu-mode; sleep 0.1; done; wait";
     cluster.n1().root(hooks).ok().is("");
-    cluster.n1().root("ls /var/log/gpu-mode").has("audit.jsonl.2.gz");
-    cluster.n1().root("gpu-mode audit --json --gpu 0 | wc -l").is("200");
+    cluster
+        .n1()
+        .root("ls /var/log/gpu-mode")
+        .has("audit.jsonl.2.gz");
+    cluster
+        .n1()
+        .root("gpu-mode audit --json --gpu 0 | wc -l")
+        .is("200");
     cluster.assert_clean();
 }

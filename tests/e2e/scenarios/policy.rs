@@ -19,26 +19,50 @@ scenarios![
 const SHOW: &str = "echo ${SLURM_JOB_GPU_MODE-none} $(modes)";
 
 fn the_headline_policy_needs_no_option(release: Release) {
-    let cluster = Spec::new(release).config("baseline = 'exclusive'\n[[rule]]\nmin_gpus = 2\ndefault = 'p2p'").start();
+    let cluster = Spec::new(release)
+        .config("baseline = 'exclusive'\n[[rule]]\nmin_gpus = 2\ndefault = 'p2p'")
+        .start();
     let node = cluster.n1();
-    node.root("nvidia-smi -i 0 -c DEFAULT; nvidia-smi -i 3 -c DEFAULT").ok();
-    cluster.submit("--gres=gpu:1", SHOW).completes().is("exclusive EEED");
-    cluster.submit("--gres=gpu:2", SHOW).completes().is("p2p DDED");
-    cluster.submit("--gres=gpu:2 --gpu-mode=exclusive", SHOW).completes().is("exclusive EEED");
+    node.root("nvidia-smi -i 0 -c DEFAULT; nvidia-smi -i 3 -c DEFAULT")
+        .ok();
+    cluster
+        .submit("--gres=gpu:1", SHOW)
+        .completes()
+        .is("exclusive EEED");
+    cluster
+        .submit("--gres=gpu:2", SHOW)
+        .completes()
+        .is("p2p DDED");
+    cluster
+        .submit("--gres=gpu:2 --gpu-mode=exclusive", SHOW)
+        .completes()
+        .is("exclusive EEED");
     cluster.submit("", SHOW).completes().is("none EEED");
-    assert_eq!([1, 2, 3].map(|id| node.records_of(id)[0]["source"].clone()), ["baseline", "rule", "option"]);
+    assert_eq!(
+        [1, 2, 3].map(|id| node.records_of(id)[0]["source"].clone()),
+        ["baseline", "rule", "option"]
+    );
     assert_eq!(node.story(1), ["apply ok 0:D>E", "restore ok 0:E>E"]);
 }
 
 fn rules_go_by_facts_that_the_user_cannot_forge(release: Release) {
     let rules = "[[rule]]\ngroup = 'ops'\nallow = 'prohibited'\n[[rule]]\npartition = 'closed'\nallow = 'p2p'\n\
                  [[rule]]\npartition = 'gpu'\nuser = 'alice'\nmax_gpus = 1\nallow = 'exclusive'";
-    let cluster = Spec::new(release).line("PartitionName=closed Nodes=ALL State=DOWN").config(rules).start();
-    cluster.submit_as("bob", "--gres=gpu:1 --gpu-mode=prohibited", SHOW).completes().is("prohibited PEEE");
+    let cluster = Spec::new(release)
+        .line("PartitionName=closed Nodes=ALL State=DOWN")
+        .config(rules)
+        .start();
+    cluster
+        .submit_as("bob", "--gres=gpu:1 --gpu-mode=prohibited", SHOW)
+        .completes()
+        .is("prohibited PEEE");
     let forged = "--export=ALL,SLURM_JOB_USER=bob,SLURM_JOB_GID=2000,SLURM_JOB_PARTITION=closed,SLURM_JOB_GPUS=0-1";
     for options in [forged, "-p closed,gpu"] {
         cluster
-            .submit(&format!("--gres=gpu:1 --gpu-mode=p2p {options}"), "echo ran")
+            .submit(
+                &format!("--gres=gpu:1 --gpu-mode=p2p {options}"),
+                "echo ran",
+            )
             .is_refused("allowed here: exclusive");
     }
     cluster
@@ -46,27 +70,47 @@ fn rules_go_by_facts_that_the_user_cannot_forge(release: Release) {
         .completes()
         .has("allowed here: exclusive")
         .has("ran");
-    cluster.submit("--gres=gpu:2 --gpu-mode=p2p", SHOW).completes().is("p2p DDEE");
+    cluster
+        .submit("--gres=gpu:2 --gpu-mode=p2p", SHOW)
+        .completes()
+        .is("p2p DDEE");
     cluster.assert_clean();
 }
 
 fn a_default_never_refuses_a_job(release: Release) {
-    let cluster = Spec::new(release).gres("gpu:2", "Name=gpu File=/dev/nvidia[0,3]").config("baseline = 'p2p'").start();
+    let cluster = Spec::new(release)
+        .gres("gpu:2", "Name=gpu File=/dev/nvidia[0,3]")
+        .config("baseline = 'p2p'")
+        .start();
     cluster.n1().switch("0.set-error", "3");
     for (gpus, cause) in [(1, "NOT_SUPPORTED"), (2, "cannot be sure which GPUs")] {
-        let output = cluster.submit(&format!("--gres=gpu:{gpus}"), SHOW).completes();
-        output.has_once("default mode was not set").has(cause).has("none EEEE");
+        let output = cluster
+            .submit(&format!("--gres=gpu:{gpus}"), SHOW)
+            .completes();
+        output
+            .has_once("default mode was not set")
+            .has(cause)
+            .has("none EEEE");
     }
     cluster.assert_clean();
 }
 
 fn a_step_can_replace_a_default(release: Release) {
     let cluster = Spec::new(release).config("baseline = 'exclusive'").start();
-    let script =
-        |first: &str, second: &str| format!("srun --gpu-mode={first} true; srun --gpu-mode={second} true; srun modes");
-    cluster.submit("--gres=gpu:1", &script("p2p", "exclusive")).completes().has("are in p2p mode").has("DEEE");
+    let script = |first: &str, second: &str| {
+        format!("srun --gpu-mode={first} true; srun --gpu-mode={second} true; srun modes")
+    };
+    cluster
+        .submit("--gres=gpu:1", &script("p2p", "exclusive"))
+        .completes()
+        .has("are in p2p mode")
+        .has("DEEE");
     let before = cluster.n1().sessions();
-    cluster.submit("--gres=gpu:1", &script("exclusive", "p2p")).completes().has("are in exclusive mode").has("EEEE");
+    cluster
+        .submit("--gres=gpu:1", &script("exclusive", "p2p"))
+        .completes()
+        .has("are in exclusive mode")
+        .has("EEEE");
     assert_eq!(cluster.n1().sessions() - before, 2);
     cluster.assert_clean();
 }
@@ -76,23 +120,45 @@ fn a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one(release: Release) {
     let node = cluster.n1();
     let running = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
     node.reconfigure("\u{feff}baseline = \"P2P\"\r\n");
-    node.root("gpu-mode check-config").ok().is("valid; baseline p2p");
+    node.root("gpu-mode check-config")
+        .ok()
+        .is("valid; baseline p2p");
     node.reconfigure("\nbaseline = 'keep'\nbasline = 1\n");
-    cluster.wait_for_syslog("keeping the old configuration: /etc/gpu-mode/prologd.toml: line 3: unknown key 'basline'");
-    node.root("gpu-mode check-config").fails().has("line 3: unknown key 'basline'");
-    node.root("gpu-mode doctor").fails().has("still has its old configuration");
-    cluster.submit("--gres=gpu:1", SHOW).completes().is("p2p DDEE");
+    cluster.wait_for_syslog(
+        "keeping the old configuration: /etc/gpu-mode/prologd.toml: line 3: unknown key 'basline'",
+    );
+    node.root("gpu-mode check-config")
+        .fails()
+        .has("line 3: unknown key 'basline'");
+    node.root("gpu-mode doctor")
+        .fails()
+        .has("still has its old configuration");
+    cluster
+        .submit("--gres=gpu:1", SHOW)
+        .completes()
+        .is("p2p DDEE");
     running.go().completes();
     assert_eq!(node.modes(), "EDEE");
 }
 
 fn the_first_recipe_gives_p2p_to_one_account(release: Release) {
     let cluster = Spec::new(release)
-        .config(&documented("docs/admin-guide.md", "Exclusive everywhere, p2p for one account"))
+        .config(&documented(
+            "docs/admin-guide.md",
+            "Exclusive everywhere, p2p for one account",
+        ))
         .start();
-    cluster.submit("-A chem --gres=gpu:2 --gpu-mode=p2p", SHOW).completes().is("p2p DDEE");
-    cluster.submit("-A chem --gres=gpu:2", SHOW).completes().is("exclusive EEEE");
-    cluster.submit("-A physics --gres=gpu:2 --gpu-mode=p2p", "echo ran").is_refused("allowed here: exclusive");
+    cluster
+        .submit("-A chem --gres=gpu:2 --gpu-mode=p2p", SHOW)
+        .completes()
+        .is("p2p DDEE");
+    cluster
+        .submit("-A chem --gres=gpu:2", SHOW)
+        .completes()
+        .is("exclusive EEEE");
+    cluster
+        .submit("-A physics --gres=gpu:2 --gpu-mode=p2p", "echo ran")
+        .is_refused("allowed here: exclusive");
     cluster.assert_clean();
 }
 
@@ -107,9 +173,17 @@ fn the_lua_recipe_keeps_modes_on_equipped_nodes(release: Release) {
         .start();
     let show = "echo $SLURMD_NODENAME $(modes)";
     for options in ["", "-C fast", "-C 'fast|big'"] {
-        cluster.submit(&format!("--gres=gpu:1 --gpu-mode=p2p {options}"), show).completes().is("n2 DEEE");
+        cluster
+            .submit(&format!("--gres=gpu:1 --gpu-mode=p2p {options}"), show)
+            .completes()
+            .is("n2 DEEE");
     }
-    cluster.submit("--gres=gpu:1 -w n1", show).completes().is("n1 EEEE");
-    cluster.user("sbatch -w n1 --gres=gpu:1 --gpu-mode=p2p --wrap true").fails();
+    cluster
+        .submit("--gres=gpu:1 -w n1", show)
+        .completes()
+        .is("n1 EEEE");
+    cluster
+        .user("sbatch -w n1 --gres=gpu:1 --gpu-mode=p2p --wrap true")
+        .fails();
     cluster.assert_clean();
 }

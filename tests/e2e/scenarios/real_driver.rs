@@ -31,7 +31,10 @@ fn attaches(cluster: &Cluster, options: &str) -> String {
     let node = cluster.n1();
     let before = node.driver_events("attach").len();
     cluster.submit(options, TOLD).completes().is("p2p");
-    node.driver_events("attach")[before..].iter().map(|(_, event)| event.replace("attach ", "")).collect()
+    node.driver_events("attach")[before..]
+        .iter()
+        .map(|(_, event)| event.replace("attach ", ""))
+        .collect()
 }
 
 fn a_job_attaches_only_its_own_gpu(release: Release) {
@@ -39,7 +42,10 @@ fn a_job_attaches_only_its_own_gpu(release: Release) {
     cluster.submit("--gres=gpu:1", "hold").held();
     assert_eq!(attaches(&cluster, P2P), "11");
     assert_eq!(cluster.n1().sets(), ["set 1 0", "set 1 3"]);
-    cluster.n1().root("grep -c /dev/nvidia /proc/$(</run/prologd.started)/mountinfo").is("0");
+    cluster
+        .n1()
+        .root("grep -c /dev/nvidia /proc/$(</run/prologd.started)/mountinfo")
+        .is("0");
 }
 
 fn without_a_cgroup_only_earlier_gpus_are_attached_too(release: Release) {
@@ -51,32 +57,56 @@ fn without_a_cgroup_only_earlier_gpus_are_attached_too(release: Release) {
 }
 
 fn all_gpus_are_seen_if_the_site_says_so_or_none_can_be_hidden(release: Release) {
-    let cluster = Spec::new(release).confined().config("nvml_sees = 'all'").start();
+    let cluster = Spec::new(release)
+        .confined()
+        .config("nvml_sees = 'all'")
+        .start();
     assert_eq!(attaches(&cluster, P2P), "01230123");
     cluster.n1().reconfigure("nvml_sees = 'own'");
     assert_eq!(attaches(&cluster, P2P), "00");
 
     // A daemon whose /dev is a plain folder cannot keep its mounts to itself.
     cluster.n1().stop_daemon("TERM");
-    let plain_dev = "cp -a /dev/{null,nvidia*} /work/dev; umount -l /dev; mv /work/dev/* /dev; exec prologd";
-    cluster.write("/work/prologd", &format!("#!/bin/sh\nexec unshare --mount bash -c '{plain_dev}'\n"));
-    cluster.n1().root("mkdir /work/dev; chmod +x /work/prologd; start /work/prologd").ok();
+    let plain_dev =
+        "cp -a /dev/{null,nvidia*} /work/dev; umount -l /dev; mv /work/dev/* /dev; exec prologd";
+    cluster.write(
+        "/work/prologd",
+        &format!("#!/bin/sh\nexec unshare --mount bash -c '{plain_dev}'\n"),
+    );
+    cluster
+        .n1()
+        .root("mkdir /work/dev; chmod +x /work/prologd; start /work/prologd")
+        .ok();
     wait_until("prologd", || cluster.n1().root("gpu-mode status").code == 0);
     assert_eq!(attaches(&cluster, P2P), "01230123");
-    cluster.n1().root("gpu-mode selftest").fails().has("NVML cannot be kept to one GPU");
+    cluster
+        .n1()
+        .root("gpu-mode selftest")
+        .fails()
+        .has("NVML cannot be kept to one GPU");
     cluster.n1().reconfigure("nvml_sees = 'all'");
-    cluster.n1().root("gpu-mode selftest").ok().has("not in use here");
+    cluster
+        .n1()
+        .root("gpu-mode selftest")
+        .ok()
+        .has("not in use here");
     cluster.assert_clean();
 }
 
 /// Checks that `status` has this to say of one GPU, and a mode for each of the others.
 #[track_caller]
 fn status_names(node: Node<'_>, minor: u32, fault: &str) {
-    node.root("gpu-mode status").ok().has(&format!("GPU {minor} (/dev/nvidia{minor}) {fault}"));
+    node.root("gpu-mode status")
+        .ok()
+        .has(&format!("GPU {minor} (/dev/nvidia{minor}) {fault}"));
     let status = node.root("gpu-mode status --json").json();
     let gpus = status["gpus"].as_array().unwrap();
     assert_eq!(gpus.len(), 4, "{status}");
-    assert!(gpus.iter().all(|gpu| gpu["mode"].is_null() == (gpu["minor"] == minor)), "{status}");
+    assert!(
+        gpus.iter()
+            .all(|gpu| gpu["mode"].is_null() == (gpu["minor"] == minor)),
+        "{status}"
+    );
 }
 
 fn another_gpu_that_hangs_on_open_holds_up_no_job(release: Release) {
@@ -104,7 +134,9 @@ fn a_hanging_gpu_that_was_never_seen_is_not_counted_past(release: Release) {
     // CUDA's first GPU is the one that hangs, although the first that answers has the job's device file.
     let cluster = spec.minors([1, 0, 2, 3]).start();
     cluster.n1().switch("1.hang-open", "");
-    cluster.submit(P2P, "echo ran").is_refused("GPU 1 (/dev/nvidia1) does not answer");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("GPU 1 (/dev/nvidia1) does not answer");
     assert_eq!(cluster.n1().sets(), [""; 0]);
 }
 
@@ -123,12 +155,16 @@ fn a_gpu_that_has_vanished_is_named_and_selftest_takes_another(release: Release)
     node.switch("0.open-error", EIO);
     node.root("gpu-mode selftest --gpu 2").ok();
     node.unswitch("0.open-error");
-    node.root("gpu-mode status; sed -i 2d /run/nvml-sim/gpus").ok();
+    node.root("gpu-mode status; sed -i 2d /run/nvml-sim/gpus")
+        .ok();
     status_names(node, 1, "is gone");
 }
 
 fn a_gpu_that_hangs_on_open_is_named_and_its_sibling_restored(release: Release) {
-    let cluster = Spec::new(release).confined().config("nvml_timeout_secs = 4").start();
+    let cluster = Spec::new(release)
+        .confined()
+        .config("nvml_timeout_secs = 4")
+        .start();
     let node = cluster.n1();
     let job = cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "hold").held();
     node.switch("0.hang-open", "");
@@ -144,7 +180,8 @@ fn a_gpu_that_drops_out_is_lost_with_a_cgroup(release: Release) {
     let healthy = cluster.submit(P2P, &format!("{TOLD}; hold")).held();
     status_names(node, 1, "is lost");
     let unlucky = cluster.submit(P2P, "echo ran");
-    node.drain_reason().has("gpu-mode: GPU 1 (/dev/nvidia1) is lost");
+    node.drain_reason()
+        .has("gpu-mode: GPU 1 (/dev/nvidia1) is lost");
     assert_eq!(node.records_of(unlucky.id)[0]["cause"], "gpu_lost");
     healthy.go().completes().is("p2p");
     assert_eq!(node.sets(), ["set 0 0", "set 0 3"]);
@@ -160,14 +197,23 @@ fn a_gpu_that_drops_out_is_lost_without_a_cgroup(release: Release) {
         let first = cluster.submit(P2P, &format!("{TOLD}; hold")).held();
         let on_the_lost_gpu = cluster.submit("--gres=gpu:1", "hold").held();
         // CUDA would now give this job the GPU after its own.
-        cluster.submit(P2P, "echo ran").is_refused(&format!("GPU {lost} (/dev/nvidia{lost}) does not answer"));
+        cluster
+            .submit(P2P, "echo ran")
+            .is_refused(&format!("GPU {lost} (/dev/nvidia{lost}) does not answer"));
         on_the_lost_gpu.go().completes();
 
         let unlucky = cluster.submit(P2P, "echo ran");
-        node.drain_reason().has(&format!("gpu-mode: GPU {lost} (/dev/nvidia{lost}) is lost"));
+        node.drain_reason()
+            .has(&format!("gpu-mode: GPU {lost} (/dev/nvidia{lost}) is lost"));
         assert_eq!(node.records_of(unlucky.id)[0]["cause"], "gpu_lost");
         first.go().completes().is("p2p");
-        assert_eq!(node.sets(), [format!("set {} 0", minors[0]), format!("set {} 3", minors[0])]);
+        assert_eq!(
+            node.sets(),
+            [
+                format!("set {} 0", minors[0]),
+                format!("set {} 3", minors[0])
+            ]
+        );
     }
 }
 
@@ -195,10 +241,18 @@ fn a_gpu_that_refuses_a_read_affects_only_its_jobs(release: Release) {
         let cluster = spec.start();
         cluster.n1().switch("1.read-error", code);
         let first = cluster.submit(P2P, &format!("{TOLD}; hold")).held();
-        cluster.submit(P2P, "echo ran").is_refused(cause).has("GPU 1");
+        cluster
+            .submit(P2P, "echo ran")
+            .is_refused(cause)
+            .has("GPU 1");
         let second = cluster.submit("--gres=gpu:1", "hold").held();
         cluster.submit(P2P, TOLD).completes().is("p2p");
-        cluster.n1().root("gpu-mode status").ok().has_once(cause).has("job 1, alice");
+        cluster
+            .n1()
+            .root("gpu-mode status")
+            .ok()
+            .has_once(cause)
+            .has("job 1, alice");
         first.go().completes().is("p2p");
         second.go().completes();
         cluster.n1().unswitch("1.read-error");
@@ -223,9 +277,13 @@ fn whether_the_mode_survives_is_learned_once(release: Release) {
     assert_eq!([sessions(), sessions()], [3, 2]);
 
     // A GPU that is found to have lost its mode puts an end to the trust.
-    let job = cluster.submit("--gres=gpu:1 --gpu-mode=exclusive", "hold").held();
+    let job = cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "hold")
+        .held();
     node.switch("0.forget", "");
     node.modes();
     job.go().end();
-    cluster.submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran").is_refused("persistence mode is off");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran")
+        .is_refused("persistence mode is off");
 }

@@ -30,9 +30,16 @@ fn not_supported_rolls_back_and_tells_the_user(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().switch("1.set-error", "3");
     let job = cluster.submit(P2P, "echo ran");
-    job.is_refused("gpu-mode: n1: GPU 1 (/dev/nvidia1").has("NOT_SUPPORTED");
-    assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3", "set 2 0", "set 2 3"]);
-    assert_eq!(cluster.n1().story(job.id), ["refuse refused 0:E>E 1:E>E 2:E>E"]);
+    job.is_refused("gpu-mode: n1: GPU 1 (/dev/nvidia1")
+        .has("NOT_SUPPORTED");
+    assert_eq!(
+        cluster.n1().sets(),
+        ["set 0 0", "set 0 3", "set 2 0", "set 2 3"]
+    );
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["refuse refused 0:E>E 1:E>E 2:E>E"]
+    );
     cluster.assert_clean();
 }
 
@@ -40,7 +47,11 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().switch("1.ignore-set", "");
     let job = cluster.submit(P2P, "echo ran");
-    cluster.n1().drain_reason().has("gpu-mode: GPU 1 (/dev/nvidia1").has("reads back as exclusive");
+    cluster
+        .n1()
+        .drain_reason()
+        .has("gpu-mode: GPU 1 (/dev/nvidia1")
+        .has("reads back as exclusive");
     wait_until("the job to be held", || job.field("State") == "PENDING");
     assert!(job.field("admin_comment").contains("n1: GPU 1"));
     job.output().is("");
@@ -57,29 +68,49 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
 }
 
 fn fail_job_turns_a_node_fault_into_a_refusal(release: Release) {
-    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    let cluster = Spec::new(release)
+        .plugin_args("on_node_fault=fail-job")
+        .start();
     cluster.n1().switch("1.ignore-set", "");
-    cluster.submit(P2P, "echo ran").is_refused("reads back as exclusive");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("reads back as exclusive");
     cluster.assert_clean();
 }
 
 fn a_drain_never_overwrites_another_reason(release: Release) {
     let cluster = Spec::new(release).start();
     let job = cluster.submit(P2P, "hold").held();
-    cluster.root("scontrol update NodeName=n1 State=DRAIN Reason='fan swap'").ok();
+    cluster
+        .root("scontrol update NodeName=n1 State=DRAIN Reason='fan swap'")
+        .ok();
     cluster.n1().switch("1.ignore-set", "");
     job.go().end();
-    assert_eq!(cluster.n1().story(job.id)[1], "restore failed 0:D>E 1:D>D 2:D>E");
+    assert_eq!(
+        cluster.n1().story(job.id)[1],
+        "restore failed 0:D>E 1:D>D 2:D>E"
+    );
     cluster.n1().drain_reason().is("fan swap");
 }
 
 fn an_absent_daemon_is_a_node_fault_only_for_a_named_mode(release: Release) {
-    let cluster = Spec::new(release).config("baseline = 'p2p'").without_daemon().start();
-    let job = cluster.submit("--gres=gpu:1", "srun --gpu-mode=p2p true || echo step failed");
-    job.completes().has_once("default mode was not set: prologd does not answer").has("step failed");
+    let cluster = Spec::new(release)
+        .config("baseline = 'p2p'")
+        .without_daemon()
+        .start();
+    let job = cluster.submit(
+        "--gres=gpu:1",
+        "srun --gpu-mode=p2p true || echo step failed",
+    );
+    job.completes()
+        .has_once("default mode was not set: prologd does not answer")
+        .has("step failed");
     cluster.wait_until_idle();
     let job = cluster.submit(P2P, "echo ran");
-    cluster.n1().drain_reason().has("gpu-mode: prologd does not answer");
+    cluster
+        .n1()
+        .drain_reason()
+        .has("gpu-mode: prologd does not answer");
     job.output().is("");
     cluster.wait_for_syslog(&format!(
         r#""event":"apply","result":"failed","cluster":"sim","node":"n1","job_id":{}"#,
@@ -88,14 +119,23 @@ fn an_absent_daemon_is_a_node_fault_only_for_a_named_mode(release: Release) {
 }
 
 fn a_failed_restore_always_drains(release: Release) {
-    let cluster = Spec::new(release).plugin_args("on_node_fault=fail-job").start();
+    let cluster = Spec::new(release)
+        .plugin_args("on_node_fault=fail-job")
+        .start();
     let node = cluster.n1();
     let job = cluster.submit(P2P, "hold").held();
     node.switch("1.lost", "15");
     job.go().end();
-    node.drain_reason().has("gpu-mode: cannot restore GPU 1").has("is lost");
-    node.root("gpu-mode audit --check").fails().has("1: exclusive -> p2p").lacks("0,1");
-    node.root("gpu-mode doctor").fails().has("could not be restored");
+    node.drain_reason()
+        .has("gpu-mode: cannot restore GPU 1")
+        .has("is lost");
+    node.root("gpu-mode audit --check")
+        .fails()
+        .has("1: exclusive -> p2p")
+        .lacks("0,1");
+    node.root("gpu-mode doctor")
+        .fails()
+        .has("could not be restored");
     node.unswitch("1.lost");
     assert_eq!(node.modes(), "EDEE");
     node.root("gpu-mode reconcile").ok();
@@ -105,8 +145,14 @@ fn a_failed_restore_always_drains(release: Release) {
 
 fn each_driver_fault_has_its_own_message(release: Release) {
     // This edits the library to stand for older drivers, which we do only to our own.
-    let cluster = Spec::new(release).driver(e2e::Driver::Own).plugin_args("on_node_fault=fail-job").start();
-    for (code, message) in [("9", "kernel driver is not loaded"), ("18", "differ in version")] {
+    let cluster = Spec::new(release)
+        .driver(e2e::Driver::Own)
+        .plugin_args("on_node_fault=fail-job")
+        .start();
+    for (code, message) in [
+        ("9", "kernel driver is not loaded"),
+        ("18", "differ in version"),
+    ] {
         cluster.n1().switch("init-error", code);
         cluster.submit(P2P, "echo ran").is_refused(message);
         cluster.n1().root("gpu-mode status").ok().has(message);
@@ -126,14 +172,25 @@ fn each_driver_fault_has_its_own_message(release: Release) {
     };
     cluster.n1().switch("0.process", "1");
     remove("ComputeRunningProcesses_v3");
-    cluster.submit("--gres=gpu:1 --gpu-mode=exclusive", "true").completes().has("a process from outside this job");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "true")
+        .completes()
+        .has("a process from outside this job");
     remove("ComputeRunningProcesses_v2");
-    cluster.submit("--gres=gpu:1 --gpu-mode=exclusive", "true").completes().has("cannot list processes");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "true")
+        .completes()
+        .has("cannot list processes");
     remove("nvmlDeviceSetComputeMode");
-    cluster.submit(P2P, "echo ran").is_refused("driver is too old").has("nvmlDeviceSetComputeMode");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("driver is too old")
+        .has("nvmlDeviceSetComputeMode");
     cluster.assert_clean();
     cluster.root("rm /usr/lib/libnvidia-ml.so.1").ok();
-    cluster.submit(P2P, "echo ran").is_refused("libnvidia-ml.so.1 cannot be loaded");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("libnvidia-ml.so.1 cannot be loaded");
 }
 
 fn a_driver_that_forgets_is_not_believed(release: Release) {
@@ -141,24 +198,37 @@ fn a_driver_that_forgets_is_not_believed(release: Release) {
     cluster.n1().switch("0.no-persistence", "");
     cluster.n1().switch("0.forget", "");
     cluster.n1().modes();
-    cluster.submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran").is_refused("persistence mode is off");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran")
+        .is_refused("persistence mode is off");
     cluster
         .submit("--gres=gpu:1", "echo ${SLURM_JOB_GPU_MODE-none}")
         .completes()
         .has("default mode was not set")
         .has("none");
     // Going back to a baseline that the driver forgets is no reason to drain either.
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes").completes().is("DEEE");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DEEE");
     cluster.wait_until_idle();
 }
 
 fn a_broken_helper_drains_nothing(release: Release) {
-    let cluster =
-        Spec::new(release).plugin_args("helper=/usr/local/bin/broken").file("/usr/local/bin/broken", "").start();
-    for (body, cause) in [("kill -SEGV $$", "was killed"), ("exit 101", "exited with 101")] {
+    let cluster = Spec::new(release)
+        .plugin_args("helper=/usr/local/bin/broken")
+        .file("/usr/local/bin/broken", "")
+        .start();
+    for (body, cause) in [
+        ("kill -SEGV $$", "was killed"),
+        ("exit 101", "exited with 101"),
+    ] {
         cluster.write("/usr/local/bin/broken", &format!("#!/bin/sh\n{body}\n"));
         cluster.submit(P2P, "echo ran").is_refused(cause);
-        cluster.submit("--gres=gpu:1", "echo ran").completes().is("ran");
+        cluster
+            .submit("--gres=gpu:1", "echo ran")
+            .completes()
+            .is("ran");
     }
     cluster.assert_clean();
 }
@@ -167,10 +237,18 @@ fn a_refusal_on_a_node_with_no_task_ends_the_job(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     cluster.node("n2").switch("0.set-error", "3");
     let job = cluster.submit("-H -N2 --gres=gpu:1 --gpu-mode=p2p", "hold");
-    cluster.root(&format!("scontrol update JobId={0} AdminComment=site; scontrol release {0}", job.id)).ok();
+    cluster
+        .root(&format!(
+            "scontrol update JobId={0} AdminComment=site; scontrol release {0}",
+            job.id
+        ))
+        .ok();
     assert_eq!(job.end(), "CANCELLED");
     let comment = job.field("admin_comment");
-    assert!(comment.starts_with("site gpu-mode: n2: GPU 0") && comment.contains("NOT_SUPPORTED"), "{comment}");
+    assert!(
+        comment.starts_with("site gpu-mode: n2: GPU 0") && comment.contains("NOT_SUPPORTED"),
+        "{comment}"
+    );
     job.output().has("gpu-mode: n2: GPU 0");
     cluster.assert_clean();
 }
@@ -179,12 +257,22 @@ fn a_missing_helper_ends_the_job_too(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     let array = cluster.submit("--array=1-2 -N2 --gres=gpu:4 --gpu-mode=p2p", "hold");
     let first = cluster.job(array.id + 1).held();
-    cluster.node("n2").root("mount --bind /dev/null /usr/bin/gpu-mode").ok();
+    cluster
+        .node("n2")
+        .root("mount --bind /dev/null /usr/bin/gpu-mode")
+        .ok();
     first.go().completes();
     assert_eq!(array.end(), "CANCELLED");
-    assert!(array.field("admin_comment").starts_with("gpu-mode: n2: the helper /usr/bin/gpu-mode cannot run"));
+    assert!(
+        array
+            .field("admin_comment")
+            .starts_with("gpu-mode: n2: the helper /usr/bin/gpu-mode cannot run")
+    );
     assert!(!first.field("admin_comment").contains("gpu-mode"));
-    cluster.node("n2").root("umount /usr/bin/gpu-mode; gpu-mode reconcile").ok();
+    cluster
+        .node("n2")
+        .root("umount /usr/bin/gpu-mode; gpu-mode reconcile")
+        .ok();
     cluster.assert_clean();
 }
 
@@ -192,7 +280,9 @@ fn a_refused_salloc_is_told_and_ended(release: Release) {
     let cluster = Spec::new(release).start();
     let until_cancelled = "bash -c 'while squeue -h -t running | grep -q .; do sleep 0.3; done'";
     cluster
-        .user(&format!("salloc --gres=gpu:1 --gpu-mode=prohibited {until_cancelled}"))
+        .user(&format!(
+            "salloc --gres=gpu:1 --gpu-mode=prohibited {until_cancelled}"
+        ))
         .has("gpu-mode: n1: the site does not allow");
     assert_eq!(cluster.job(1).end(), "CANCELLED");
     cluster.assert_clean();
@@ -213,23 +303,33 @@ fn a_refusal_spares_the_rest_of_the_array(release: Release) {
 
 fn a_refused_component_ends_its_heterogeneous_job(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
-    let script =
-        "#SBATCH -w n1 --gres=gpu:1 --gpu-mode=p2p\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=2\nhold";
+    let script = "#SBATCH -w n1 --gres=gpu:1 --gpu-mode=p2p\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=2\nhold";
     let job = cluster.submit("", script);
     assert_eq!([job.end(), cluster.job(job.id + 1).end()], ["CANCELLED"; 2]);
-    assert!(job.field("admin_comment").contains("n2: the site does not allow prohibited"));
+    assert!(
+        job.field("admin_comment")
+            .contains("n2: the site does not allow prohibited")
+    );
     cluster.assert_clean();
 }
 
 fn notices_come_once_and_the_job_runs(release: Release) {
     let cluster = Spec::new(release).start();
-    let run = |options: &str| cluster.submit(&format!("-n2 {options}"), "srun true; srun true; echo ran").completes();
+    let run = |options: &str| {
+        cluster
+            .submit(&format!("-n2 {options}"), "srun true; srun true; echo ran")
+            .completes()
+    };
     cluster.n1().switch("2.no-peers", "");
     cluster.n1().switch("1.process", "1");
     run("--gres=gpu:2 --gpu-mode=p2p").is("ran");
-    run(P2P).has_once("n1: GPUs 0 and 2 (and 1 more pairs) have no peer path").has("ran");
+    run(P2P)
+        .has_once("n1: GPUs 0 and 2 (and 1 more pairs) have no peer path")
+        .has("ran");
     run("--gres=gpu:1 --gpu-mode=exclusive").is("ran");
-    run("--gres=gpu:2 --gpu-mode=exclusive").has_once("n1: a process from outside this job is on GPU 1").has("ran");
+    run("--gres=gpu:2 --gpu-mode=exclusive")
+        .has_once("n1: a process from outside this job is on GPU 1")
+        .has("ran");
     assert_eq!(cluster.n1().sessions(), 8);
     cluster.assert_clean();
 }

@@ -14,7 +14,9 @@ scenarios![
 /// Both kinds of package are installed over each other, so that each one's script can be asked.
 fn installed(release: Release) -> Cluster {
     let cluster = machine(release);
-    cluster.root("dpkg -i dist/*.deb && rpm -i dist/*.rpm && cp -a /etc/slurm /etc/slurm.plain").ok();
+    cluster
+        .root("dpkg -i dist/*.deb && rpm -i dist/*.rpm && cp -a /etc/slurm /etc/slurm.plain")
+        .ok();
     cluster
 }
 
@@ -22,14 +24,20 @@ fn installed(release: Release) -> Cluster {
 fn configure(cluster: &Cluster, script: &str) {
     let helpers = r#"add() { printf '%s\n' "${@:2}" >>"$1"; }; required='required gpu_mode.so'"#;
     let reset = "rm -r /etc/slurm; cp -a /etc/slurm.plain /etc/slurm; cd /etc/slurm; mkdir site";
-    cluster.root(&format!("set -e; {helpers}; {reset}\n{script}")).ok();
+    cluster
+        .root(&format!("set -e; {helpers}; {reset}\n{script}"))
+        .ok();
 }
 
 /// What a package's removal scripts say: dpkg's under dash, and RPM's under bash as on EL.
 fn verdicts(cluster: &Cluster, package: &str, environment: &str) -> [Output; 2] {
     [
-        cluster.root(&format!("{environment} /var/lib/dpkg/info/{package}.prerm remove")),
-        cluster.root(&format!("rpm -q --qf %{{PREUN}} {package} >preun && {environment} bash --posix preun 0")),
+        cluster.root(&format!(
+            "{environment} /var/lib/dpkg/info/{package}.prerm remove"
+        )),
+        cluster.root(&format!(
+            "rpm -q --qf %{{PREUN}} {package} >preun && {environment} bash --posix preun 0"
+        )),
     ]
 }
 
@@ -59,7 +67,9 @@ fn a_required_plugin_is_found_wherever_slurm_finds_it(release: Release) {
         &format!("{stack}; add slurm.conf $'PlugStackConfig=/etc/slurm/site/stack\\r'"),
         "add 'site/a stack' \"$required\"; add slurm.conf 'PlugStackConfig=\"/etc/slurm/site/a stack\"'",
         "add 'site/#1' \"$required\"; add slurm.conf 'PlugStackConfig=/etc/slurm/site/\\#1'",
-        &format!("{stack}; add slurm.conf 'INCLUDE %c.conf'; add sim.conf PlugStackConfig=$PWD/site/stack"),
+        &format!(
+            "{stack}; add slurm.conf 'INCLUDE %c.conf'; add sim.conf PlugStackConfig=$PWD/site/stack"
+        ),
         &format!(
             "{stack}; add slurm.conf 'include site/a'; add site/a 'include site/b'
             add site/b PlugStackConfig=$PWD/site/stack"
@@ -68,18 +78,41 @@ fn a_required_plugin_is_found_wherever_slurm_finds_it(release: Release) {
     for set_up in set_ups {
         configure(&cluster, set_up);
         cluster.user("sbatch --help").has("--gpu-mode");
-        assert_refused(&cluster, "gpu-mode-spank", ANYWAY, "Slurm still requires the plugin");
-        assert_refused(&cluster, "gpu-mode", ANYWAY, "Slurm still requires the plugin");
+        assert_refused(
+            &cluster,
+            "gpu-mode-spank",
+            ANYWAY,
+            "Slurm still requires the plugin",
+        );
+        assert_refused(
+            &cluster,
+            "gpu-mode",
+            ANYWAY,
+            "Slurm still requires the plugin",
+        );
     }
 
     // Slurm 22.05 looks beside the including file.
     let nested = "add slurm.conf 'include site/a'; add site/a 'include b'; add site/b PlugStackConfig=$PWD/site/stack";
     configure(&cluster, &format!("{stack}; {nested}"));
-    assert_refused(&cluster, "gpu-mode-spank", "", "out of /etc/slurm/site/stack");
+    assert_refused(
+        &cluster,
+        "gpu-mode-spank",
+        "",
+        "out of /etc/slurm/site/stack",
+    );
 
     // The admin's own SLURM_CONF does not hide the node's.
-    configure(&cluster, "add plugstack.conf \"$required\"; cp slurm.conf site");
-    assert_refused(&cluster, "gpu-mode-spank", "SLURM_CONF=/etc/slurm/site/slurm.conf", "/etc/slurm/plugstack.conf");
+    configure(
+        &cluster,
+        "add plugstack.conf \"$required\"; cp slurm.conf site",
+    );
+    assert_refused(
+        &cluster,
+        "gpu-mode-spank",
+        "SLURM_CONF=/etc/slurm/site/slurm.conf",
+        "/etc/slurm/plugstack.conf",
+    );
 }
 
 fn a_hook_is_found_however_it_is_named(release: Release) {
@@ -97,33 +130,61 @@ fn a_hook_is_found_however_it_is_named(release: Release) {
     ];
     for set_up in set_ups {
         configure(&cluster, set_up);
-        assert_refused(&cluster, "gpu-mode", ANYWAY, "calls gpu-mode and would drain this node");
+        assert_refused(
+            &cluster,
+            "gpu-mode",
+            ANYWAY,
+            "calls gpu-mode and would drain this node",
+        );
         assert_allowed(&cluster, "gpu-mode-spank", "");
     }
 
     // dnf goes on with the rest, and leaves the package that refused whole.
-    cluster.root("dnf remove gpu-mode gpu-mode-spank").fails().has("Take that call out");
-    cluster.root("rpm -qa --qf '%{NAME}\\n' 'gpu-mode*'").is("gpu-mode");
+    cluster
+        .root("dnf remove gpu-mode gpu-mode-spank")
+        .fails()
+        .has("Take that call out");
+    cluster
+        .root("rpm -qa --qf '%{NAME}\\n' 'gpu-mode*'")
+        .is("gpu-mode");
     cluster.root("dnf check && rpm -V gpu-mode").ok();
 }
 
 fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
     let cluster = installed(release);
     let set_ups = [
-        ("add slurm.conf 'include gone.conf'", "gone.conf, which /etc/slurm/slurm.conf includes, cannot be read"),
+        (
+            "add slurm.conf 'include gone.conf'",
+            "gone.conf, which /etc/slurm/slurm.conf includes, cannot be read",
+        ),
         ("add slurm.conf 'include %x.conf'", "%x.conf"),
         ("add slurm.conf 'include site'", "site"),
-        ("add slurm.conf 'import site/a'", "\"import site/a\" in /etc/slurm/slurm.conf is not understood"),
-        ("add slurm.conf PlugStackConfig=elsewhere", "elsewhere is not an absolute path"),
-        ("add slurm.conf Epilog=/home/slurm/epilog", "/home/slurm/epilog is absent, or RPM hides it"),
-        ("add plugstack.conf 'include plugstack.conf'", "includes itself"),
+        (
+            "add slurm.conf 'import site/a'",
+            "\"import site/a\" in /etc/slurm/slurm.conf is not understood",
+        ),
+        (
+            "add slurm.conf PlugStackConfig=elsewhere",
+            "elsewhere is not an absolute path",
+        ),
+        (
+            "add slurm.conf Epilog=/home/slurm/epilog",
+            "/home/slurm/epilog is absent, or RPM hides it",
+        ),
+        (
+            "add plugstack.conf 'include plugstack.conf'",
+            "includes itself",
+        ),
     ];
     for (set_up, why) in set_ups {
         configure(&cluster, set_up);
         assert_refused(&cluster, "gpu-mode", "", why);
         assert_allowed(&cluster, "gpu-mode", ANYWAY);
     }
-    for remove in ["dnf remove gpu-mode gpu-mode-spank", "dpkg --remove gpu-mode gpu-mode-spank"] {
+    for remove in [
+        "dnf remove gpu-mode gpu-mode-spank",
+        "dpkg --remove gpu-mode gpu-mode-spank",
+    ] {
         cluster.root(remove).fails().has(ANYWAY);
         cluster.root(&format!("{ANYWAY} {remove}")).ok();
     }
@@ -146,5 +207,10 @@ fn what_needs_nothing_of_ours_is_no_obstacle(release: Release) {
     }
     configure(&cluster, "add plugstack.conf \"$required disabled=yes\"");
     assert_allowed(&cluster, "gpu-mode", "");
-    assert_refused(&cluster, "gpu-mode-spank", "", "Slurm still requires the plugin");
+    assert_refused(
+        &cluster,
+        "gpu-mode-spank",
+        "",
+        "Slurm still requires the plugin",
+    );
 }

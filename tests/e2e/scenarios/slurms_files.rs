@@ -17,7 +17,11 @@ scenarios![
 const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
 
 fn a_nested_include_leads_to_the_right_gpu(release: Release) {
-    let nested = if release == "22.05" { "tasks.conf" } else { "site/tasks.conf" };
+    let nested = if release == "22.05" {
+        "tasks.conf"
+    } else {
+        "site/tasks.conf"
+    };
     let cluster = Spec::new(release)
         .minors(SHUFFLED)
         .confined()
@@ -28,7 +32,9 @@ fn a_nested_include_leads_to_the_right_gpu(release: Release) {
         .start();
     // An edit that changes no job's GPUs needs no restart.
     cluster.write("/etc/slurm/site/tasks.conf", "TaskPlugin=cgroup\n");
-    let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "modes; hold").held();
+    let job = cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes; hold")
+        .held();
     assert_eq!(cluster.n1().modes(), "EEDE");
     job.go().completes().is("D");
     cluster.n1().root("gpu-mode doctor").ok().has("warnings: 0");
@@ -37,27 +43,54 @@ fn a_nested_include_leads_to_the_right_gpu(release: Release) {
 
 /// Text for the end of slurm.conf, and for the end of cgroup.conf.
 const VARIANTS: [(&str, &str); 9] = [
-    ("taskplugin = cgroup\r\nprologflags=\"contain\"\r", "constraindevices = \"Yes\"\r"),
-    ("TaskPlugin=task/none\nTaskPlugin=\\ # comment\ntask/cgroup\nPrologFlags=NoHold", "ConstrainDevices=up"),
-    ("TaskPlugin=task/cgroup\nTaskPlugin=task/none\nPrologFlags=Serial", "ConstrainDevices=yes"),
-    ("TaskPlugin=task/cgroup # PrologFlags=Alloc", "ConstrainDevices=yes\nConstrainDevices=no"),
+    (
+        "taskplugin = cgroup\r\nprologflags=\"contain\"\r",
+        "constraindevices = \"Yes\"\r",
+    ),
+    (
+        "TaskPlugin=task/none\nTaskPlugin=\\ # comment\ntask/cgroup\nPrologFlags=NoHold",
+        "ConstrainDevices=up",
+    ),
+    (
+        "TaskPlugin=task/cgroup\nTaskPlugin=task/none\nPrologFlags=Serial",
+        "ConstrainDevices=yes",
+    ),
+    (
+        "TaskPlugin=task/cgroup # PrologFlags=Alloc",
+        "ConstrainDevices=yes\nConstrainDevices=no",
+    ),
     ("Include %c.conf", "INCLUDE /etc/slurm/site/devices.conf"),
     ("include ../shared/tasks.conf", "include site/devices.conf"),
     ("include site/twins.conf", "ConstrainDevices=1"),
-    ("TaskPlugin=task/cgroup\nMailDomain=a\\#b\\\\\nPrologFlags=Alloc", "#ConstrainDevices=yes"),
-    ("TaskPlugin=task/cgroup\nMailDomain=\"a PrologFlags=Alloc TaskPlugin=task/none\"", "ConstrainDevices=true"),
+    (
+        "TaskPlugin=task/cgroup\nMailDomain=a\\#b\\\\\nPrologFlags=Alloc",
+        "#ConstrainDevices=yes",
+    ),
+    (
+        "TaskPlugin=task/cgroup\nMailDomain=\"a PrologFlags=Alloc TaskPlugin=task/none\"",
+        "ConstrainDevices=true",
+    ),
 ];
 
 /// Whether a job's device cgroup really hides GPUs, and whether the controller has `Alloc`.
 fn as_slurm_has_it(cluster: &Cluster) -> (bool, bool) {
     let visible = cluster.user("srun --quiet --gres=gpu:1 modes").ok().text;
-    let flags = cluster.root("scontrol show config | grep '^PrologFlags'").ok().text;
-    (visible.lines().last().unwrap().len() == 1, flags.contains("Alloc"))
+    let flags = cluster
+        .root("scontrol show config | grep '^PrologFlags'")
+        .ok()
+        .text;
+    (
+        visible.lines().last().unwrap().len() == 1,
+        flags.contains("Alloc"),
+    )
 }
 
 fn as_we_have_it(cluster: &Cluster) -> (bool, bool) {
     let node: Value = serde_json::from_str(&cluster.n1().read("/run/gpu-mode/node.json")).unwrap();
-    (node["layout"]["confined"] == true, node["prolog_at_allocation"] == true)
+    (
+        node["layout"]["confined"] == true,
+        node["prolog_at_allocation"] == true,
+    )
 }
 
 fn slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them(release: Release) {
@@ -81,9 +114,14 @@ fn slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them(release: Release) {
         cluster.wait_until_idle();
         cluster.root("stop slurmctld").ok();
         cluster.write("/etc/slurm/variant.conf", &format!("{slurm_conf}\n"));
-        cluster.write("/etc/slurm/cgroup.conf", &format!("CgroupPlugin=cgroup/v1\n{cgroup_conf}\n"));
+        cluster.write(
+            "/etc/slurm/cgroup.conf",
+            &format!("CgroupPlugin=cgroup/v1\n{cgroup_conf}\n"),
+        );
         cluster.root("start slurmctld -D").ok();
-        wait_until("slurmctld", || cluster.root("scontrol ping").text.contains("is UP"));
+        wait_until("slurmctld", || {
+            cluster.root("scontrol ping").text.contains("is UP")
+        });
         cluster.n1().restart_slurmd();
         let real = as_slurm_has_it(&cluster);
         assert_eq!(as_we_have_it(&cluster), real, "{slurm_conf}\n{cgroup_conf}");
@@ -93,8 +131,12 @@ fn slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them(release: Release) {
 }
 
 fn what_is_not_understood_is_never_skipped(release: Release) {
-    let spec = Spec::new(release).line("include site.conf").file("/etc/slurm/site.conf", "\n");
-    let cluster = spec.prepare("echo 'include gpus.conf' >>/etc/slurm/gres.conf; echo >/etc/slurm/gpus.conf").start();
+    let spec = Spec::new(release)
+        .line("include site.conf")
+        .file("/etc/slurm/site.conf", "\n");
+    let cluster = spec
+        .prepare("echo 'include gpus.conf' >>/etc/slurm/gres.conf; echo >/etc/slurm/gpus.conf")
+        .start();
     finds(
         &cluster,
         "rm /etc/slurm/gpus.conf",
@@ -103,9 +145,17 @@ fn what_is_not_understood_is_never_skipped(release: Release) {
         "correct that",
     );
     cluster.n1().root("rm /run/gpu-mode/node.json").ok();
-    cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran").is_refused("/etc/slurm/gpus.conf: No such file");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
+        .is_refused("/etc/slurm/gpus.conf: No such file");
     cluster.assert_clean();
-    finds(&cluster, "echo 'TaskPlugin task/cgroup' >/etc/slurm/site.conf", "error", "site.conf line 1", "correct that");
+    finds(
+        &cluster,
+        "echo 'TaskPlugin task/cgroup' >/etc/slurm/site.conf",
+        "error",
+        "site.conf line 1",
+        "correct that",
+    );
     cluster.root("squeue").fails();
 }
 
@@ -113,7 +163,10 @@ fn plugstack_conf_is_read_as_slurm_reads_it(release: Release) {
     let cluster = Spec::new(release)
         .file("/etc/slurm/hidden/.ours.conf", "required gpu_mode.so\n")
         .file("/etc/slurm/stack/outer.conf", "include inner/[a-c]?.conf\n")
-        .file("/etc/slurm/stack/inner/b1.conf", "\trequired  gpu_mode.so# comment")
+        .file(
+            "/etc/slurm/stack/inner/b1.conf",
+            "\trequired  gpu_mode.so# comment",
+        )
         .boot();
     let mut seen = std::collections::BTreeSet::new();
     for lines in [
@@ -131,7 +184,12 @@ fn plugstack_conf_is_read_as_slurm_reads_it(release: Release) {
         cluster.write("/etc/slurm/plugstack.conf", lines);
         let loaded = cluster.user("sbatch --help").text.contains("--gpu-mode");
         let doctor = cluster.root("gpu-mode doctor");
-        assert_eq!(doctor.text.contains("plugin       required in"), loaded, "{lines:?}:\n{}", doctor.text);
+        assert_eq!(
+            doctor.text.contains("plugin       required in"),
+            loaded,
+            "{lines:?}:\n{}",
+            doctor.text
+        );
         assert_eq!(doctor.code == 0, loaded, "{lines:?}:\n{}", doctor.text);
         seen.insert(loaded);
     }
@@ -143,24 +201,46 @@ fn random_name(random: &mut fastrand::Rng) -> String {
     let stem = ["n", "gpu-", "r1n", "r12n", "a.b_", "", "n1-ib"][random.usize(..7)];
     let number = [0, 7, 98, 4_294_967_294, 20_261_225_000_000][random.usize(..5)] + random.u64(..4);
     let width = [0, 2, 3, 18][random.usize(..4)];
-    format!("{stem}{number:0width$}{}", ["", "", "", "x"][random.usize(..4)])
+    format!(
+        "{stem}{number:0width$}{}",
+        ["", "", "", "x"][random.usize(..4)]
+    )
 }
 
 fn host_lists_are_read_as_slurm_reads_them(release: Release) {
     let cluster = Spec::new(release).boot();
     let mut random = fastrand::Rng::with_seed(8);
-    let mut lists =
-        ["r[1-2,12]n[7-9]", "n[1-12][0-3]", "n[098-100],7 gpu-[0-1]", "n[1-2,7-]", "n[+7]"].map(str::to_owned).to_vec();
+    let mut lists = [
+        "r[1-2,12]n[7-9]",
+        "n[1-12][0-3]",
+        "n[098-100],7 gpu-[0-1]",
+        "n[1-2,7-]",
+        "n[+7]",
+    ]
+    .map(str::to_owned)
+    .to_vec();
     for _ in 0..20 {
         let names: Vec<String> = (0..40).map(|_| random_name(&mut random)).collect();
-        lists.push(cluster.root(&format!("scontrol show hostlistsorted {}", names.join(","))).ok().text);
+        lists.push(
+            cluster
+                .root(&format!("scontrol show hostlistsorted {}", names.join(",")))
+                .ok()
+                .text,
+        );
     }
     let strangers: Vec<String> = (0..300).map(|_| random_name(&mut random)).collect();
     for list in lists {
-        let members = cluster.root(&format!("scontrol show hostnames '{list}'")).ok().text;
+        let members = cluster
+            .root(&format!("scontrol show hostnames '{list}'"))
+            .ok()
+            .text;
         for name in members.lines().chain(strangers.iter().map(String::as_str)) {
             let is_member = members.lines().any(|member| member == name);
-            assert_eq!(hostlist::contains(&list, name), Some(is_member), "{name} in {list}");
+            assert_eq!(
+                hostlist::contains(&list, name),
+                Some(is_member),
+                "{name} in {list}"
+            );
         }
     }
 }

@@ -24,11 +24,15 @@ static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
         return Ok(out);
     }
     if host(&format!("git cat-file -e {FIRST_RELEASE}^{{commit}}")).code != 0 {
-        return Err(format!("this checkout does not have the first release, commit {FIRST_RELEASE}"));
+        return Err(format!(
+            "this checkout does not have the first release, commit {FIRST_RELEASE}"
+        ));
     }
     let versions = format!("echo {FIRST_RELEASES_RUST}; cargo --version | cut -d' ' -f2");
     if host(&format!("({versions}) | sort --version-sort --check")).code != 0 {
-        return Err(format!("the first release needs Rust {FIRST_RELEASES_RUST}"));
+        return Err(format!(
+            "the first release needs Rust {FIRST_RELEASES_RUST}"
+        ));
     }
     host(&format!(
         "set -e; {QUICKLY}
@@ -58,7 +62,12 @@ fn first_release() -> &'static str {
 fn machine_with_the_first_release(release: Release, install: &str) -> Cluster {
     let first = first_release();
     let cluster = machine(release);
-    copy_in(&cluster, first, "--exclude='*.src.rpm' first misplaced", "/work");
+    copy_in(
+        &cluster,
+        first,
+        "--exclude='*.src.rpm' first misplaced",
+        "/work",
+    );
     cluster.root(install).ok();
     cluster.root("gpu-mode --version").is("gpu-mode 0.1.0");
     cluster
@@ -73,7 +82,12 @@ fn start_jobs(cluster: &Cluster) -> [Job<'_>; 3] {
     let steps = format!("until hold; [ -e last ]; do srun {REPORT} || exit; done");
     [
         cluster.submit("--gres=gpu:1 --gpu-mode=p2p", &steps).held(),
-        cluster.submit("--gres=gpu:1", &format!("srun --gpu-mode=p2p true || exit; {steps}")).held(),
+        cluster
+            .submit(
+                "--gres=gpu:1",
+                &format!("srun --gpu-mode=p2p true || exit; {steps}"),
+            )
+            .held(),
         cluster.submit_as("bob", "--gres=gpu:1", &steps).held(),
     ]
 }
@@ -81,18 +95,29 @@ fn start_jobs(cluster: &Cluster) -> [Job<'_>; 3] {
 #[track_caller]
 fn assert_ran_in_p2p_on_the_free_gpu(cluster: &Cluster, job: Job<'_>) {
     job.completes().is("p2p DDDD");
-    assert_eq!(cluster.n1().story(job.id), ["apply ok 3:E>D", "restore ok 3:D>E"]);
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 3:E>D", "restore ok 3:D>E"]
+    );
 }
 
 /// New steps of the running jobs, a job that the first release queued, and new jobs of each kind.
 fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'_>) {
     for job in running {
         let before = job.output().text;
-        job.go().held().output().is(format!("{before}\np2p DDDE").trim());
+        job.go()
+            .held()
+            .output()
+            .is(format!("{before}\np2p DDDE").trim());
     }
-    cluster.root(&format!("scontrol release {}", queued.id)).ok();
+    cluster
+        .root(&format!("scontrol release {}", queued.id))
+        .ok();
     assert_ran_in_p2p_on_the_free_gpu(cluster, queued);
-    assert_ran_in_p2p_on_the_free_gpu(cluster, cluster.submit("--gres=gpu:1 --gpu-mode=p2p", REPORT));
+    assert_ran_in_p2p_on_the_free_gpu(
+        cluster,
+        cluster.submit("--gres=gpu:1 --gpu-mode=p2p", REPORT),
+    );
     assert_ran_in_p2p_on_the_free_gpu(
         cluster,
         cluster.submit("--gres=gpu:1", &format!("srun --gpu-mode=p2p {REPORT}")),
@@ -106,8 +131,10 @@ fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
     switch_on_as_in(&format!("{}/source/README.md", first_release()), &cluster);
     let running = start_jobs(&cluster);
     let commands = [upgrades, &["systemctl restart slurmd"]].concat();
-    let queued: Vec<Job<'_>> =
-        commands.iter().map(|_| cluster.submit("--hold --gres=gpu:1 --gpu-mode=p2p", REPORT)).collect();
+    let queued: Vec<Job<'_>> = commands
+        .iter()
+        .map(|_| cluster.submit("--hold --gres=gpu:1 --gpu-mode=p2p", REPORT))
+        .collect();
     for (command, queued) in commands.iter().zip(queued) {
         cluster.root(command).ok();
         assert_all_work_goes_on(&cluster, &running, queued);
@@ -115,18 +142,33 @@ fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
 
     let version = env!("CARGO_PKG_VERSION");
     assert_ne!(version, "0.1.0");
-    cluster.root("/proc/$(systemctl show -P MainPID prologd)/exe --version").is(&format!("prologd {version}"));
+    cluster
+        .root("/proc/$(systemctl show -P MainPID prologd)/exe --version")
+        .is(&format!("prologd {version}"));
     cluster.user("touch last").ok();
     for (minor, job) in running.iter().enumerate() {
         job.go().completes();
-        assert_eq!(cluster.n1().story(job.id), [format!("apply ok {minor}:E>D"), format!("restore ok {minor}:D>E")]);
+        assert_eq!(
+            cluster.n1().story(job.id),
+            [
+                format!("apply ok {minor}:E>D"),
+                format!("restore ok {minor}:D>E")
+            ]
+        );
     }
     cluster.assert_clean();
-    cluster.root("gpu-mode doctor").ok().has("errors: 0, warnings: 0");
+    cluster
+        .root("gpu-mode doctor")
+        .ok()
+        .has("errors: 0, warnings: 0");
 }
 
 fn both_rpms_at_once(release: Release) {
-    upgrade_under_jobs(release, "dnf install first/*.rpm", &["dnf upgrade dist/*.rpm"]);
+    upgrade_under_jobs(
+        release,
+        "dnf install first/*.rpm",
+        &["dnf upgrade dist/*.rpm"],
+    );
 }
 
 fn both_debs_at_once(release: Release) {
@@ -134,22 +176,40 @@ fn both_debs_at_once(release: Release) {
 }
 
 fn the_programs_rpm_before_the_plugins(release: Release) {
-    let upgrades = ["dnf upgrade dist/gpu-mode-[0-9]*.rpm", "dnf upgrade dist/gpu-mode-spank*.rpm"];
+    let upgrades = [
+        "dnf upgrade dist/gpu-mode-[0-9]*.rpm",
+        "dnf upgrade dist/gpu-mode-spank*.rpm",
+    ];
     upgrade_under_jobs(release, "dnf install first/*.rpm", &upgrades);
 }
 
 fn the_plugins_deb_before_the_programs(release: Release) {
-    let upgrades = ["dpkg -i dist/gpu-mode-spank*.deb", "dpkg -i dist/gpu-mode_*.deb"];
+    let upgrades = [
+        "dpkg -i dist/gpu-mode-spank*.deb",
+        "dpkg -i dist/gpu-mode_*.deb",
+    ];
     upgrade_under_jobs(release, "dpkg -i first/*.deb", &upgrades);
 }
 
 fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
     let cluster = machine_with_the_first_release(release, "dpkg -i misplaced/*.deb");
-    cluster.root("echo 'include /usr/share/gpu-mode/*.conf' >>/etc/slurm/plugstack.conf").ok();
-    cluster.user("sbatch --wrap true").fails().has("gpu_mode.so");
+    cluster
+        .root("echo 'include /usr/share/gpu-mode/*.conf' >>/etc/slurm/plugstack.conf")
+        .ok();
+    cluster
+        .user("sbatch --wrap true")
+        .fails()
+        .has("gpu_mode.so");
 
-    cluster.root("dpkg -i dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd").ok();
-    cluster.root(&format!("test -e {}", misplaced_dir())).fails();
-    cluster.submit("--gres=gpu:2 --gpu-mode=p2p", "modes").completes().is("DDEE");
+    cluster
+        .root("dpkg -i dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd")
+        .ok();
+    cluster
+        .root(&format!("test -e {}", misplaced_dir()))
+        .fails();
+    cluster
+        .submit("--gres=gpu:2 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DDEE");
     cluster.assert_clean();
 }

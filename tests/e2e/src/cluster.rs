@@ -13,7 +13,10 @@ use tempfile::TempDir;
 
 use crate::machine::{self, Cgroups};
 use crate::spec::Platform;
-use crate::{Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged, wait_until};
+use crate::{
+    Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged,
+    wait_until,
+};
 
 pub struct Cluster {
     pub release: Release,
@@ -30,20 +33,40 @@ pub struct Cluster {
 fn settle_in_machine(layers: &[PathBuf]) {
     let mut settle = Command::new(repository().join("tests/cluster/settle.sh"));
     let status = settle.args(layers).status().unwrap();
-    assert!(status.success(), "the virtual machine could not be made a node");
+    assert!(
+        status.success(),
+        "the virtual machine could not be made a node"
+    );
 }
 
 /// Returns the sandbox's keeper, and the host's id for its first process.
-fn open_sandbox(release: Release, scratch: &Path, init: &str, layers: &[PathBuf]) -> (Option<Child>, u32) {
+fn open_sandbox(
+    release: Release,
+    scratch: &Path,
+    init: &str,
+    layers: &[PathBuf],
+) -> (Option<Child>, u32) {
     let mount = scratch.join("mount");
     fs::create_dir(&mount).unwrap();
     let mut sandbox = Command::new(repository().join("tests/cluster/sandbox.sh"));
     sandbox.args([root(release), mount]).arg(init).args(layers);
-    let mut sandbox = sandbox.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut sandbox = sandbox
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut line = String::new();
-    BufReader::new(sandbox.stdout.take().unwrap()).read_line(&mut line).unwrap();
-    let pid = line.trim().strip_prefix("pid ").and_then(|pid| pid.parse().ok());
-    (Some(sandbox), pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs"))
+    BufReader::new(sandbox.stdout.take().unwrap())
+        .read_line(&mut line)
+        .unwrap();
+    let pid = line
+        .trim()
+        .strip_prefix("pid ")
+        .and_then(|pid| pid.parse().ok());
+    (
+        Some(sandbox),
+        pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs"),
+    )
 }
 
 impl Spec {
@@ -61,14 +84,27 @@ impl Spec {
             machine::move_test(Cgroups::V2);
         }
         let release = self.release;
-        assert!(staged(release).exists(), "Slurm {release} is not staged; use `make test-e2e`");
-        let scratch = tempfile::Builder::new().prefix("gpu-mode-test-").tempdir().unwrap();
+        assert!(
+            staged(release).exists(),
+            "Slurm {release} is not staged; use `make test-e2e`"
+        );
+        let scratch = tempfile::Builder::new()
+            .prefix("gpu-mode-test-")
+            .tempdir()
+            .unwrap();
         let layer = scratch.path().join("layer");
         self.write_files(&layer);
         let (tools, nvml) = (staged("tools"), self.driver.layer());
         let (sandbox, pid) = match self.platform {
-            Platform::Nodes => open_sandbox(release, scratch.path(), "nodes", &[layer, tools, nvml, staged(release)]),
-            Platform::BareSystemd => open_sandbox(release, scratch.path(), "systemd", &[layer, tools, nvml]),
+            Platform::Nodes => open_sandbox(
+                release,
+                scratch.path(),
+                "nodes",
+                &[layer, tools, nvml, staged(release)],
+            ),
+            Platform::BareSystemd => {
+                open_sandbox(release, scratch.path(), "systemd", &[layer, tools, nvml])
+            }
             Platform::Machine => {
                 settle_in_machine(&[tools, nvml, staged(release), layer]);
                 (None, 1)
@@ -76,12 +112,23 @@ impl Spec {
         };
 
         let nodes = self.nodes.clone();
-        let cluster = Cluster { release, nodes, sandbox, pid, syslog: Arc::default(), _scratch: scratch };
-        self.needed_hierarchies().iter().for_each(|kind| cluster.need_cgroup(kind));
+        let cluster = Cluster {
+            release,
+            nodes,
+            sandbox,
+            pid,
+            syslog: Arc::default(),
+            _scratch: scratch,
+        };
+        self.needed_hierarchies()
+            .iter()
+            .for_each(|kind| cluster.need_cgroup(kind));
         if self.platform == Platform::Nodes {
             cluster.listen_to_syslog();
         } else {
-            wait_until("systemd", || cluster.root("systemctl is-active multi-user.target").code == 0);
+            wait_until("systemd", || {
+                cluster.root("systemctl is-active multi-user.target").code == 0
+            });
         }
         cluster.root(&format!("set -e\n{}", self.prepare)).ok();
         cluster
@@ -91,14 +138,24 @@ impl Spec {
         let cluster = self.boot();
         if self.platform == Platform::Nodes {
             cluster.root("start slurmctld -D").ok();
-            cluster.nodes().filter(|_| self.daemon).for_each(|node| node.start_daemon());
-            cluster.nodes().for_each(|node| drop(node.root("start slurmd -D").ok()));
+            cluster
+                .nodes()
+                .filter(|_| self.daemon)
+                .for_each(|node| node.start_daemon());
+            cluster
+                .nodes()
+                .for_each(|node| drop(node.root("start slurmd -D").ok()));
         } else {
             cluster.root("systemctl start munge slurmctld slurmd").ok();
         }
         cluster.wait_until_idle();
         if self.platform == Platform::Machine {
-            cluster.root(&format!("set -e\n{}", documented("README.md", "Switch it on"))).ok();
+            cluster
+                .root(&format!(
+                    "set -e\n{}",
+                    documented("README.md", "Switch it on")
+                ))
+                .ok();
             cluster.wait_until_idle();
         }
         cluster
@@ -112,7 +169,9 @@ impl Cluster {
             return;
         }
         if kind == "unified" || machine::is_guest() {
-            skip(&format!("this host has no {kind} cgroup hierarchy to spare"));
+            skip(&format!(
+                "this host has no {kind} cgroup hierarchy to spare"
+            ));
         }
         machine::move_to_v1_machine();
     }
@@ -120,7 +179,9 @@ impl Cluster {
     fn listen_to_syslog(&self) {
         let socket = UnixDatagram::bind(self.path("/dev/log")).unwrap();
         fs::set_permissions(self.path("/dev/log"), fs::Permissions::from_mode(0o666)).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        socket
+            .set_read_timeout(Some(Duration::from_secs(1)))
+            .unwrap();
         let log = Arc::downgrade(&self.syslog);
         std::thread::spawn(move || {
             let mut message = vec![0; 1 << 16];
@@ -140,7 +201,9 @@ impl Cluster {
 
     #[track_caller]
     pub fn wait_for_syslog(&self, part: &str) {
-        wait_until(&format!("`{part}` in the system log"), || self.syslog().contains(part));
+        wait_until(&format!("`{part}` in the system log"), || {
+            self.syslog().contains(part)
+        });
     }
 
     /// Where the host sees a file of the cluster.
@@ -160,7 +223,16 @@ impl Cluster {
     /// A command that runs inside the cluster, as root on the login node, once its arguments are added.
     pub fn enter(&self) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--target", &self.pid.to_string(), "--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup"]);
+        command.args([
+            "--target",
+            &self.pid.to_string(),
+            "--mount",
+            "--pid",
+            "--net",
+            "--uts",
+            "--ipc",
+            "--cgroup",
+        ]);
         command.args([
             "env",
             "-i",
@@ -173,7 +245,14 @@ impl Cluster {
     /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence the time limit.
     pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Output {
         let mut command = self.enter();
-        command.args(["timeout", "--signal=KILL", &patience().as_secs().to_string()]).args(wrappers).arg("bash");
+        command
+            .args([
+                "timeout",
+                "--signal=KILL",
+                &patience().as_secs().to_string(),
+            ])
+            .args(wrappers)
+            .arg("bash");
         Output::of(command, script)
     }
 
@@ -188,7 +267,10 @@ impl Cluster {
     }
 
     pub fn node(&self, name: &'static str) -> Node<'_> {
-        Node { cluster: self, name }
+        Node {
+            cluster: self,
+            name,
+        }
     }
 
     pub fn n1(&self) -> Node<'_> {
@@ -207,8 +289,15 @@ impl Cluster {
 
     #[track_caller]
     pub fn submit_as(&self, user: &str, options: &str, script: &str) -> Job<'_> {
-        let sbatch = format!("sbatch --parsable -o /work/%j.out --open-mode=append {options} <<'END-OF-JOB'");
-        let output = self.run(&["as-user", user], &format!("{sbatch}\n#!/bin/bash\n{script}\nEND-OF-JOB")).ok();
+        let sbatch = format!(
+            "sbatch --parsable -o /work/%j.out --open-mode=append {options} <<'END-OF-JOB'"
+        );
+        let output = self
+            .run(
+                &["as-user", user],
+                &format!("{sbatch}\n#!/bin/bash\n{script}\nEND-OF-JOB"),
+            )
+            .ok();
         self.job(output.text.lines().last().unwrap().parse().unwrap())
     }
 
@@ -232,8 +321,16 @@ impl Cluster {
         self.wait_until_idle();
         for node in self.nodes() {
             let modes = node.modes();
-            assert!(!modes.is_empty() && modes.chars().all(|mode| mode == 'E'), "{} is left as {modes}", node.name);
-            assert!(!node.read("/run/gpu-mode/ledger.json").contains("job"), "{} has a ledger entry", node.name);
+            assert!(
+                !modes.is_empty() && modes.chars().all(|mode| mode == 'E'),
+                "{} is left as {modes}",
+                node.name
+            );
+            assert!(
+                !node.read("/run/gpu-mode/ledger.json").contains("job"),
+                "{} has a ledger entry",
+                node.name
+            );
             node.root("gpu-mode audit --check").ok();
         }
     }
@@ -244,7 +341,12 @@ impl Drop for Cluster {
         if std::thread::panicking() && std::env::var_os("CLUSTER_LOGS").is_some() {
             let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; squeue -t all; sinfo -R";
             let journal = "[ ! -d /run/systemd/system ] || journalctl --no-pager -n 80";
-            eprintln!("{}\n{}\n{}", self.root(logs).text, self.root(journal).text, self.syslog());
+            eprintln!(
+                "{}\n{}\n{}",
+                self.root(logs).text,
+                self.root(journal).text,
+                self.syslog()
+            );
         }
         if let Some(sandbox) = &mut self.sandbox {
             drop(sandbox.stdin.take());

@@ -13,34 +13,64 @@ pub struct Job<'a> {
 impl Job<'_> {
     /// One of squeue's `--Format` fields, for this job alone.
     pub fn field(&self, name: &str) -> String {
-        let rows = self.cluster.root(&format!("squeue -h -t all -j {} -O 'JobID:0|,{name}:0'", self.id)).text;
-        rows.lines().find_map(|row| row.strip_prefix(&format!("{}|", self.id))).unwrap_or_default().to_owned()
+        let rows = self
+            .cluster
+            .root(&format!(
+                "squeue -h -t all -j {} -O 'JobID:0|,{name}:0'",
+                self.id
+            ))
+            .text;
+        rows.lines()
+            .find_map(|row| row.strip_prefix(&format!("{}|", self.id)))
+            .unwrap_or_default()
+            .to_owned()
     }
 
     /// What the job has printed so far.
     pub fn output(&self) -> Output {
-        let text = self.cluster.read(&format!("/work/{}.out", self.id)).trim().to_owned();
-        Output { command: format!("job {}", self.id), code: 0, text }
+        let text = self
+            .cluster
+            .read(&format!("/work/{}.out", self.id))
+            .trim()
+            .to_owned();
+        Output {
+            command: format!("job {}", self.id),
+            code: 0,
+            text,
+        }
     }
 
     /// Waits until the script is at a `hold` line.
     #[track_caller]
     pub fn held(self) -> Self {
-        let at = |mark: &str| self.cluster.path(&format!("/work/{mark}-{}", self.id)).exists();
-        wait_until(&format!("job {} to reach `hold`", self.id), || !at("go") && at("held"));
+        let at = |mark: &str| {
+            self.cluster
+                .path(&format!("/work/{mark}-{}", self.id))
+                .exists()
+        };
+        wait_until(&format!("job {} to reach `hold`", self.id), || {
+            !at("go") && at("held")
+        });
         self
     }
 
     /// Lets the script go on from `hold`.
     pub fn go(self) -> Self {
-        self.cluster.user(&format!("touch /work/go-{}", self.id)).ok();
+        self.cluster
+            .user(&format!("touch /work/go-{}", self.id))
+            .ok();
         self
     }
 
     /// Spares a requeued job Slurm's two minutes of waiting, and releases it if it is held.
     pub fn start_again(self) -> Self {
         // A job's credential stays revoked for the second in which it was requeued.
-        self.cluster.root(&format!("scontrol update JobId={0} StartTime=now+2; scontrol release {0}", self.id)).ok();
+        self.cluster
+            .root(&format!(
+                "scontrol update JobId={0} StartTime=now+2; scontrol release {0}",
+                self.id
+            ))
+            .ok();
         self
     }
 
@@ -67,18 +97,37 @@ impl Job<'_> {
     #[track_caller]
     pub fn is_refused(&self, cause: &str) -> Output {
         let state = self.end();
-        assert!(!self.output().text.lines().any(|line| line == "ran"), "{}", self.output().text);
+        assert!(
+            !self.output().text.lines().any(|line| line == "ran"),
+            "{}",
+            self.output().text
+        );
         // On a busy machine the helper's cancel can come before the script has had its turn to fail.
         if state == "CANCELLED" {
             let text = self.field("admin_comment");
-            return Output { command: format!("AdminComment of job {}", self.id), code: 0, text }.has(cause);
+            return Output {
+                command: format!("AdminComment of job {}", self.id),
+                code: 0,
+                text,
+            }
+            .has(cause);
         }
         assert_eq!(state, "FAILED", "{}", self.output().text);
         // The helper's notice, which srun prints as an error, can also reach a job that is slow to fail.
         let output = self.output();
-        let count = |text: &str| output.text.lines().filter(|line| line.contains(text)).count();
+        let count = |text: &str| {
+            output
+                .text
+                .lines()
+                .filter(|line| line.contains(text))
+                .count()
+        };
         let notices = count("error: gpu-mode: n");
-        assert!(notices <= 1 && count("gpu-mode: n") - notices == 1, "{}", output.text);
+        assert!(
+            notices <= 1 && count("gpu-mode: n") - notices == 1,
+            "{}",
+            output.text
+        );
         output.has(cause)
     }
 }

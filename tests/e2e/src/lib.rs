@@ -32,7 +32,10 @@ fn patience() -> Duration {
 }
 
 pub fn repository() -> PathBuf {
-    let built_in = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
+    let built_in = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .unwrap();
     std::env::var_os("GPU_MODE_TEST_REPOSITORY").map_or_else(|| built_in.to_owned(), PathBuf::from)
 }
 
@@ -41,7 +44,9 @@ pub fn target_dir() -> PathBuf {
 }
 
 fn cache() -> PathBuf {
-    std::env::var_os("GPU_MODE_TEST_CACHE").unwrap_or("/var/cache/gpu-mode-test".into()).into()
+    std::env::var_os("GPU_MODE_TEST_CACHE")
+        .unwrap_or("/var/cache/gpu-mode-test".into())
+        .into()
 }
 
 /// The Debian root that has this release of Slurm.
@@ -62,15 +67,22 @@ pub fn plugin_dir() -> String {
 /// The first code block after a heading of the docs, so that what is documented is what is tested.
 pub fn documented(file: &str, heading: &str) -> String {
     let text = std::fs::read_to_string(repository().join(file)).unwrap();
-    let block =
-        text.split_once(&format!("# {heading}\n")).and_then(|(_, rest)| rest.split("```").nth(1)?.split_once('\n'));
-    block.unwrap_or_else(|| panic!("{file} has no code under `{heading}`")).1.to_owned()
+    let block = text
+        .split_once(&format!("# {heading}\n"))
+        .and_then(|(_, rest)| rest.split("```").nth(1)?.split_once('\n'));
+    block
+        .unwrap_or_else(|| panic!("{file} has no code under `{heading}`"))
+        .1
+        .to_owned()
 }
 
 /// The release named on the command line.
 pub fn release_argument() -> Release {
     let named = std::env::args().nth(1).unwrap_or_default();
-    RELEASES.into_iter().find(|release| *release == named).unwrap_or_else(|| panic!("name one of {RELEASES:?}"))
+    RELEASES
+        .into_iter()
+        .find(|release| *release == named)
+        .unwrap_or_else(|| panic!("name one of {RELEASES:?}"))
 }
 
 #[track_caller]

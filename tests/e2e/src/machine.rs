@@ -50,8 +50,14 @@ pub fn move_to_v1_machine() {
 }
 
 /// A failure on the host is a panic, and one in a virtual machine is an error with that machine's console.
-pub fn run_where_it_can(name: &str, release: Release, body: fn(Release)) -> Result<Outcome, String> {
-    let Err(panic) = catch_unwind(|| body(release)) else { return Ok(Outcome::Passed) };
+pub fn run_where_it_can(
+    name: &str,
+    release: Release,
+    body: fn(Release),
+) -> Result<Outcome, String> {
+    let Err(panic) = catch_unwind(|| body(release)) else {
+        return Ok(Outcome::Passed);
+    };
     if let Some(Skipped(why)) = panic.downcast_ref() {
         return Ok(Outcome::Skipped(why.clone()));
     }
@@ -63,7 +69,9 @@ pub fn run_where_it_can(name: &str, release: Release, body: fn(Release)) -> Resu
 
 /// Runs the test inside the machine, and prints the line that the host looks for.
 pub fn run_as_guest(release: Release, body: fn(Release)) {
-    let Err(panic) = catch_unwind(|| body(release)) else { return println!("\n{PASSED}") };
+    let Err(panic) = catch_unwind(|| body(release)) else {
+        return println!("\n{PASSED}");
+    };
     if let Some(Skipped(why)) = panic.downcast_ref() {
         println!("\n{SKIPPED}{why}");
     }
@@ -72,7 +80,9 @@ pub fn run_as_guest(release: Release, body: fn(Release)) {
 fn outcome_on(console: &str) -> Option<Outcome> {
     console.lines().map(str::trim).find_map(|line| match line {
         PASSED => Some(Outcome::Passed),
-        _ => line.strip_prefix(SKIPPED).map(|why| Outcome::Skipped(why.to_owned())),
+        _ => line
+            .strip_prefix(SKIPPED)
+            .map(|why| Outcome::Skipped(why.to_owned())),
     })
 }
 
@@ -88,11 +98,24 @@ impl Parts {
     /// `make test-aarch64` names another architecture, and has put its files in folders of that name.
     fn find() -> Parts {
         let Ok(arch) = std::env::var("GPU_MODE_TEST_ARCH") else {
-            let (arch, program) = (std::env::consts::ARCH.to_owned(), std::env::current_exe().unwrap());
-            return Parts { arch, cache: cache(), stage: target_dir().join("stage"), program };
+            let (arch, program) = (
+                std::env::consts::ARCH.to_owned(),
+                std::env::current_exe().unwrap(),
+            );
+            return Parts {
+                arch,
+                cache: cache(),
+                stage: target_dir().join("stage"),
+                program,
+            };
         };
         let built = target_dir().join(&arch);
-        Parts { cache: cache().join(&arch), stage: built.join("stage"), program: built.join("scenarios"), arch }
+        Parts {
+            cache: cache().join(&arch),
+            stage: built.join("stage"),
+            program: built.join("scenarios"),
+            arch,
+        }
     }
 }
 
@@ -103,12 +126,20 @@ fn run_in_machine(name: &str, release: Release, cgroups: Cgroups) -> Result<Outc
     };
     let _turn = Turn::wait();
     let parts = Parts::find();
-    let scratch = tempfile::Builder::new().prefix("gpu-mode-machine-").tempdir().unwrap();
+    let scratch = tempfile::Builder::new()
+        .prefix("gpu-mode-machine-")
+        .tempdir()
+        .unwrap();
     let mut machine = Command::new(repository().join("tests/cluster/machine.sh"));
-    machine.arg(parts.arch).args([parts.cache, parts.stage, parts.program]).arg(scratch.path());
+    machine
+        .arg(parts.arch)
+        .args([parts.cache, parts.stage, parts.program])
+        .arg(scratch.path());
     let output = machine.args([release, version, name]).output().unwrap();
-    let console = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).replace('\r', "");
-    outcome_on(&console).ok_or_else(|| format!("in a virtual machine with cgroup {version}:\n{console}"))
+    let console =
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).replace('\r', "");
+    outcome_on(&console)
+        .ok_or_else(|| format!("in a virtual machine with cgroup {version}:\n{console}"))
 }
 
 static RUNNING: Mutex<usize> = Mutex::new(0);
@@ -119,8 +150,12 @@ struct Turn;
 
 impl Turn {
     fn wait() -> Turn {
-        let limit = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_MACHINES);
-        let mut running = ONE_ENDED.wait_while(RUNNING.lock().unwrap(), |running| *running >= limit).unwrap();
+        let limit = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MOST_MACHINES);
+        let mut running = ONE_ENDED
+            .wait_while(RUNNING.lock().unwrap(), |running| *running >= limit)
+            .unwrap();
         *running += 1;
         Turn
     }
@@ -139,9 +174,18 @@ mod tests {
 
     #[test]
     fn only_the_guests_own_word_is_an_outcome() {
-        assert_eq!(outcome_on("booting\n\nguest: passed\nreboot"), Some(Outcome::Passed));
-        assert_eq!(outcome_on("guest: skipped: no scrontab\n"), Some(Outcome::Skipped("no scrontab".into())));
-        assert_eq!(outcome_on("thread 'main' panicked: no `guest: passed`"), None);
+        assert_eq!(
+            outcome_on("booting\n\nguest: passed\nreboot"),
+            Some(Outcome::Passed)
+        );
+        assert_eq!(
+            outcome_on("guest: skipped: no scrontab\n"),
+            Some(Outcome::Skipped("no scrontab".into()))
+        );
+        assert_eq!(
+            outcome_on("thread 'main' panicked: no `guest: passed`"),
+            None
+        );
         assert_eq!(outcome_on(""), None);
     }
 }

@@ -19,7 +19,8 @@ impl Node<'_> {
 
     /// Runs a script as in an ssh login, outside any job.
     pub fn as_user(&self, user: &str, script: &str) -> Output {
-        self.cluster.run(&["on", self.name, "as-user", user], script)
+        self.cluster
+            .run(&["on", self.name, "as-user", user], script)
     }
 
     /// Only for the node's own folders: `/run`, `/var/log` and `/etc/gpu-mode`.
@@ -46,14 +47,23 @@ impl Node<'_> {
     }
 
     pub fn unswitch(&self, name: &str) {
-        fs::remove_file(self.cluster.path(&self.own(&format!("/run/nvml-sim/{name}")))).unwrap();
+        fs::remove_file(
+            self.cluster
+                .path(&self.own(&format!("/run/nvml-sim/{name}"))),
+        )
+        .unwrap();
     }
 
     /// What the daemon's children did in the driver, as (process id, event), where the event starts with `kind`.
     pub fn driver_events(&self, kind: &str) -> Vec<(String, String)> {
         let log = self.read("/run/nvml-sim/log");
-        let events = log.lines().filter_map(|line| line.split_once(" prologd-nvml "));
-        events.filter(|(_, event)| event.starts_with(kind)).map(|(pid, event)| (pid.into(), event.into())).collect()
+        let events = log
+            .lines()
+            .filter_map(|line| line.split_once(" prologd-nvml "));
+        events
+            .filter(|(_, event)| event.starts_with(kind))
+            .map(|(pid, event)| (pid.into(), event.into()))
+            .collect()
     }
 
     pub fn sessions(&self) -> usize {
@@ -62,7 +72,11 @@ impl Node<'_> {
 
     /// The daemon's sets, as `set MINOR MODE`, sorted.
     pub fn sets(&self) -> Vec<String> {
-        let mut sets: Vec<String> = self.driver_events("set").into_iter().map(|(_, event)| event).collect();
+        let mut sets: Vec<String> = self
+            .driver_events("set")
+            .into_iter()
+            .map(|(_, event)| event)
+            .collect();
         sets.sort();
         sets
     }
@@ -72,14 +86,20 @@ impl Node<'_> {
         let before = self.driver_events(point).len();
         self.switch(point, "");
         trigger();
-        wait_for(point, || self.driver_events(point).get(before).map(|(pid, _)| pid.clone()))
+        wait_for(point, || {
+            self.driver_events(point)
+                .get(before)
+                .map(|(pid, _)| pid.clone())
+        })
     }
 
     pub fn start_daemon(&self) {
         self.root("start prologd").ok();
         // Unlike `status`, this costs no NVML session.
         wait_until("prologd", || {
-            self.root("socat - UNIX-CONNECT:/run/gpu-mode/control.sock").text.contains("greeting")
+            self.root("socat - UNIX-CONNECT:/run/gpu-mode/control.sock")
+                .text
+                .contains("greeting")
         });
     }
 
@@ -89,7 +109,11 @@ impl Node<'_> {
 
     /// Replaces the configuration, and waits until the daemon has read it.
     pub fn reconfigure(&self, text: &str) {
-        let reads = || self.read("/var/log/prologd.out").matches("configuration").count();
+        let reads = || {
+            self.read("/var/log/prologd.out")
+                .matches("configuration")
+                .count()
+        };
         let before = reads();
         self.write("/etc/gpu-mode/prologd.toml", text);
         self.root("kill -HUP $(</run/prologd.started)").ok();
@@ -97,7 +121,11 @@ impl Node<'_> {
     }
 
     pub fn restart_slurmd(&self) {
-        let started = || self.read("/var/log/slurmd.out").matches("slurmd started on").count();
+        let started = || {
+            self.read("/var/log/slurmd.out")
+                .matches("slurmd started on")
+                .count()
+        };
         let before = started();
         self.root("stop slurmd && start slurmd -D").ok();
         wait_until("slurmd", || started() > before);
@@ -106,29 +134,57 @@ impl Node<'_> {
     /// The reason, once the node is drained.
     pub fn drain_reason(&self) -> Output {
         wait_for("a drain", || {
-            Some(self.cluster.root(&format!("sinfo -h -n {} -t drain -o %E", self.name)))
-                .filter(|it| !it.text.is_empty())
+            Some(
+                self.cluster
+                    .root(&format!("sinfo -h -n {} -t drain -o %E", self.name)),
+            )
+            .filter(|it| !it.text.is_empty())
         })
     }
 
     pub fn resume(&self) {
-        self.cluster.root(&format!("scontrol update NodeName={} State=RESUME", self.name)).ok();
+        self.cluster
+            .root(&format!(
+                "scontrol update NodeName={} State=RESUME",
+                self.name
+            ))
+            .ok();
     }
 
     pub fn records(&self) -> Vec<Value> {
-        self.read("/var/log/gpu-mode/audit.jsonl").lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        self.read("/var/log/gpu-mode/audit.jsonl")
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     pub fn records_of(&self, job_id: u32) -> Vec<Value> {
-        self.records().into_iter().filter(|record| record["job_id"] == job_id).collect()
+        self.records()
+            .into_iter()
+            .filter(|record| record["job_id"] == job_id)
+            .collect()
     }
 
     /// A job's records in short, as in `apply ok 0:E>D 1:E>D`.
     pub fn story(&self, job_id: u32) -> Vec<String> {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         let letter = |mode: &Value| text(mode)[..1].to_uppercase();
-        let gpu = |gpu: &Value| format!(" {}:{}>{}", gpu["minor"], letter(&gpu["before"]), letter(&gpu["after"]));
-        let gpus = |record: &Value| record["gpus"].as_array().unwrap().iter().map(gpu).collect::<String>();
+        let gpu = |gpu: &Value| {
+            format!(
+                " {}:{}>{}",
+                gpu["minor"],
+                letter(&gpu["before"]),
+                letter(&gpu["after"])
+            )
+        };
+        let gpus = |record: &Value| {
+            record["gpus"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(gpu)
+                .collect::<String>()
+        };
         self.records_of(job_id)
             .iter()
             .map(|it| format!("{} {}{}", text(&it["event"]), text(&it["result"]), gpus(it)))

@@ -38,7 +38,10 @@ impl Policy {
     pub fn judge(&self, skip: &Skip) -> Result<(), String> {
         match self {
             Policy::AcceptListed(list) if !list.lines().any(|line| line == skip.line()) => {
-                Err(format!("skipped in CI, and tests/e2e/expected-skips lacks the line\n{}", skip.line()))
+                Err(format!(
+                    "skipped in CI, and tests/e2e/expected-skips lacks the line\n{}",
+                    skip.line()
+                ))
             }
             _ => Ok(()),
         }
@@ -49,7 +52,10 @@ pub fn report(skips: &[Skip]) -> String {
     if skips.is_empty() {
         return "No test was skipped.\n".to_owned();
     }
-    let mut lines: Vec<String> = skips.iter().map(|skip| format!("    {}\n", skip.line())).collect();
+    let mut lines: Vec<String> = skips
+        .iter()
+        .map(|skip| format!("    {}\n", skip.line()))
+        .collect();
     lines.sort();
     format!("Skipped ({}):\n{}", skips.len(), lines.concat())
 }
@@ -59,7 +65,10 @@ mod tests {
     use super::*;
 
     fn skipped(test: &str, why: &str) -> Skip {
-        Skip { test: test.to_owned(), why: why.to_owned() }
+        Skip {
+            test: test.to_owned(),
+            why: why.to_owned(),
+        }
     }
 
     #[test]
@@ -68,12 +77,19 @@ mod tests {
         assert!(ci.judge(&skipped("a::b::22.05", "too old")).is_ok());
         assert!(ci.judge(&skipped("a::b::24.11", "too old")).is_err());
         assert!(ci.judge(&skipped("a::b::22.05", "no cgroup")).is_err());
-        assert!(Policy::AcceptAny.judge(&skipped("a::b::24.11", "no cgroup")).is_ok());
+        assert!(
+            Policy::AcceptAny
+                .judge(&skipped("a::b::24.11", "no cgroup"))
+                .is_ok()
+        );
     }
 
     #[test]
     fn the_report_names_each_skip_or_says_that_there_was_none() {
         assert_eq!(report(&[]), "No test was skipped.\n");
-        assert_eq!(report(&[skipped("b", "why"), skipped("a", "so")]), "Skipped (2):\n    a: so\n    b: why\n");
+        assert_eq!(
+            report(&[skipped("b", "why"), skipped("a", "so")]),
+            "Skipped (2):\n    a: so\n    b: why\n"
+        );
     }
 }

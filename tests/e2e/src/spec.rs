@@ -47,14 +47,18 @@ const SETTINGS: &str = "\
 
 impl Spec {
     pub fn new(release: Release) -> Spec {
-        let settings = SETTINGS.split(' ').filter_map(|setting| setting.split_once('='));
+        let settings = SETTINGS
+            .split(' ')
+            .filter_map(|setting| setting.split_once('='));
         Spec {
             release,
             driver: Driver::usual_for(release),
             nodes: vec!["n1"],
             minors: vec![0, 1, 2, 3],
             gres: None,
-            settings: settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
+            settings: settings
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
             extra_lines: String::new(),
             confined: false,
             plugin_line: "include /usr/share/gpu-mode/*.conf".to_owned(),
@@ -70,17 +74,26 @@ impl Spec {
     }
 
     pub fn two_nodes(self) -> Spec {
-        Spec { nodes: vec!["n1", "n2"], ..self }
+        Spec {
+            nodes: vec!["n1", "n2"],
+            ..self
+        }
     }
 
     /// Each node's GPUs by minor number, in NVML's order.
     pub fn minors(self, minors: impl IntoIterator<Item = u32>) -> Spec {
-        Spec { minors: minors.into_iter().collect(), ..self }
+        Spec {
+            minors: minors.into_iter().collect(),
+            ..self
+        }
     }
 
     /// The node's `Gres=` in slurm.conf, and gres.conf.
     pub fn gres(self, node: &str, gres_conf: &str) -> Spec {
-        Spec { gres: Some((node.to_owned(), gres_conf.to_owned())), ..self }
+        Spec {
+            gres: Some((node.to_owned(), gres_conf.to_owned())),
+            ..self
+        }
     }
 
     /// Sets a key of slurm.conf. An empty value removes it.
@@ -91,24 +104,34 @@ impl Spec {
 
     /// Adds a line at the end of slurm.conf.
     pub fn line(self, line: &str) -> Spec {
-        Spec { extra_lines: format!("{}{line}\n", self.extra_lines), ..self }
+        Spec {
+            extra_lines: format!("{}{line}\n", self.extra_lines),
+            ..self
+        }
     }
 
     /// `ConstrainDevices=yes`, with cgroup v1.
     pub fn confined(self) -> Spec {
-        Spec { confined: true, ..self }.set("TaskPlugin", "task/cgroup").set("ProctrackType", "proctrack/cgroup")
+        Spec {
+            confined: true,
+            ..self
+        }
+        .set("TaskPlugin", "task/cgroup")
+        .set("ProctrackType", "proctrack/cgroup")
     }
 
     pub fn plugin_args(self, args: &str) -> Spec {
-        Spec { plugin_line: format!("required gpu_mode.so {args}"), ..self }
+        Spec {
+            plugin_line: format!("required gpu_mode.so {args}"),
+            ..self
+        }
     }
 
     /// Each node's prologd.toml.
     pub fn config(self, text: &str) -> Spec {
-        self.nodes
-            .clone()
-            .iter()
-            .fold(self, |spec, node| spec.file(&format!("/nodes/{node}/etc/gpu-mode/prologd.toml"), text))
+        self.nodes.clone().iter().fold(self, |spec, node| {
+            spec.file(&format!("/nodes/{node}/etc/gpu-mode/prologd.toml"), text)
+        })
     }
 
     /// Files in `/usr/local/bin`, and `*.sh` in `/etc/slurm`, are executable.
@@ -119,7 +142,10 @@ impl Spec {
 
     /// A script to run as root before any daemon starts.
     pub fn prepare(self, script: &str) -> Spec {
-        Spec { prepare: format!("{}{script}\n", self.prepare), ..self }
+        Spec {
+            prepare: format!("{}{script}\n", self.prepare),
+            ..self
+        }
     }
 
     /// Open MPI's launcher crashes where loopback is the only network device, so this adds one that leads nowhere. It
@@ -131,22 +157,32 @@ impl Spec {
     }
 
     pub fn without_daemon(self) -> Spec {
-        Spec { daemon: false, ..self }
+        Spec {
+            daemon: false,
+            ..self
+        }
     }
 
     /// One machine with systemd as its first process, and Slurm but no gpu-mode.
     pub fn bare_systemd(self) -> Spec {
-        Spec { platform: Platform::BareSystemd, plugin_line: String::new(), ..self }
-            .set("SlurmUser", "slurm")
-            .set("SlurmctldPidFile", "/run/slurmctld/pid")
-            .set("SlurmctldHost", "n1")
-            .set("PrologFlags", "")
+        Spec {
+            platform: Platform::BareSystemd,
+            plugin_line: String::new(),
+            ..self
+        }
+        .set("SlurmUser", "slurm")
+        .set("SlurmctldPidFile", "/run/slurmctld/pid")
+        .set("SlurmctldHost", "n1")
+        .set("PrologFlags", "")
     }
 
     /// One virtual machine with systemd, cgroup v2 and `ConstrainDevices=yes`. gpu-mode is installed, and `start`
     /// switches it on as the README says. A test can have only one such cluster.
     pub fn cgroup_v2(self) -> Spec {
-        Spec { platform: Platform::Machine, ..self.bare_systemd().confined() }
+        Spec {
+            platform: Platform::Machine,
+            ..self.bare_systemd().confined()
+        }
     }
 
     pub(crate) fn needed_hierarchies(&self) -> &'static [&'static str] {
@@ -160,30 +196,53 @@ impl Spec {
     /// Every file that describes the cluster, by its path inside it.
     pub(crate) fn render(&self) -> Vec<(String, String)> {
         let count = self.minors.len();
-        let usual = (format!("gpu:{count}"), format!("Name=gpu File=/dev/nvidia[0-{}]", count - 1));
+        let usual = (
+            format!("gpu:{count}"),
+            format!("Name=gpu File=/dev/nvidia[0-{}]", count - 1),
+        );
         let (gres, gres_conf) = self.gres.clone().unwrap_or(usual);
         let settings = self.settings.iter().filter(|(_, value)| !value.is_empty());
-        let mut conf: String = settings.map(|(key, value)| format!("{key}={value}\n")).collect();
+        let mut conf: String = settings
+            .map(|(key, value)| format!("{key}={value}\n"))
+            .collect();
         let mut files = Vec::new();
         for (port, node) in (6821..).zip(&self.nodes) {
             conf += &format!("NodeName={node} Port={port} CPUs=16 RealMemory=1000 Gres={gres}\n");
             let sim = format!("/nodes/{node}/run/nvml-sim");
-            let line =
-                |(at, minor)| format!("{minor} {} 00000000:{:02X}:00.0 Simulated GPU\n", uuid(node, at), 16 + at);
-            files.push((format!("{sim}/gpus"), self.minors.iter().enumerate().map(line).collect()));
-            files.extend((0..count).map(|at| (format!("{sim}/{}.mode", uuid(node, at)), "3".to_owned())));
+            let line = |(at, minor)| {
+                format!(
+                    "{minor} {} 00000000:{:02X}:00.0 Simulated GPU\n",
+                    uuid(node, at),
+                    16 + at
+                )
+            };
+            files.push((
+                format!("{sim}/gpus"),
+                self.minors.iter().enumerate().map(line).collect(),
+            ));
+            files.extend(
+                (0..count).map(|at| (format!("{sim}/{}.mode", uuid(node, at)), "3".to_owned())),
+            );
             files.push((format!("{sim}/log"), String::new()));
         }
-        conf += &format!("PartitionName=gpu Nodes=ALL Default=YES\n{}", self.extra_lines);
+        conf += &format!(
+            "PartitionName=gpu Nodes=ALL Default=YES\n{}",
+            self.extra_lines
+        );
         let cgroup = match self.confined {
-            true if self.platform == Platform::Machine => "CgroupPlugin=cgroup/v2\nConstrainDevices=yes",
+            true if self.platform == Platform::Machine => {
+                "CgroupPlugin=cgroup/v2\nConstrainDevices=yes"
+            }
             true => "CgroupPlugin=cgroup/v1\nConstrainDevices=yes",
             false if self.release == "22.05" => "CgroupPlugin=cgroup/v1",
             false => "CgroupPlugin=disabled",
         };
-        for (name, text) in
-            [("slurm", &*conf), ("gres", &gres_conf), ("cgroup", cgroup), ("plugstack", &self.plugin_line)]
-        {
+        for (name, text) in [
+            ("slurm", &*conf),
+            ("gres", &gres_conf),
+            ("cgroup", cgroup),
+            ("plugstack", &self.plugin_line),
+        ] {
             files.push((format!("/etc/slurm/{name}.conf"), format!("{text}\n")));
         }
         files.extend(self.files.iter().cloned());

@@ -5,6 +5,10 @@
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Err(mistakes) = prologd::config::Config::parse(bytes) {
         assert!(!mistakes.is_empty());
-        assert!(mistakes.iter().all(|mistake| mistake.line > 0 && !mistake.message.contains(char::is_control)));
+        assert!(
+            mistakes
+                .iter()
+                .all(|mistake| mistake.line > 0 && !mistake.message.contains(char::is_control))
+        );
     }
 });

@@ -13,8 +13,18 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-2]\n{row}   Comment={comment}\n"
         )
     };
-    if let Ok(gres) = parse(&show("RUNNING", "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:2-3)\n"), 7, "n1") {
-        assert_eq!((gres.gpus, gres.part), (vec![Position(2), Position(3)], None));
+    if let Ok(gres) = parse(
+        &show(
+            "RUNNING",
+            "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:2-3)\n",
+        ),
+        7,
+        "n1",
+    ) {
+        assert_eq!(
+            (gres.gpus, gres.part),
+            (vec![Position(2), Position(3)], None)
+        );
     }
     assert!(parse(&show("PENDING", ""), 7, "n1").is_err());
 });

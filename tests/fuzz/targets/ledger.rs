@@ -5,7 +5,13 @@
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(ledger) = prologd::ledger::Ledger::parse(bytes) {
         for gpu in ledger.holdings.iter().flat_map(|holding| &holding.gpus) {
-            assert!(ledger.on(&gpu.id.uuid).filter(|holding| !holding.guest).count() <= 1);
+            assert!(
+                ledger
+                    .on(&gpu.id.uuid)
+                    .filter(|holding| !holding.guest)
+                    .count()
+                    <= 1
+            );
         }
     }
 });

@@ -8,7 +8,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode::<Reply>(bytes);
     if let Ok(request) = decode::<Request>(bytes) {
         let line = encode(&request).unwrap();
-        assert_eq!(line.iter().position(|byte| *byte == b'\n'), Some(line.len() - 1));
+        assert_eq!(
+            line.iter().position(|byte| *byte == b'\n'),
+            Some(line.len() - 1)
+        );
         assert_eq!(encode(&decode::<Request>(&line).unwrap()).unwrap(), line);
     }
 });

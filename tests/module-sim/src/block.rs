@@ -6,7 +6,11 @@ impl<'a> Block<'a> {
     /// # Safety
     /// `start` is null, or points to `size` bytes that nothing else uses meanwhile.
     pub unsafe fn at(start: *mut u8, size: usize) -> Block<'a> {
-        if start.is_null() { Block(&mut []) } else { Block(unsafe { std::slice::from_raw_parts_mut(start, size) }) }
+        if start.is_null() {
+            Block(&mut [])
+        } else {
+            Block(unsafe { std::slice::from_raw_parts_mut(start, size) })
+        }
     }
 
     pub fn size(&self) -> usize {

@@ -26,13 +26,20 @@ macro_rules! next {
 fn look_up(name: &CStr, known: &AtomicPtr<c_void>) -> *mut c_void {
     if known.load(Relaxed).is_null() {
         // SAFETY: a valid C string.
-        known.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }, Relaxed);
+        known.store(
+            unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) },
+            Relaxed,
+        );
     }
     known.load(Relaxed)
 }
 
 unsafe fn bytes<'a>(path: *const c_char) -> &'a [u8] {
-    if path.is_null() { &[] } else { unsafe { CStr::from_ptr(path) }.to_bytes() }
+    if path.is_null() {
+        &[]
+    } else {
+        unsafe { CStr::from_ptr(path) }.to_bytes()
+    }
 }
 
 fn fail(errno: c_int) -> c_int {
@@ -45,7 +52,9 @@ fn fail(errno: c_int) -> c_int {
 /// the caller through, it finds no driver and says ENXIO.
 unsafe fn open_with(real: Open, path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
     let opened = unsafe { real(path, flags, mode) };
-    let Some(device) = Device::at(unsafe { bytes(path) }) else { return opened };
+    let Some(device) = Device::at(unsafe { bytes(path) }) else {
+        return opened;
+    };
     if flags & libc::O_PATH != 0 {
         return opened;
     }

@@ -79,7 +79,10 @@ fn list_cards(argument: &mut Block) -> Result<(), i32> {
         return Err(libc::ENODEV);
     }
     argument.clear();
-    for (entry, card) in (0..argument.size()).step_by(CARD_SIZE).zip(session::cards()) {
+    for (entry, card) in (0..argument.size())
+        .step_by(CARD_SIZE)
+        .zip(session::cards())
+    {
         argument.put(entry + VALID, 1);
         argument.put_bytes(entry + BUS, &[card.gpu.bus()]);
         argument.put_bytes(entry + VENDOR, &NVIDIA_VENDOR_ID.to_ne_bytes());
@@ -110,7 +113,9 @@ unsafe fn allocate(argument: &mut Block) {
     }
     let card = if class == DEVICE_CLASS {
         let instance = unsafe { Block::at(argument.pointer(PARAMETERS), size_of::<u32>()) }.get(0);
-        session::cards().into_iter().find(|card| card.instance == instance)
+        session::cards()
+            .into_iter()
+            .find(|card| card.instance == instance)
     } else {
         session::card_behind(argument.get(PARENT))
     };
@@ -134,7 +139,12 @@ unsafe fn run_command(argument: &mut Block) {
     const PARAMETERS: usize = 16;
     const PARAMETERS_SIZE: usize = 24;
     const STATUS: usize = 28;
-    let mut parameters = unsafe { Block::at(argument.pointer(PARAMETERS), argument.get(PARAMETERS_SIZE) as usize) };
+    let mut parameters = unsafe {
+        Block::at(
+            argument.pointer(PARAMETERS),
+            argument.get(PARAMETERS_SIZE) as usize,
+        )
+    };
     let result = match session::card_behind(argument.get(OBJECT)) {
         Some(card) => control::gpu::run(argument.get(COMMAND), &card.gpu, &mut parameters),
         None => unsafe { control::node::run(argument.get(COMMAND), &mut parameters) },

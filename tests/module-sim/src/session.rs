@@ -62,9 +62,17 @@ pub fn was_opened() -> bool {
 /// The error is the code that NVML is to return.
 pub fn start() -> Result<(), u32> {
     sim_state::start_session()?;
-    let card = |(instance, gpu): (u32, Gpu)| Card { id: u32::from(gpu.bus()) << 8, instance, gpu };
+    let card = |(instance, gpu): (u32, Gpu)| Card {
+        id: u32::from(gpu.bus()) << 8,
+        instance,
+        gpu,
+    };
     let cards = (0..).zip(Gpu::all()).map(card).collect();
-    *session() = Session { started: true, cards, ..Session::EMPTY };
+    *session() = Session {
+        started: true,
+        cards,
+        ..Session::EMPTY
+    };
     Ok(())
 }
 
@@ -77,7 +85,12 @@ pub fn cards() -> Vec<Card> {
 }
 
 pub fn card(id: u32) -> Result<Card, Status> {
-    session().cards.iter().find(|card| card.id == id).cloned().ok_or(Status::InvalidArgument)
+    session()
+        .cards
+        .iter()
+        .find(|card| card.id == id)
+        .cloned()
+        .ok_or(Status::InvalidArgument)
 }
 
 pub fn attached_cards() -> Vec<Card> {
@@ -85,15 +98,26 @@ pub fn attached_cards() -> Vec<Card> {
 }
 
 pub fn attached_card(id: u32) -> Result<Card, Status> {
-    session().attached.iter().find(|card| card.id == id).cloned().ok_or(Status::InvalidArgument)
+    session()
+        .attached
+        .iter()
+        .find(|card| card.id == id)
+        .cloned()
+        .ok_or(Status::InvalidArgument)
 }
 
 /// Opening a GPU's device file is what attaches it. That is counted only while NVML is running.
 pub fn attach(minor: u32) {
     let mut session = session();
     let is_it = |card: &&Card| card.gpu.minor == minor;
-    let Some(card) = session.cards.iter().find(is_it).cloned() else { return };
-    if session.attached.iter().any(|attached| attached.id == card.id) {
+    let Some(card) = session.cards.iter().find(is_it).cloned() else {
+        return;
+    };
+    if session
+        .attached
+        .iter()
+        .any(|attached| attached.id == card.id)
+    {
         return;
     }
     session.attached.push(card.clone());

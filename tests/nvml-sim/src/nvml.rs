@@ -4,7 +4,9 @@ use std::ffi::{CStr, c_char};
 use std::fs::OpenOptions;
 use std::sync::Mutex;
 
-use sim_state::code::{INSUFFICIENT_SIZE, INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, UNINITIALIZED};
+use sim_state::code::{
+    INSUFFICIENT_SIZE, INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, UNINITIALIZED,
+};
 use sim_state::{self as state, Gpu};
 
 /// NVML refuses this mode itself, whoever asks.
@@ -18,7 +20,13 @@ pub type Handle = usize;
 static SESSION: Mutex<Option<Vec<Gpu>>> = Mutex::new(None);
 
 fn session<T>(work: impl FnOnce(&[Gpu]) -> Result<T, u32>) -> Result<T, u32> {
-    work(SESSION.lock().map_err(|_| UNINITIALIZED)?.as_ref().ok_or(UNINITIALIZED)?)
+    work(
+        SESSION
+            .lock()
+            .map_err(|_| UNINITIALIZED)?
+            .as_ref()
+            .ok_or(UNINITIALIZED)?,
+    )
 }
 
 fn code(result: Result<(), u32>) -> u32 {
@@ -26,7 +34,12 @@ fn code(result: Result<(), u32>) -> u32 {
 }
 
 fn gpu(handle: Handle) -> Result<Gpu, u32> {
-    let gpu = session(|gpus| Ok(gpus.get(handle.wrapping_sub(1)).ok_or(INVALID_ARGUMENT)?.clone()))?;
+    let gpu = session(|gpus| {
+        Ok(gpus
+            .get(handle.wrapping_sub(1))
+            .ok_or(INVALID_ARGUMENT)?
+            .clone())
+    })?;
     gpu.answers().map(|()| gpu)
 }
 
@@ -38,7 +51,8 @@ pub unsafe fn put_text(out: *mut c_char, size: u32, text: Result<String, u32>) -
     code(text.and_then(|text| {
         let bytes = [text.as_bytes(), &[0]].concat();
         let fits = bytes.len() <= size as usize;
-        fits.then(|| unsafe { out.copy_from(bytes.as_ptr().cast(), bytes.len()) }).ok_or(INSUFFICIENT_SIZE)
+        fits.then(|| unsafe { out.copy_from(bytes.as_ptr().cast(), bytes.len()) })
+            .ok_or(INSUFFICIENT_SIZE)
     }))
 }
 
@@ -51,7 +65,10 @@ fn find(is_it: impl Fn(&Gpu) -> bool) -> Result<Handle, u32> {
 fn attach_all() -> Vec<Gpu> {
     let mut attached = Vec::new();
     for gpu in Gpu::in_nvmls_order() {
-        let opened = OpenOptions::new().read(true).write(true).open(gpu.device_file());
+        let opened = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .open(gpu.device_file());
         if opened.is_ok() {
             gpu.attach();
             attached.push(gpu);
@@ -74,7 +91,9 @@ pub extern "C" fn nvmlInit_v2() -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlShutdown() -> u32 {
-    let Some(gpus) = SESSION.lock().ok().and_then(|mut session| session.take()) else { return UNINITIALIZED };
+    let Some(gpus) = SESSION.lock().ok().and_then(|mut session| session.take()) else {
+        return UNINITIALIZED;
+    };
     state::end_session(&gpus);
     0
 }
@@ -97,12 +116,22 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: *mut Han
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(pci: *const c_char, out: *mut Handle) -> u32 {
-    unsafe { put(out, find(|gpu| gpu.pci.as_bytes() == CStr::from_ptr(pci).to_bytes())) }
+    unsafe {
+        put(
+            out,
+            find(|gpu| gpu.pci.as_bytes() == CStr::from_ptr(pci).to_bytes()),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) -> u32 {
-    unsafe { put(out, find(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes())) }
+    unsafe {
+        put(
+            out,
+            find(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes()),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -164,19 +193,45 @@ extern "C" fn nvmlDeviceSetComputeMode(handle: Handle, mode: u32) -> u32 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetPersistenceMode(handle: Handle, out: *mut u32) -> u32 {
-    unsafe { put(out, gpu(handle).map(|gpu| (!gpu.has("no-persistence")).into())) }
+    unsafe {
+        put(
+            out,
+            gpu(handle).map(|gpu| (!gpu.has("no-persistence")).into()),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetMigMode(handle: Handle, current: *mut u32, pending: *mut u32) -> u32 {
+unsafe extern "C" fn nvmlDeviceGetMigMode(
+    handle: Handle,
+    current: *mut u32,
+    pending: *mut u32,
+) -> u32 {
     let mig = gpu(handle).map(|gpu| gpu.has("mig").into());
     unsafe { put(current, mig).max(put(pending, mig)) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetP2PStatus(first: Handle, second: Handle, _capability: u32, out: *mut u32) -> u32 {
-    let cut_off = gpu(first).and_then(|first| Ok(first.has("no-peers") || gpu(second)?.has("no-peers")));
-    unsafe { put(out, cut_off.map(|cut_off| if cut_off { P2P_CHIPSET_NOT_SUPPORTED } else { 0 })) }
+unsafe extern "C" fn nvmlDeviceGetP2PStatus(
+    first: Handle,
+    second: Handle,
+    _capability: u32,
+    out: *mut u32,
+) -> u32 {
+    let cut_off =
+        gpu(first).and_then(|first| Ok(first.has("no-peers") || gpu(second)?.has("no-peers")));
+    unsafe {
+        put(
+            out,
+            cut_off.map(|cut_off| {
+                if cut_off {
+                    P2P_CHIPSET_NOT_SUPPORTED
+                } else {
+                    0
+                }
+            }),
+        )
+    }
 }
 
 #[repr(C)]
@@ -190,7 +245,11 @@ unsafe fn list_processes(handle: Handle, count: *mut u32, out: *mut ProcessInfo)
     code(gpu(handle).and_then(|gpu| unsafe {
         match (gpu.process(), count.replace(gpu.process().is_some().into())) {
             (Some(_), 0) => return Err(INSUFFICIENT_SIZE),
-            (Some(pid), _) => out.write(ProcessInfo { pid, memory: 0, mig_ids: [u32::MAX; 2] }),
+            (Some(pid), _) => out.write(ProcessInfo {
+                pid,
+                memory: 0,
+                mig_ids: [u32::MAX; 2],
+            }),
             (None, _) => {}
         }
         Ok(())

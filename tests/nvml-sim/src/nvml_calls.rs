@@ -49,23 +49,37 @@ fn symbol(name: &CStr) -> *mut c_void {
 }
 
 fn check(code: u32) -> Result<(), String> {
-    if code == 0 { Ok(()) } else { Err(format!("error {code}")) }
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(format!("error {code}"))
+    }
 }
 
 fn text_in(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer).unwrap().to_string_lossy().into_owned()
+    CStr::from_bytes_until_nul(buffer)
+        .unwrap()
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn look_up(gpu: &str) -> Result<Handle, String> {
     let mut handle: Handle = std::ptr::null_mut();
     let text = CString::new(gpu).unwrap();
-    let by_text =
-        if gpu.starts_with("GPU-") { c"nvmlDeviceGetHandleByUUID" } else { c"nvmlDeviceGetHandleByPciBusId_v2" };
+    let by_text = if gpu.starts_with("GPU-") {
+        c"nvmlDeviceGetHandleByUUID"
+    } else {
+        c"nvmlDeviceGetHandleByPciBusId_v2"
+    };
     let found = match gpu.parse() {
-        Ok(index) => nvml!(c"nvmlDeviceGetHandleByIndex_v2", index => u32, &mut handle => *mut Handle),
+        Ok(index) => {
+            nvml!(c"nvmlDeviceGetHandleByIndex_v2", index => u32, &mut handle => *mut Handle)
+        }
         Err(_) => nvml!(by_text, text.as_ptr() => *const c_char, &mut handle => *mut Handle),
     };
-    found.map(|()| handle).map_err(|error| error.replace("error", "no handle"))
+    found
+        .map(|()| handle)
+        .map_err(|error| error.replace("error", "no handle"))
 }
 
 fn number(function: &CStr, gpu: Handle) -> Answer {
@@ -81,7 +95,11 @@ fn text(function: &CStr, gpu: Handle) -> Answer {
 }
 
 fn pci_address(gpu: Handle) -> Answer {
-    let mut info = PciInfo { short_id: [0; 16], numbers: [0; 5], id: [0; 32] };
+    let mut info = PciInfo {
+        short_id: [0; 16],
+        numbers: [0; 5],
+        id: [0; 32],
+    };
     nvml!(c"nvmlDeviceGetPciInfo_v3", gpu => Handle, &mut info => *mut PciInfo)?;
     Ok(text_in(&info.id))
 }
@@ -96,7 +114,10 @@ fn processes(function: &CStr, gpu: Handle) -> Answer {
     let mut count = MOST_PROCESSES as u32;
     let mut list = [ProcessInfo::default(); MOST_PROCESSES];
     nvml!(function, gpu => Handle, &mut count => *mut u32, list.as_mut_ptr() => *mut ProcessInfo)?;
-    let pids: Vec<u32> = list[..count as usize].iter().map(|process| process.pid).collect();
+    let pids: Vec<u32> = list[..count as usize]
+        .iter()
+        .map(|process| process.pid)
+        .collect();
     Ok(format!("{pids:?}"))
 }
 
@@ -144,7 +165,11 @@ fn version() -> Answer {
 /// Lets a test cause a fault while NVML is running.
 fn run_shell(command: &str) -> Answer {
     let status = Command::new("sh").args(["-c", command]).status().unwrap();
-    if status.success() { Ok("ok".to_owned()) } else { Err(status.to_string()) }
+    if status.success() {
+        Ok("ok".to_owned())
+    } else {
+        Err(status.to_string())
+    }
 }
 
 fn answer(call: &str) -> Answer {

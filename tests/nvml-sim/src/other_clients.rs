@@ -45,7 +45,11 @@ unsafe extern "C" fn nvmlSystemGetNVMLVersion(out: *mut c_char, size: u32) -> u3
 
 /// Every GPU is near every CPU.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetCpuAffinity(_handle: Handle, words: u32, out: *mut c_ulong) -> u32 {
+unsafe extern "C" fn nvmlDeviceGetCpuAffinity(
+    _handle: Handle,
+    words: u32,
+    out: *mut c_ulong,
+) -> u32 {
     unsafe {
         out.write_bytes(0, words as usize);
         let cpus = libc::sysconf(libc::_SC_NPROCESSORS_ONLN).clamp(1, 64) as u32;

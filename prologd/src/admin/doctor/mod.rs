@@ -41,8 +41,19 @@ struct Report {
 }
 
 impl Report {
-    fn add(&mut self, level: Level, check: &'static str, message: impl ToString, fix: Option<String>) {
-        self.findings.push(Finding { level, check, message: message.to_string(), fix });
+    fn add(
+        &mut self,
+        level: Level,
+        check: &'static str,
+        message: impl ToString,
+        fix: Option<String>,
+    ) {
+        self.findings.push(Finding {
+            level,
+            check,
+            message: message.to_string(),
+            fix,
+        });
     }
 
     fn ok(&mut self, check: &'static str, message: impl ToString) {
@@ -62,21 +73,36 @@ impl Report {
     }
 
     fn count(&self, level: Level) -> usize {
-        self.findings.iter().filter(|finding| finding.level == level).count()
+        self.findings
+            .iter()
+            .filter(|finding| finding.level == level)
+            .count()
     }
 
     /// A fix that makes Slurm load the plugin. If that would stop Slurm, the advice is to wait with it.
     fn unless_plugin_is_unusable(&self, fix: &str) -> String {
-        let is_unusable = self.findings.iter().any(|it| it.level == Level::Error && it.check == plugin_file::CHECK);
+        let is_unusable = self
+            .findings
+            .iter()
+            .any(|it| it.level == Level::Error && it.check == plugin_file::CHECK);
         if is_unusable {
-            format!("first mend the `{}` error, and then run `gpu-mode doctor` again", plugin_file::CHECK)
+            format!(
+                "first mend the `{}` error, and then run `gpu-mode doctor` again",
+                plugin_file::CHECK
+            )
         } else {
             fix.to_owned()
         }
     }
 
     fn print(&self) -> io::Result<()> {
-        for Finding { level, check, message, fix } in &self.findings {
+        for Finding {
+            level,
+            check,
+            message,
+            fix,
+        } in &self.findings
+        {
             let label = match level {
                 Level::Ok => Style::Green.paint("ok     "),
                 Level::Note => Style::Plain.paint("note   "),
@@ -84,11 +110,16 @@ impl Report {
                 Level::Error => Style::Red.paint("error  "),
             };
             writeln!(io::stdout(), "{label}  {check:<12} {}", printable(message))?;
-            fix.iter().try_for_each(|fix| say(&format!("{:>21} {fix}", "fix:")))?;
+            fix.iter()
+                .try_for_each(|fix| say(&format!("{:>21} {fix}", "fix:")))?;
         }
         gpus::print_map(&self.map)?;
         say("")?;
-        say(&format!("errors: {}, warnings: {}", self.count(Level::Error), self.count(Level::Warning)))
+        say(&format!(
+            "errors: {}, warnings: {}",
+            self.count(Level::Error),
+            self.count(Level::Warning)
+        ))
     }
 }
 
@@ -96,22 +127,44 @@ fn examine(report: &mut Report) {
     let site = match Site::find() {
         Ok(site) => site,
         Err(SiteError::NoSlurmConf(why)) => {
-            return report.error("slurm", why, "run `SLURM_CONF=/path/to/slurm.conf gpu-mode doctor`");
+            return report.error(
+                "slurm",
+                why,
+                "run `SLURM_CONF=/path/to/slurm.conf gpu-mode doctor`",
+            );
         }
-        Err(SiteError::NotUnderstood(error)) => return report.error("slurm", error, "correct that in Slurm's files"),
+        Err(SiteError::NotUnderstood(error)) => {
+            return report.error("slurm", error, "correct that in Slurm's files");
+        }
     };
     plugstack::check(&site, report);
     scripts::check(&site, report);
     let config = daemon::check_config(report);
     if !nix::unistd::geteuid().is_root() {
-        return report.note("node", "slurmd, the daemon and the GPUs were not checked; that needs root");
+        return report.note(
+            "node",
+            "slurmd, the daemon and the GPUs were not checked; that needs root",
+        );
     }
     if site.slurmd.is_none() && site.node.is_none() {
-        return report.note("node", "no slurmd runs here, so this was checked as a login node");
+        return report.note(
+            "node",
+            "no slurmd runs here, so this was checked as a login node",
+        );
     }
-    let Some(node) = slurmd::check(&site, report) else { return };
-    if node.layout.devices.iter().all(|device| device.minor().is_none()) {
-        return report.note("gpus", "Slurm has no NVIDIA GPU on this node, so it needs no daemon");
+    let Some(node) = slurmd::check(&site, report) else {
+        return;
+    };
+    if node
+        .layout
+        .devices
+        .iter()
+        .all(|device| device.minor().is_none())
+    {
+        return report.note(
+            "gpus",
+            "Slurm has no NVIDIA GPU on this node, so it needs no daemon",
+        );
     }
     daemon::check_audit_log(&config, &node, report);
     daemon::check_ledger(report);

@@ -16,14 +16,22 @@ use crate::util::join;
 pub const CHECK: &str = "release";
 const TRACE_LIMIT: Duration = Duration::from_secs(5);
 /// Where a build that did not know Slurm's folder may have put the plugin.
-const LIKELY_FOLDERS: [&str; 4] =
-    ["/usr/lib*/slurm*", "/usr/lib/*/slurm*", "/usr/local/lib*/slurm*", "/opt/*/lib*/slurm*"];
+const LIKELY_FOLDERS: [&str; 4] = [
+    "/usr/lib*/slurm*",
+    "/usr/lib/*/slurm*",
+    "/usr/local/lib*/slurm*",
+    "/opt/*/lib*/slurm*",
+];
 
 /// A symbol that a library defines.
 fn symbol(elf: &ElfBytes<'_, AnyEndian>, wanted: &str) -> Option<Symbol> {
     let (symbols, names) = elf.dynamic_symbol_table().ok()??;
     let mut defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
-    defined.find(|symbol| names.get(symbol.st_name as usize).is_ok_and(|name| name == wanted))
+    defined.find(|symbol| {
+        names
+            .get(symbol.st_name as usize)
+            .is_ok_and(|name| name == wanted)
+    })
 }
 
 /// The release in the plugin's `plugin_version`, which is what Slurm compares. Outside Slurm it cannot be loaded.
@@ -33,7 +41,13 @@ fn built_for(plugin: &Path) -> Option<Release> {
     let symbol = symbol(&elf, "plugin_version")?;
     let section = elf.section_headers()?.get(symbol.st_shndx.into()).ok()?;
     let at = usize::try_from(symbol.st_value.checked_sub(section.sh_addr)?).ok()?;
-    let version = u32::from_ne_bytes(*elf.section_data(&section).ok()?.0.get(at..)?.first_chunk()?);
+    let version = u32::from_ne_bytes(
+        *elf.section_data(&section)
+            .ok()?
+            .0
+            .get(at..)?
+            .first_chunk()?,
+    );
     Some(Release(version >> 16, (version >> 8) & 0xff))
 }
 
@@ -50,11 +64,20 @@ fn default_folders(site: &Site) -> Option<Vec<PathBuf>> {
     let mut trace = commands.command("scontrol");
     trace.arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1");
     let libraries = command::output(trace, TRACE_LIMIT).unwrap_or_default();
-    if let Some(folder) = libraries.split_whitespace().find_map(|word| word.strip_suffix("/libslurmfull.so")) {
+    if let Some(folder) = libraries
+        .split_whitespace()
+        .find_map(|word| word.strip_suffix("/libslurmfull.so"))
+    {
         return Some(vec![folder.into()]);
     }
     let prefix = commands.bin.canonicalize().ok()?.parent()?.to_owned();
-    Some(["lib64/slurm", "lib/slurm"].iter().map(|folder| prefix.join(folder)).filter(|it| it.is_dir()).collect())
+    Some(
+        ["lib64/slurm", "lib/slurm"]
+            .iter()
+            .map(|folder| prefix.join(folder))
+            .filter(|it| it.is_dir())
+            .collect(),
+    )
 }
 
 fn searched_folders(site: &Site) -> Vec<PathBuf> {
@@ -66,17 +89,30 @@ fn searched_folders(site: &Site) -> Vec<PathBuf> {
 
 /// The file that Slurm would load for a plugin's name.
 pub fn find(site: &Site, plugin: &Path) -> Option<PathBuf> {
-    let folders = if plugin.is_absolute() { vec![PathBuf::new()] } else { searched_folders(site) };
-    folders.into_iter().map(|folder| folder.join(plugin)).find(|path| path.is_file())
+    let folders = if plugin.is_absolute() {
+        vec![PathBuf::new()]
+    } else {
+        searched_folders(site)
+    };
+    folders
+        .into_iter()
+        .map(|folder| folder.join(plugin))
+        .find(|path| path.is_file())
 }
 
 /// A plugin for this release that is not where Slurm looks.
 fn misplaced(site: &Site, release: Release) -> Option<PathBuf> {
     let mut folders: Vec<PathBuf> = default_folders(site).unwrap_or_default();
     let near = [searched_folders(site), folders.clone()].concat();
-    folders.extend(near.iter().filter_map(|folder| folder.parent()).flat_map(|up| [up.to_owned(), up.join("*")]));
+    folders.extend(
+        near.iter()
+            .filter_map(|folder| folder.parent())
+            .flat_map(|up| [up.to_owned(), up.join("*")]),
+    );
     folders.extend(LIKELY_FOLDERS.map(PathBuf::from));
-    let mut files = folders.iter().flat_map(|folder| plugstack::matching(folder, PLUGIN_FILE).unwrap_or_default());
+    let mut files = folders
+        .iter()
+        .flat_map(|folder| plugstack::matching(folder, PLUGIN_FILE).unwrap_or_default());
     files.find(|file| built_for(file) == Some(release))
 }
 
@@ -102,7 +138,10 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
             ),
         ),
         _ => {
-            let message = format!("{} is not in Slurm's plugin folder, so {harm}", plugin.display());
+            let message = format!(
+                "{} is not in Slurm's plugin folder, so {harm}",
+                plugin.display()
+            );
             report.error(CHECK, message, install(release));
         }
     }
@@ -113,7 +152,11 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
     let release = match &site.commands {
         Ok((_, release)) => *release,
         Err(error) => {
-            report.error("slurm", error, "set slurm_prefix in /etc/gpu-mode/prologd.toml");
+            report.error(
+                "slurm",
+                error,
+                "set slurm_prefix in /etc/gpu-mode/prologd.toml",
+            );
             return None;
         }
     };
@@ -122,10 +165,18 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
         return None;
     };
     match built_for(&file) {
-        Some(built) if built == release => report.ok(CHECK, format!("{} is for Slurm {release}", file.display())),
+        Some(built) if built == release => {
+            report.ok(CHECK, format!("{} is for Slurm {release}", file.display()))
+        }
         built => {
-            let built = built.map_or_else(|| "no known release".to_owned(), |built| format!("Slurm {built}"));
-            let message = format!("{} is built for {built}, which stops sbatch and slurmd", file.display());
+            let built = built.map_or_else(
+                || "no known release".to_owned(),
+                |built| format!("Slurm {built}"),
+            );
+            let message = format!(
+                "{} is built for {built}, which stops sbatch and slurmd",
+                file.display()
+            );
             report.error(CHECK, message, install(release));
         }
     }

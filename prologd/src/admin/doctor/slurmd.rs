@@ -19,7 +19,9 @@ fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
     }
     let name = match site.node.as_ref().and_then(Node::known_name) {
         Some(name) => name.to_owned(),
-        None => Controller::beside(Some(&slurmd.slurmd), Some(&site.slurm_conf))?.name_of_this_host()?,
+        None => {
+            Controller::beside(Some(&slurmd.slurmd), Some(&site.slurm_conf))?.name_of_this_host()?
+        }
     };
     capture::read(slurmd, &site.slurm_conf, Some(&name))
 }
@@ -43,7 +45,9 @@ fn check_consumable(site: &Site, node: &Node, report: &mut Report) {
 
 /// Slurm starts its own programs for a SPANK prolog and epilog without slurmd's environment.
 fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Report) {
-    let Some(path) = &slurmd.library_path else { return };
+    let Some(path) = &slurmd.library_path else {
+        return;
+    };
     let release = |path| Release::of(command::new(&slurmd.program, Some(&site.slurm_conf), path));
     let needs_it = release(None).is_err() && release(Some(path)).is_ok();
     if needs_it {
@@ -59,7 +63,11 @@ fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Report) {
 pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
     let captured = site.node.clone().filter(|node| node.known_name().is_some());
     let Some(slurmd) = &site.slurmd else {
-        report.error(CHECK, "slurmd is not running", report.unless_plugin_is_unusable("systemctl start slurmd"));
+        report.error(
+            CHECK,
+            "slurmd is not running",
+            report.unless_plugin_is_unusable("systemctl start slurmd"),
+        );
         return captured;
     };
     check_library_path(site, &slurmd.slurmd, report);
@@ -67,15 +75,29 @@ pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
     let now = on_disk(site, slurmd);
     match (slurmd.plugin(PLUGIN_FILE), &site.node, &now) {
         (Err(error), ..) => report.error(CHECK, error, "run `gpu-mode doctor` again"),
-        (Ok(Loaded::No), ..) => {
-            report.error(CHECK, "slurmd has not loaded the plugin, so it skips the prolog", restart)
-        }
+        (Ok(Loaded::No), ..) => report.error(
+            CHECK,
+            "slurmd has not loaded the plugin, so it skips the prolog",
+            restart,
+        ),
         (_, _, Err(problem)) => report.error(CHECK, problem, "correct that in Slurm's files"),
-        (_, None, _) => report.error(CHECK, "slurmd's GRES list was not captured when it started", restart),
+        (_, None, _) => report.error(
+            CHECK,
+            "slurmd's GRES list was not captured when it started",
+            restart,
+        ),
         (_, Some(node), Ok(now)) if was_edited(node, now) => {
-            report.error(CHECK, "the node's GPU set-up was edited after slurmd started", restart);
+            report.error(
+                CHECK,
+                "the node's GPU set-up was edited after slurmd started",
+                restart,
+            );
         }
-        (Ok(Loaded::Replaced), ..) => report.warning(CHECK, "the plugin was replaced after slurmd started", restart),
+        (Ok(Loaded::Replaced), ..) => report.warning(
+            CHECK,
+            "the plugin was replaced after slurmd started",
+            restart,
+        ),
         (Ok(Loaded::Yes), ..) => report.ok(CHECK, "has loaded the plugin"),
     }
     let node = captured.or(now.ok())?;

@@ -57,8 +57,15 @@ fn fill_info_list(gpu: &Gpu, parameters: &mut Block) {
 }
 
 fn binary_uuid(text: &str) -> Vec<u8> {
-    let digits: Vec<u32> = text.trim_start_matches("GPU-").chars().filter_map(|digit| digit.to_digit(16)).collect();
-    digits.chunks_exact(2).map(|pair| (pair[0] * 16 + pair[1]) as u8).collect()
+    let digits: Vec<u32> = text
+        .trim_start_matches("GPU-")
+        .chars()
+        .filter_map(|digit| digit.to_digit(16))
+        .collect();
+    digits
+        .chunks_exact(2)
+        .map(|pair| (pair[0] * 16 + pair[1]) as u8)
+        .collect()
 }
 
 fn write_uuid(gpu: &Gpu, parameters: &mut Block) {

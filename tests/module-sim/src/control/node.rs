@@ -42,7 +42,8 @@ unsafe fn write_version_through_pointer(parameters: &mut Block) {
     const SIZE: usize = 0;
     const BUFFER: usize = 8;
     let version = sim_state::driver_version();
-    let mut buffer = unsafe { Block::at(parameters.pointer(BUFFER), parameters.get(SIZE) as usize) };
+    let mut buffer =
+        unsafe { Block::at(parameters.pointer(BUFFER), parameters.get(SIZE) as usize) };
     if buffer.size() > version.len() {
         buffer.put_text(0, &version);
     } else {
@@ -52,12 +53,17 @@ unsafe fn write_version_through_pointer(parameters: &mut Block) {
 
 fn put_ids(parameters: &mut Block, offset: usize, cards: &[Card]) {
     for at in 0..MOST_GPUS {
-        parameters.put(offset + at * size_of::<u32>(), cards.get(at).map_or(NO_ID, |card| card.id));
+        parameters.put(
+            offset + at * size_of::<u32>(),
+            cards.get(at).map_or(NO_ID, |card| card.id),
+        );
     }
 }
 
 fn get_ids(parameters: &Block) -> impl Iterator<Item = u32> {
-    (0..ID_LIST_SIZE).step_by(size_of::<u32>()).map(|offset| parameters.get(offset))
+    (0..ID_LIST_SIZE)
+        .step_by(size_of::<u32>())
+        .map(|offset| parameters.get(offset))
 }
 
 fn list_probed(parameters: &mut Block) {
@@ -101,9 +107,15 @@ fn describe_peers(parameters: &mut Block) -> Result<(), Status> {
     const READS_AND_WRITES: u32 = 0b11;
     const CHIPSET_NOT_SUPPORTED: u8 = 1;
     let ids = get_ids(parameters).take(parameters.get(COUNT) as usize);
-    let cards = ids.map(session::attached_card).collect::<Result<Vec<Card>, Status>>()?;
+    let cards = ids
+        .map(session::attached_card)
+        .collect::<Result<Vec<Card>, Status>>()?;
     let cut_off = cards.iter().any(|card| card.gpu.has("no-peers"));
-    let (capabilities, status) = if cut_off { (0, CHIPSET_NOT_SUPPORTED) } else { (READS_AND_WRITES, 0) };
+    let (capabilities, status) = if cut_off {
+        (0, CHIPSET_NOT_SUPPORTED)
+    } else {
+        (READS_AND_WRITES, 0)
+    };
     parameters.put(CAPABILITIES, capabilities);
     parameters.put_bytes(STATUS_TABLE, &[status; 9]);
     Ok(())

@@ -29,12 +29,23 @@ fn has_cap_sys_admin() -> bool {
 
 impl Gpu {
     fn parse(line: &str) -> Option<Gpu> {
-        let [minor, uuid, pci, model] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
-        Some(Gpu { minor: minor.parse().ok()?, uuid: uuid.into(), pci: pci.into(), model: model.into() })
+        let [minor, uuid, pci, model] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some(Gpu {
+            minor: minor.parse().ok()?,
+            uuid: uuid.into(),
+            pci: pci.into(),
+            model: model.into(),
+        })
     }
 
     pub fn all() -> Vec<Gpu> {
-        fs::read_to_string(path("gpus")).unwrap_or_default().lines().filter_map(Gpu::parse).collect()
+        fs::read_to_string(path("gpus"))
+            .unwrap_or_default()
+            .lines()
+            .filter_map(Gpu::parse)
+            .collect()
     }
 
     /// NVML sorts by PCI address, whatever the order in which the module lists the GPUs.
@@ -50,7 +61,11 @@ impl Gpu {
 
     /// The bus number in an address such as `00000000:1A:00.0`.
     pub fn bus(&self) -> u8 {
-        self.pci.split(':').nth(1).and_then(|bus| u8::from_str_radix(bus, 16).ok()).unwrap_or(0)
+        self.pci
+            .split(':')
+            .nth(1)
+            .and_then(|bus| u8::from_str_radix(bus, 16).ok())
+            .unwrap_or(0)
     }
 
     fn switch(&self, name: &str) -> String {
@@ -86,7 +101,9 @@ impl Gpu {
 
     /// One byte is overwritten in place, so that a kill cannot leave the file empty.
     pub(crate) fn store_mode(&self, mode: u32) {
-        let file = OpenOptions::new().write(true).open(path(&format!("{}.mode", self.uuid)));
+        let file = OpenOptions::new()
+            .write(true)
+            .open(path(&format!("{}.mode", self.uuid)));
         let _ = file.and_then(|mut file| file.write_all(mode.to_string().as_bytes()));
     }
 
@@ -98,7 +115,9 @@ impl Gpu {
 
     fn use_up_a_timeout(&self) -> Result<(), u32> {
         let switch = self.switch("set-timeouts");
-        let Some(left @ 1..) = number(&switch) else { return Ok(()) };
+        let Some(left @ 1..) = number(&switch) else {
+            return Ok(());
+        };
         let _ = fs::write(path(&switch), (left - 1).to_string());
         Err(code::UNKNOWN)
     }

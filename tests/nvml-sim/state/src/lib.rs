@@ -55,7 +55,10 @@ pub fn delay(name: &str) {
 pub fn log(event: &str) {
     let name = fs::read_to_string("/proc/self/comm").unwrap_or_default();
     let line = format!("{} {} {event}\n", std::process::id(), name.trim());
-    let _ = OpenOptions::new().append(true).open(path("log")).and_then(|mut log| log.write_all(line.as_bytes()));
+    let _ = OpenOptions::new()
+        .append(true)
+        .open(path("log"))
+        .and_then(|mut log| log.write_all(line.as_bytes()));
 }
 
 pub fn hang(name: &str) {
@@ -73,7 +76,8 @@ pub fn hang(name: &str) {
 }
 
 pub fn driver_version() -> String {
-    fs::read_to_string(path("version")).map_or("0.0-simulated".to_owned(), |text| text.trim().to_owned())
+    fs::read_to_string(path("version"))
+        .map_or("0.0-simulated".to_owned(), |text| text.trim().to_owned())
 }
 
 /// What happens when NVML starts, before it turns to any GPU.
