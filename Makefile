@@ -33,7 +33,7 @@ out := $(CARGO_TARGET_DIR)/make/glibc$(GLIBC)
 slurm_number := $(shell awk '$$2 == "SLURM_VERSION_NUMBER" && /^.define/ { print $$3 }' \
 	'$(SLURM_INCLUDE_DIR)/slurm/slurm_version.h' 2>/dev/null)
 plugin := $(out)/slurm-$(slurm_number)/gpu_mode.so
-sources = Cargo.toml Cargo.lock $(shell find $(1) -name '*.rs' -o -name '*.sh' -o -name Cargo.toml)
+sources = Cargo.toml Cargo.lock $(shell find $(1) -name '*.rs' -o -name Cargo.toml)
 tools := $(if $(GLIBC),$(zig)/bin/cargo-zigbuild)
 
 .PHONY: all install install-programs install-plugin rpm deb clean
@@ -48,7 +48,7 @@ $(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | need-headers 
 	SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' $(cargo_build) -p spank-plugin
 	install -D $(cargo_out)/libgpu_mode.so $@
 
-$(out)/prologd: $(call sources,prologd/src prologd/common prologd/Cargo.toml) | $(tools)
+$(out)/prologd: $(call sources,$(filter-out prologd/tests,$(wildcard prologd/*))) | $(tools)
 	$(need_rust)
 	$(cargo_build) -p prologd
 	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/prologd

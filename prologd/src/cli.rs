@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use gpu_mode_common::text::printable;
 
-use crate::admin::{self, Output};
-use crate::hooks;
+use gpu_mode_admin::{self as admin, Output};
+use gpu_mode_helper as hooks;
 
 /// Compute modes for Slurm jobs' GPUs: status, diagnosis, audit search, and Slurm's hooks
 #[derive(Parser)]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
-use prologd::config::{KEYS, RULE_KEYS};
+use gpu_mode_shared::config::{KEYS, RULE_KEYS};
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -86,7 +86,7 @@ fn the_commands_page_is_current() {
 
 #[test]
 fn the_daemons_page_is_current() {
-    let man = Man::new(prologd::daemon::Cli::command()).section("8");
+    let man = Man::new(gpu_mode_daemon::Cli::command()).section("8");
     let parts = [
         Man::render_title,
         Man::render_name_section,

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    prologd::daemon::main()
+    gpu_mode_daemon::main()
 }

@@ -11,18 +11,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
+use gpu_mode_admin::audit::open_changes::OpenChanges;
 use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::mode::Mode;
 use gpu_mode_common::verdict::{Outcome, Verdict};
-use prologd::Mode;
-use prologd::allocation::{Allocation, Device, Layout};
-use prologd::audit::open_changes::OpenChanges;
-use prologd::audit::{self, Event};
-use prologd::config::Config;
-use prologd::engine::Engine;
-use prologd::gpu::{Minor, Position};
-use prologd::ledger::{Job, Ledger, Phase, RunId};
-use prologd::policy::{Grant, Source};
-use prologd::protocol::{Apply, Reconcile};
+use gpu_mode_daemon::engine::Engine;
+use gpu_mode_shared::allocation::{Allocation, Device, Layout};
+use gpu_mode_shared::audit::{self, Event};
+use gpu_mode_shared::config::Config;
+use gpu_mode_shared::gpu::{Minor, Position};
+use gpu_mode_shared::ledger::{Job, Ledger, Phase, RunId};
+use gpu_mode_shared::policy::{Grant, Source};
+use gpu_mode_shared::protocol::{Apply, Reconcile};
 use tempfile::TempDir;
 use world::{Crash, Fault, MINORS, State, World};
 

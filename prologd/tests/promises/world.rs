@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use prologd::Mode;
-use prologd::audit::{Record, Sink};
-use prologd::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
-use prologd::ledger::Ledger;
-use prologd::nvml::{Answer, Call, Driver, DriverError, Reading, Scan, Session, Terms, View};
+use gpu_mode_common::mode::Mode;
+use gpu_mode_daemon::engine::Sink;
+use gpu_mode_daemon::nvml::{
+    Answer, Call, Driver, DriverError, Reading, Scan, Session, Terms, View,
+};
+use gpu_mode_shared::audit::Record;
+use gpu_mode_shared::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
+use gpu_mode_shared::ledger::Ledger;
 
 /// In NVML's order.
 pub const MINORS: [u32; 6] = [2, 3, 0, 1, 5, 4];

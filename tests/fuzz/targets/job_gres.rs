@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use prologd::gpu::Position;
-use prologd::slurm::job_gres::parse;
+use gpu_mode_shared::gpu::Position;
+use gpu_mode_slurm::job_gres::parse;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, 7, "n1");

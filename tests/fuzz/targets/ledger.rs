@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(ledger) = prologd::ledger::Ledger::parse(bytes) {
+    if let Ok(ledger) = gpu_mode_shared::ledger::Ledger::parse(bytes) {
         for gpu in ledger.holdings.iter().flat_map(|holding| &holding.gpus) {
             assert!(
                 ledger

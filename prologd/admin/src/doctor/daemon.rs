@@ -1,0 +1,176 @@
+//! Is the daemon up, and are its configuration, ledger and log in order?
+
+use std::path::Path;
+
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::{RUN_DIR, files};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statvfs::FsFlags;
+
+use super::Report;
+use super::site::unit_state;
+use crate::repair;
+use gpu_mode_shared::client::{self, Control};
+use gpu_mode_shared::config::{self, Config};
+use gpu_mode_shared::ledger::{LEDGER_FILE, Ledger, Phase};
+use gpu_mode_shared::protocol::Status;
+use gpu_mode_slurm::node::Node;
+
+/// For an error that names the command already.
+const AS_SAID: &str = "run that command";
+
+pub fn check_config(report: &mut Report) -> Config {
+    let config = Config::load();
+    match &config {
+        Ok(_) => report.ok("config", "valid"),
+        Err(error) => error.to_string().lines().for_each(|line| {
+            report.error(
+                "config",
+                line,
+                "correct that, then run `gpu-mode check-config && systemctl reload prologd`",
+            );
+        }),
+    }
+    config.unwrap_or_default()
+}
+
+pub fn check_running(report: &mut Report) -> Option<Status> {
+    let start = "systemctl enable --now prologd; if that fails, see `journalctl -u prologd`";
+    // While systemd holds the sockets, a connection would start the daemon, which may then restore GPUs.
+    match (
+        unit_state("prologd.socket").as_deref(),
+        unit_state("prologd.service").as_deref(),
+    ) {
+        (Some("active"), Some("inactive")) => {
+            report.warning(
+                "daemon",
+                "prologd is stopped until the next request, so the GPUs were not checked",
+                start,
+            );
+            return None;
+        }
+        (Some("active"), Some(state @ ("failed" | "activating" | "deactivating"))) => {
+            report.error(
+                "daemon",
+                format!("prologd does not answer: its unit is {state}"),
+                start,
+            );
+            return None;
+        }
+        _ => {}
+    }
+    let answers =
+        Control::open().and_then(|mut daemon| Ok((daemon.greeting()?, client::status()?)));
+    let (greeting, status) = answers
+        .map_err(|problem| report.error("daemon", problem, start))
+        .ok()?;
+    if let Some(error) = greeting.reload_error {
+        report.warning(
+            "daemon",
+            format!("still has its old configuration: {error}"),
+            "systemctl reload prologd",
+        );
+    } else if status.version != env!("CARGO_PKG_VERSION") {
+        report.warning(
+            "daemon",
+            format!("is still version {}", status.version),
+            "systemctl restart prologd",
+        );
+    } else {
+        report.ok("daemon", format!("prologd {} answers", status.version));
+    }
+    Some(status)
+}
+
+pub fn check_audit_log(config: &Config, node: &Node, report: &mut Report) {
+    let path = config::for_node(&config.audit_path, &node.name);
+    let disk = path.ancestors().find_map(|nearest| statfs(nearest).ok());
+    if let Err(error) = config::check_ownership(&path) {
+        report.error("audit-log", error, AS_SAID);
+    } else if disk.is_some_and(|disk| {
+        disk.flags().contains(FsFlags::ST_RDONLY) || disk.blocks_free() == 0 && disk.blocks() > 0
+    }) {
+        let message = format!(
+            "{} is on a full or read-only disk; records reach only the system log",
+            path.display()
+        );
+        report.error(
+            "audit-log",
+            message,
+            "make room there, or change audit_path in /etc/gpu-mode/prologd.toml",
+        );
+    } else if disk.is_some_and(|disk| disk.filesystem_type() == TMPFS_MAGIC) {
+        let fix =
+            "set audit_path = \"/shared/gpu-mode/%n.jsonl\", or forward this node's system log";
+        report.warning(
+            "audit-log",
+            format!("{} is in memory, and is lost at a reboot", path.display()),
+            fix,
+        );
+    } else {
+        report.ok("audit-log", path.display());
+    }
+}
+
+pub fn check_ledger(report: &mut Report) {
+    let before = report.findings.len();
+    let run_dir = Path::new(RUN_DIR);
+    for folder in [run_dir.to_owned(), run_dir.join("jobs")] {
+        if let Ok(Err(error)) = folder
+            .metadata()
+            .map(|metadata| files::check_trusted(&folder, &metadata))
+        {
+            report.error("ledger", error, AS_SAID);
+        }
+    }
+    for kept in glob::glob(&format!("{RUN_DIR}/{LEDGER_FILE}.corrupt-*"))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        let fix = format!(
+            "put back the GPUs that `gpu-mode audit --check` lists, then remove {}",
+            kept.display()
+        );
+        report.error(
+            "ledger",
+            "a corrupt ledger was set aside, so some GPUs may never be restored",
+            fix,
+        );
+    }
+    let holdings = Ledger::load(run_dir)
+        .map_err(|error| report.error("ledger", error, "systemctl restart prologd"));
+    let holdings = holdings.unwrap_or_default().holdings;
+    let running = if holdings.is_empty() {
+        None
+    } else {
+        repair::jobs_here().ok()
+    };
+    for holding in &holdings {
+        let job_id = holding.job.id.job_id;
+        let is_gone = !holding.job.id.is_admin()
+            && running.as_ref().is_some_and(|jobs| !jobs.contains(&job_id));
+        if holding.phase == Phase::Stuck {
+            let fix = format!(
+                "see `gpu-mode audit --job {job_id}`, reset the GPU, then run `gpu-mode reconcile`"
+            );
+            report.error(
+                "ledger",
+                format!("the GPUs of job {job_id} could not be restored"),
+                fix,
+            );
+        } else if is_gone || Jobs::default().is_over(job_id, holding.job.id.run) {
+            report.warning(
+                "ledger",
+                format!("job {job_id} is over but still holds GPUs"),
+                "gpu-mode reconcile",
+            );
+        }
+    }
+    if report.findings.len() == before {
+        report.ok(
+            "ledger",
+            format!("no leftovers; jobs with a mode: {}", holdings.len()),
+        );
+    }
+}

@@ -1,0 +1,63 @@
+//! The commands that people run.
+
+pub mod audit;
+pub mod check_config;
+pub mod cuda;
+pub mod doctor;
+pub mod repair;
+pub mod selftest;
+pub mod status;
+mod table;
+
+use std::io::{self, Write};
+
+use gpu_mode_common::text::printable;
+use gpu_mode_common::verdict::variable;
+use nix::unistd::{Uid, User, geteuid};
+
+/// Whether all is well, which decides between exit codes 0 and 1.
+pub type Outcome = Result<bool, Box<dyn std::error::Error>>;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+}
+
+fn say(line: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(line))
+}
+
+fn warn(line: &str) {
+    eprintln!("gpu-mode: {}", printable(line));
+}
+
+/// Who is behind root, for the audit log. The kernel's login id survives sudo and su.
+fn admin_name() -> Result<String, &'static str> {
+    if !geteuid().is_root() {
+        return Err("only root may do this; use sudo");
+    }
+    let login = std::fs::read_to_string("/proc/self/loginuid")
+        .ok()
+        .and_then(|uid| uid.parse().ok());
+    let user = login
+        .filter(|uid| *uid != 0)
+        .and_then(|uid| User::from_uid(Uid::from_raw(uid)).ok()?);
+    Ok(user
+        .map(|user| user.name)
+        .or_else(|| variable("SUDO_USER"))
+        .unwrap_or_else(|| "root".to_owned()))
+}
+
+/// Whether `name`, as an admin types it, is this GPU: its minor number, device file, PCI id, or the start of its UUID.
+fn names_gpu(name: &str, gpu: &gpu_mode_shared::gpu::GpuId) -> bool {
+    let name = name.to_ascii_lowercase();
+    name.trim_start_matches("/dev/nvidia") == gpu.minor.to_string()
+        || (name.starts_with("gpu-") && gpu.uuid.0.to_ascii_lowercase().starts_with(&name))
+        || (name.contains(':') && gpu.pci.0.to_ascii_lowercase().ends_with(&name))
+}

@@ -1,0 +1,244 @@
+//! `gpu-mode selftest`: proves on one idle GPU that this node's driver does what gpu-mode relies on.
+
+use std::error::Error;
+use std::path::Path;
+use std::time::Instant;
+
+use gpu_mode_common::RUN_DIR;
+use serde::Serialize;
+
+use crate::cuda::{Admission, Probe};
+use crate::table::{self, Style, or_dash};
+use crate::{Outcome, Output, admin_name, names_gpu, print_json, repair, say};
+use gpu_mode_common::mode::Mode;
+use gpu_mode_shared::client::{self, Control};
+use gpu_mode_shared::config::Config;
+use gpu_mode_shared::config::Sees;
+use gpu_mode_shared::gpu::Gpu;
+use gpu_mode_shared::ledger::{Ledger, RunId};
+use gpu_mode_shared::protocol::{GpuStatus, Request, Status, Trial};
+use gpu_mode_slurm::node::Node;
+
+#[derive(clap::Args)]
+pub struct Selftest {
+    /// The GPU to use, by minor number, PCI bus id or UUID [default: the first idle one]
+    #[arg(long, value_name = "GPU")]
+    gpu: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: String,
+    /// Null if the check was skipped.
+    passed: Option<bool>,
+    seen: String,
+}
+
+/// A GPU that neither Slurm, the ledger nor any process has.
+fn choose<'a>(
+    status: &'a Status,
+    wanted: Option<&str>,
+) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
+    let inventory = status.inventory();
+    let by_slurm = Node::stored().map(|_| repair::idle_here()).transpose();
+    let by_slurm =
+        by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;
+    let slurm_spares = |gpu: &Gpu| {
+        by_slurm.as_ref().is_none_or(|idle| {
+            idle.positions
+                .iter()
+                .any(|at| idle.layout.gpu_at(*at, &inventory) == Ok(gpu))
+        })
+    };
+    let is_idle =
+        |row: &&GpuStatus| !row.in_use && row.mig == Some(false) && row.processes.unwrap_or(0) == 0;
+    let mut idle = status
+        .gpus
+        .iter()
+        .filter(is_idle)
+        .filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)));
+    let found = idle.find(|(gpu, _)| wanted.is_none_or(|name| names_gpu(name, &gpu.id)));
+    Ok(found.ok_or(match wanted {
+        Some(name) => {
+            format!("'{name}' is not an idle, whole GPU that Slurm manages; see `gpu-mode status`")
+        }
+        None => "no whole GPU is idle; drain the node and wait for its jobs to end".to_owned(),
+    })?)
+}
+
+/// Reads the mode in an NVML session of its own.
+fn read_back(check: String, gpu: &Gpu, expected: Option<Mode>) -> Check {
+    let row = client::status().ok().and_then(|status| {
+        status
+            .gpus
+            .into_iter()
+            .find(|row| row.gpu().as_ref() == Some(gpu))
+    });
+    let seen = row.and_then(|row| row.mode);
+    Check {
+        check,
+        passed: Some(seen.is_some() && seen == expected),
+        seen: format!("reads back as {}", or_dash(seen)),
+    }
+}
+
+fn admissions(gpu: &Gpu, mode: Mode) -> Check {
+    let (expected, claim) = match mode {
+        Mode::P2p => ([true, true], "admits two processes"),
+        Mode::Exclusive => ([true, false], "refuses a second process"),
+        Mode::Prohibited => ([false, false], "refuses every process"),
+    };
+    let both = Probe::start(&gpu.id.uuid)
+        .and_then(|(_first, first)| Ok([first, Probe::start(&gpu.id.uuid)?.1]));
+    let word = |admission| match admission {
+        Admission::Refused(code) => format!("refused (CUDA error {code})"),
+        _ => "admitted".to_owned(),
+    };
+    let (passed, seen) = match both {
+        Err(error) => (Some(false), format!("the probe failed: {error}")),
+        Ok([Admission::NoCuda, _] | [_, Admission::NoCuda]) => {
+            (None, "libcuda.so.1 is not installed".to_owned())
+        }
+        Ok([Admission::Broken(code), _] | [_, Admission::Broken(code)]) => {
+            (Some(false), format!("CUDA does not start (error {code})"))
+        }
+        Ok(both) => (
+            Some(both.map(|it| it == Admission::Admitted) == expected),
+            format!("first {}, second {}", word(both[0]), word(both[1])),
+        ),
+    };
+    Check {
+        check: format!("{mode} {claim}"),
+        passed,
+        seen,
+    }
+}
+
+/// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is only told.
+fn time_a_set(daemon: &mut Control, trial: &Request, sees: Sees, chosen: Sees) -> Check {
+    let check = match sees {
+        Sees::Own => "set with NVML seeing only this GPU",
+        Sees::All => "set with NVML seeing all GPUs",
+    };
+    let began = Instant::now();
+    let (passed, seen) = match daemon.have_done(trial) {
+        Ok(_) => (Some(true), format!("{} ms", began.elapsed().as_millis())),
+        Err(problem) if sees == chosen => (Some(false), problem.text),
+        Err(problem) => (None, format!("not in use here, and fails: {problem}")),
+    };
+    Check {
+        check: check.to_owned(),
+        passed,
+        seen,
+    }
+}
+
+fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, Box<dyn Error>> {
+    let (mut daemon, mut checks) = (Control::open()?, Vec::new());
+    let trial = |mode, sees| {
+        Request::Trial(Trial {
+            admin: admin.to_owned(),
+            gpu: gpu.id.uuid.clone(),
+            mode,
+            sees,
+        })
+    };
+    // The mode that was found comes last, so that every step is a real change.
+    let mut modes = Mode::ALL;
+    modes.sort_by_key(|mode| Some(*mode) == found);
+    for mode in modes {
+        let check = format!("set {mode}");
+        match daemon.have_done(&trial(mode, None)) {
+            Ok(_) => checks.extend([read_back(check, gpu, Some(mode)), admissions(gpu, mode)]),
+            Err(problem) => {
+                checks.push(Check {
+                    check,
+                    passed: Some(false),
+                    seen: problem.text,
+                });
+                break;
+            }
+        }
+    }
+    if checks.iter().all(|check| check.passed != Some(false)) {
+        let chosen = Config::load()?.nvml_sees;
+        // Whether or not the first succeeds, the second is a change too.
+        for (sees, mode) in [(Sees::Own, modes[0]), (Sees::All, modes[1])] {
+            checks.push(time_a_set(
+                &mut daemon,
+                &trial(mode, Some(sees)),
+                sees,
+                chosen,
+            ));
+        }
+    }
+    // Hanging up would restore too, but this way there is an answer to wait for.
+    daemon.have_done(&Request::Restore {
+        job_id: RunId::ADMIN_JOB,
+        admin: Some(admin.to_owned()),
+    })?;
+    checks.push(read_back(format!("restore {}", or_dash(found)), gpu, found));
+    Ok(checks)
+}
+
+pub fn run(selftest: &Selftest) -> Outcome {
+    let admin = admin_name()?;
+    let status = client::status()?;
+    if let Some(error) = status.error {
+        return Err(error.into());
+    }
+    if Ledger::load(Path::new(RUN_DIR))?
+        .holdings
+        .iter()
+        .any(|holding| holding.job.id.is_admin())
+    {
+        return Err(
+            "another selftest has not finished; wait for it, or run `gpu-mode reconcile`".into(),
+        );
+    }
+    let (gpu, row) = choose(&status, selftest.gpu.as_deref())?;
+    let checks = exercise(&admin, &gpu, row.mode)?;
+    let passed = checks.iter().all(|check| check.passed != Some(false));
+
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let (kernel, arch) = (kernel.trim(), std::env::consts::ARCH);
+    if selftest.output.json {
+        print_json(&serde_json::json!({
+            "passed": passed, "version": status.version, "kernel": kernel, "arch": arch, "driver": status.driver,
+            "gpu": row, "checks": checks,
+        }))?;
+        return Ok(passed);
+    }
+    say(&format!(
+        "gpu-mode {}, Linux {kernel} {arch}, NVIDIA driver {}",
+        status.version,
+        or_dash(status.driver.as_ref())
+    ))?;
+    let persistence = if row.persistence == Some(true) {
+        "on"
+    } else {
+        "off"
+    };
+    say(&format!(
+        "{}: {}, persistence mode {persistence}",
+        gpu.id, gpu.model
+    ))?;
+    let line = |check: &Check| {
+        let (style, result) = match check.passed {
+            Some(true) => (Style::Plain, "passed"),
+            Some(false) => (Style::Red, "FAILED"),
+            None => (Style::Yellow, "skipped"),
+        };
+        (
+            style,
+            [check.check.clone(), result.to_owned(), check.seen.clone()],
+        )
+    };
+    table::print(
+        ["CHECK", "RESULT", "SEEN"],
+        &checks.iter().map(line).collect::<Vec<_>>(),
+    )?;
+    Ok(passed)
+}

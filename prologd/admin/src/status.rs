@@ -1,0 +1,69 @@
+//! `gpu-mode status`.
+
+use crate::table::{self, Style, or_dash};
+use crate::{Outcome, Output, print_json, say};
+use gpu_mode_shared::client;
+use gpu_mode_shared::protocol::GpuStatus;
+
+fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
+    let mark = if gpu.yours { " (yours)" } else { "" };
+    let owner = match (gpu.job_id, &gpu.user) {
+        (Some(job_id), Some(user)) => format!("job {job_id}, {user}{mark}"),
+        (None, Some(admin)) => format!("admin {admin}"),
+        _ if gpu.in_use => "in use".to_owned(),
+        _ => "-".to_owned(),
+    };
+    let (style, mode) = match (&gpu.error, gpu.mig) {
+        (Some(_), _) => (Style::Red, "unknown".to_owned()),
+        (None, Some(true)) => (Style::Plain, "MIG".to_owned()),
+        _ => (
+            if gpu.yours {
+                Style::Green
+            } else {
+                Style::Plain
+            },
+            or_dash(gpu.mode),
+        ),
+    };
+    let device = or_dash(gpu.minor.map(|minor| format!("/dev/nvidia{minor}")));
+    let (model, uuid) = (or_dash(gpu.model.as_ref()), or_dash(gpu.uuid.as_ref()));
+    (
+        style,
+        [
+            or_dash(gpu.index),
+            device,
+            mode,
+            owner,
+            or_dash(gpu.returns_to),
+            model,
+            uuid,
+        ],
+    )
+}
+
+pub fn run(output: Output) -> Outcome {
+    let status = client::status()?;
+    if output.json {
+        print_json(&status)?;
+    } else if let Some(error) = &status.error {
+        say(&format!("{}: prologd is up, but {error}", status.node))?;
+    } else {
+        let rows: Vec<_> = status.gpus.iter().map(row).collect();
+        table::print(
+            [
+                "INDEX",
+                "DEVICE",
+                "MODE",
+                "OWNER",
+                "RETURNS TO",
+                "MODEL",
+                "UUID",
+            ],
+            &rows,
+        )?;
+        for gpu in &status.gpus {
+            gpu.fault().iter().try_for_each(|fault| say(fault))?;
+        }
+    }
+    Ok(true)
+}

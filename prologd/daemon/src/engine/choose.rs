@@ -1,0 +1,302 @@
+//! Which GPUs NVML has to see for a job, and which of those that it found are the job's. These are pure functions.
+//!
+//! With a device cgroup, a job has the GPUs of its device files, and no other matters. Without one, it has what CUDA
+//! opens, and CUDA counts: so every GPU that comes before the job's matters too.
+
+use crate::nvml::{Scan, View};
+use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
+use gpu_mode_shared::gpu::{Gpu, GpuId, Inventory, Minor};
+use gpu_mode_shared::problem::Problem;
+
+/// A job's GPUs in device order, and the inventory in which they were found.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Chosen {
+    pub gpus: Vec<GpuId>,
+    pub inventory: Inventory,
+}
+
+fn chosen_in(allocation: &Allocation, inventory: Inventory) -> Result<Chosen, Problem> {
+    let gpus = allocation
+        .resolve(&inventory)?
+        .into_iter()
+        .map(|gpu| gpu.id.clone())
+        .collect();
+    Ok(Chosen { gpus, inventory })
+}
+
+/// The GPUs of `kept` that decide which ones the job has. `None` if `kept` cannot tell.
+fn deciding<'a>(allocation: &Allocation, kept: &'a Inventory) -> Option<Vec<&'a Gpu>> {
+    let own = allocation
+        .resolve(kept)
+        .ok()
+        .filter(|_| kept.is_complete())?;
+    if !allocation.uuids.is_empty() {
+        return Some(own);
+    }
+    let last = own.iter().map(|gpu| gpu.index).max()?;
+    Some(kept.known().filter(|gpu| gpu.index <= last).collect())
+}
+
+/// `kept` is the last inventory in which all GPUs answered.
+pub fn view_for(allocation: &Allocation, kept: Option<&Inventory>) -> View {
+    if allocation.goes_by_file() {
+        return View::only(allocation.minors());
+    }
+    let Some((kept, deciding)) = kept.and_then(|kept| Some((kept, deciding(allocation, kept)?)))
+    else {
+        return View::All;
+    };
+    // A GPU that is new stays in sight, and so shows that `kept` is out of date.
+    let needless = kept.known().filter(|gpu| !deciding.contains(gpu));
+    View::Without(needless.map(|gpu| gpu.id.minor).collect())
+}
+
+/// The GPUs that a scan must show: Slurm has them, they were there before, and they are in sight.
+pub fn expected(view: &View, layout: &Layout, kept: Option<&Inventory>) -> Vec<Minor> {
+    let known = kept
+        .into_iter()
+        .flat_map(Inventory::known)
+        .map(|gpu| gpu.id.minor);
+    known
+        .filter(|minor| view.shows(*minor) && layout.has(*minor))
+        .collect()
+}
+
+/// Fails if one of these GPUs is lost or hangs.
+fn check_faults(minors: &[Minor], scan: &Scan) -> Result<(), Problem> {
+    let fault = minors
+        .iter()
+        .find_map(|minor| Some(scan.fault_of(*minor)?.about(minor.gpu_name())));
+    fault.map_or(Ok(()), Err)
+}
+
+fn renumbered(lost: Minor) -> Problem {
+    uncertain(format!(
+        "{} does not answer, so CUDA may number the others differently; an admin must reset it or reboot the node",
+        lost.gpu_name()
+    ))
+}
+
+/// Where the GPUs that do not answer have known places.
+fn choose_by_kept(
+    allocation: &Allocation,
+    scan: &Scan,
+    kept: &Inventory,
+) -> Result<Chosen, Problem> {
+    let chosen = chosen_in(allocation, kept.clone())?;
+    check_faults(
+        &chosen.gpus.iter().map(|gpu| gpu.minor).collect::<Vec<_>>(),
+        scan,
+    )?;
+    let deciding = deciding(allocation, kept).unwrap_or_default();
+    match deciding.iter().find(|gpu| is_uncounted(gpu.id.minor, scan)) {
+        Some(lost) => Err(renumbered(lost.id.minor)),
+        None => Ok(chosen),
+    }
+}
+
+/// Whether a GPU has dropped out of the count. One that hangs, or has left a gap, is still in it.
+fn is_uncounted(minor: Minor, scan: &Scan) -> bool {
+    let all_left_gaps = scan.gaps() >= scan.unlisted.len();
+    scan.fault_of(minor)
+        .is_some_and(|fault| !fault.is_hang() && !all_left_gaps)
+}
+
+/// Where the GPU `lost` has never answered, so that its place is not known. Device files and CUDA must then agree.
+fn choose_by_agreement(
+    allocation: &Allocation,
+    scan: &Scan,
+    lost: Minor,
+) -> Result<Chosen, Problem> {
+    check_faults(&allocation.minors(), scan)?;
+    let sure = scan.sure_indices.unwrap_or(usize::MAX);
+    let is_counted = allocation.uuids.is_empty();
+    if is_counted
+        && allocation
+            .positions
+            .iter()
+            .any(|position| position.0 as usize >= sure)
+    {
+        return Err(renumbered(lost));
+    }
+    // With shuffled minors they never agree. Any job may then be on the lost GPU, and the node can serve none.
+    let is_shuffled = !scan.gpus().is_sorted_by_key(|gpu| gpu.id.minor);
+    match (chosen_in(allocation, scan.inventory()), scan.fault_of(lost)) {
+        (Ok(chosen), _) => Ok(chosen),
+        (Err(_), Some(fault)) if is_shuffled && allocation.layout.has(lost) => {
+            Err(fault.about(lost.gpu_name()))
+        }
+        (Err(_), _) => Err(renumbered(lost)),
+    }
+}
+
+fn choose_by_file(allocation: &Allocation, scan: &Scan) -> Result<Chosen, Problem> {
+    check_faults(&allocation.minors(), scan)?;
+    chosen_in(
+        allocation,
+        Inventory(scan.gpus().cloned().map(Some).collect()),
+    )
+}
+
+/// Whether a scan of the GPUs that decide shows them as `kept` has them.
+fn confirms(allocation: &Allocation, scan: &Scan, kept: &Inventory) -> bool {
+    let Some(deciding) = deciding(allocation, kept) else {
+        return false;
+    };
+    let are_there = deciding
+        .iter()
+        .all(|gpu| scan.gpus().any(|seen| seen.id == gpu.id));
+    let are_first = deciding
+        .iter()
+        .zip(scan.gpus())
+        .all(|(gpu, seen)| *gpu == seen);
+    scan.fits(kept) && are_there && (are_first || !allocation.uuids.is_empty())
+}
+
+/// The job's GPUs, from a scan with [`view_for`]'s view or with all. `None` if all must be seen to tell.
+pub fn choose(
+    allocation: &Allocation,
+    view: &View,
+    scan: &Scan,
+    kept: Option<&Inventory>,
+) -> Result<Option<Chosen>, Problem> {
+    if allocation.goes_by_file() {
+        return choose_by_file(allocation, scan).map(Some);
+    }
+    let lost = scan.unlisted.first().map(|(minor, _)| *minor);
+    if let Some(kept) = kept.filter(|kept| kept.is_complete() && scan.fits(kept)) {
+        let is_usable = lost.is_some() || (*view != View::All && confirms(allocation, scan, kept));
+        if is_usable {
+            return choose_by_kept(allocation, scan, kept).map(Some);
+        }
+    }
+    if *view != View::All {
+        return Ok(None);
+    }
+    match lost {
+        Some(lost) => choose_by_agreement(allocation, scan, lost).map(Some),
+        None => chosen_in(allocation, scan.inventory()).map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nvml::DriverError;
+    use gpu_mode_shared::examples::{inventory, job};
+    use gpu_mode_shared::gpu::NvmlIndex;
+    use gpu_mode_shared::problem::Cause;
+
+    const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
+    const STRAIGHT: [u32; 4] = [0, 1, 2, 3];
+
+    /// What NVML finds of `node` in this view, if the GPU with the minor number of `fault` has that fault.
+    fn scan(node: &Inventory, view: &View, fault: Option<(u32, DriverError)>) -> Scan {
+        let mut scan = Scan::default();
+        for gpu in node.known().filter(|gpu| view.shows(gpu.id.minor)) {
+            match &fault {
+                Some((minor, error)) if *minor == gpu.id.minor.0 => {
+                    scan.unlisted.push((gpu.id.minor, error.clone()))
+                }
+                _ => scan.listed.push(Ok(Gpu {
+                    index: NvmlIndex(scan.listed.len() as u32),
+                    ..gpu.clone()
+                })),
+            }
+        }
+        if let Some((minor, DriverError::Hung)) = fault {
+            scan.sure_indices = node.known().position(|gpu| gpu.id.minor.0 == minor);
+        }
+        scan
+    }
+
+    #[test]
+    fn only_the_gpus_that_decide_are_seen() {
+        let node = inventory(&SHUFFLED);
+        let minors = |minors: &[u32]| minors.iter().copied().map(Minor).collect();
+        assert_eq!(
+            view_for(&job(&STRAIGHT, true, &[1]), None),
+            View::Only(minors(&[1]))
+        );
+        assert_eq!(view_for(&job(&STRAIGHT, false, &[1]), None), View::All);
+        assert_eq!(
+            view_for(&job(&STRAIGHT, false, &[1]), Some(&node)),
+            View::Without(minors(&[0, 1]))
+        );
+    }
+
+    #[test]
+    fn no_gpu_is_mistaken_for_one_that_does_not_answer() {
+        let lost = |minor| Some((minor, DriverError::Lost("EIO".into())));
+        let hung = |minor| Some((minor, DriverError::Hung));
+        // The node's minors, whether it is confined and was seen whole before, the fault, the position, the answer.
+        for (minors, confined, seen_before, fault, position, expected) in [
+            (SHUFFLED, true, false, lost(1), 1, Err(Cause::GpuLost)),
+            (SHUFFLED, true, false, lost(1), 2, Ok(2)),
+            (SHUFFLED, false, true, None, 1, Ok(3)),
+            (SHUFFLED, false, true, lost(3), 0, Ok(2)),
+            (SHUFFLED, false, true, lost(3), 1, Err(Cause::GpuLost)),
+            (SHUFFLED, false, true, lost(3), 2, Err(Cause::Uncertain)),
+            (SHUFFLED, false, true, hung(3), 1, Err(Cause::GpuHung)),
+            (SHUFFLED, false, true, hung(3), 2, Ok(0)),
+            (SHUFFLED, false, false, lost(3), 1, Err(Cause::GpuLost)),
+            (
+                [1, 0, 2, 3],
+                false,
+                false,
+                hung(1),
+                0,
+                Err(Cause::Uncertain),
+            ),
+            (STRAIGHT, false, false, lost(1), 0, Ok(0)),
+            (STRAIGHT, false, false, lost(1), 1, Err(Cause::GpuLost)),
+            (STRAIGHT, false, false, lost(1), 2, Err(Cause::Uncertain)),
+            (STRAIGHT, false, false, hung(3), 2, Ok(2)),
+        ] {
+            let (node, job) = (inventory(&minors), job(&STRAIGHT, confined, &[position]));
+            let kept = Some(&node).filter(|_| seen_before);
+            // The second is a child that could not be kept from any GPU.
+            for seen in [view_for(&job, kept), View::All] {
+                let chosen = choose(
+                    &job,
+                    &view_for(&job, kept),
+                    &scan(&node, &seen, fault.clone()),
+                    kept,
+                );
+                let answer = chosen
+                    .map(|chosen| chosen.unwrap().gpus[0].minor.0)
+                    .map_err(|problem| problem.cause);
+                assert_eq!(
+                    answer, expected,
+                    "{minors:?} {confined} {seen_before} {fault:?} {position} {seen:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn an_inventory_that_is_out_of_date_is_not_used() {
+        let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, false, &[1]));
+        let view = view_for(&job, Some(&kept));
+        assert_eq!(
+            choose(
+                &job,
+                &view,
+                &scan(&inventory(&SHUFFLED), &view, None),
+                Some(&kept)
+            ),
+            Ok(None)
+        );
+    }
+
+    #[test]
+    fn a_gpu_that_has_vanished_is_lost_if_it_was_seen_before() {
+        let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, true, &[3]));
+        let view = view_for(&job, None);
+        for (kept, cause) in [(Some(&kept), Cause::GpuLost), (None, Cause::Uncertain)] {
+            let mut scan = scan(&inventory(&[0, 1, 2]), &view, None);
+            scan.add_vanished(expected(&view, &job.layout, kept));
+            assert_eq!(choose(&job, &view, &scan, kept).unwrap_err().cause, cause);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The socket that any user may read the status from. One thread serves it, reads nothing from it and never waits for
+//! a client, and root's requests use neither that thread nor its NVML locks.
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use crate::control::{ACCEPT_PAUSE, reply_at_once, turn_away};
+use crate::engine::Engine;
+use crate::nvml::Purpose;
+use gpu_mode_shared::protocol::Reply;
+
+/// Answers for each user in each window: enough for every rank of a job to ask at once.
+const ANSWERS_PER_WINDOW: u32 = 128;
+const WINDOW: Duration = Duration::from_secs(1);
+/// Users together cause at most one NVML session in this time, and one after each change.
+const LOOK_AGE: Duration = Duration::from_secs(1);
+
+pub fn serve(engine: &Engine, listener: &UnixListener) {
+    let (mut window_start, mut answered) = (Instant::now(), HashMap::<u32, u32>::new());
+    let mut look = None;
+    loop {
+        let Ok((stream, _)) = listener.accept() else {
+            std::thread::sleep(ACCEPT_PAUSE);
+            continue;
+        };
+        let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
+            continue;
+        };
+        if window_start.elapsed() > WINDOW {
+            (window_start, answered) = (Instant::now(), HashMap::new());
+        }
+        let count = answered.entry(peer.uid()).or_default();
+        *count += 1;
+        if *count > ANSWERS_PER_WINDOW {
+            turn_away(stream, "too many status requests; try again in a second");
+            continue;
+        }
+        look.take_if(|look| !engine.is_current(look, LOOK_AGE));
+        let look = look.get_or_insert_with(|| engine.look(Purpose::UserLook));
+        let _ = reply_at_once(stream, &Reply::Status(engine.status(look, peer.uid())));
+    }
+}

@@ -1,0 +1,395 @@
+//! Turns the file's bytes into a [`Config`], or into every mistake with its line.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::Duration;
+
+use gpu_mode_common::text::printable;
+use serde::Serialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Config;
+use crate::config::Sees;
+use crate::policy::{Rule, USUALLY_ALLOWED};
+use gpu_mode_common::mode::Mode;
+
+pub const KEYS: [&str; 7] = [
+    "baseline",
+    "nvml_timeout_secs",
+    "nvml_sees",
+    "audit_path",
+    "metrics_path",
+    "slurm_prefix",
+    "rule",
+];
+pub const RULE_KEYS: [&str; 8] = [
+    "partition",
+    "account",
+    "user",
+    "group",
+    "min_gpus",
+    "max_gpus",
+    "default",
+    "allow",
+];
+
+/// With [`crate::protocol::patience`], this keeps the longest request under the plugin's own limit.
+const TIMEOUT_SECS: RangeInclusive<u32> = 1..=600;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Mistake {
+    pub line: usize,
+    pub message: String,
+}
+
+impl Mistake {
+    pub fn at(&self, path: &Path) -> String {
+        format!("{}: line {}: {}", path.display(), self.line, self.message)
+    }
+}
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+/// The text, however an editor saved it. Bytes that are not UTF-8 are harmless in a comment; [`string`] rejects them.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(
+            &rest
+                .chunks_exact(2)
+                .map(|pair| unit([pair[0], pair[1]]))
+                .collect::<Vec<_>>(),
+        )
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n")
+}
+
+fn string(value: &DeValue<'_>) -> Result<String, String> {
+    match value.as_str().map(str::trim) {
+        None => Err(format!(
+            "expected text in quotes, found a value of type {}",
+            value.type_str()
+        )),
+        Some("") => Err("is empty".to_owned()),
+        Some(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+            Err("is not UTF-8; save the file so".to_owned())
+        }
+        Some(text) => Ok(text.to_owned()),
+    }
+}
+
+fn number(value: &DeValue<'_>, range: RangeInclusive<u32>) -> Result<u32, String> {
+    let integer = value.as_integer();
+    let integer = integer.ok_or(format!(
+        "expected a whole number, found a value of type {}",
+        value.type_str()
+    ))?;
+    let number = u32::from_str_radix(integer.as_str(), integer.radix())
+        .ok()
+        .filter(|number| range.contains(number));
+    number.ok_or(format!("must be from {} to {}", range.start(), range.end()))
+}
+
+fn path(value: &DeValue<'_>) -> Result<String, String> {
+    Some(string(value)?)
+        .filter(|path| path.starts_with('/'))
+        .ok_or("must be an absolute path".to_owned())
+}
+
+fn mode(value: &DeValue<'_>) -> Result<Mode, String> {
+    string(value)?.parse().map_err(|bad| format!("{bad}"))
+}
+
+fn baseline(value: &DeValue<'_>) -> Result<Option<Mode>, String> {
+    let text = string(value)?;
+    match text.parse() {
+        Ok(mode) if USUALLY_ALLOWED.contains(&mode) => Ok(Some(mode)),
+        _ if text.eq_ignore_ascii_case("keep") => Ok(None),
+        _ => Err(format!("'{text}' is not one of keep, p2p, exclusive")),
+    }
+}
+
+fn sees(value: &DeValue<'_>) -> Result<Sees, String> {
+    match string(value)?.to_ascii_lowercase().as_str() {
+        "own" => Ok(Sees::Own),
+        "all" => Ok(Sees::All),
+        other => Err(format!("'{other}' is not one of own, all")),
+    }
+}
+
+fn list<T>(
+    value: &DeValue<'_>,
+    item: fn(&DeValue<'_>) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    match value.as_array() {
+        Some(items) => items.iter().map(|value| item(value.get_ref())).collect(),
+        None => Ok(vec![item(value)?]),
+    }
+}
+
+fn names(value: &DeValue<'_>) -> Result<Option<Vec<String>>, String> {
+    let name = |value: &DeValue<'_>| match value {
+        DeValue::Integer(_) => number(value, 0..=u32::MAX).map(|id| id.to_string()),
+        _ => string(value),
+    };
+    let names = list(value, name)?;
+    match names.iter().find(|name| name.contains([',', '*'])) {
+        Some(name) => Err(format!(
+            "'{name}' can never match; list exact names, as in [\"a\", \"b\"]"
+        )),
+        None if names.is_empty() => {
+            Err("is an empty list, so this rule can never apply".to_owned())
+        }
+        None => Ok(Some(names)),
+    }
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    mistakes: Vec<Mistake>,
+}
+
+impl Reader<'_> {
+    fn line(&self, offset: usize) -> usize {
+        1 + self
+            .text
+            .bytes()
+            .take(offset)
+            .filter(|byte| *byte == b'\n')
+            .count()
+    }
+
+    fn report(&mut self, offset: usize, message: &str) {
+        self.mistakes.push(Mistake {
+            line: self.line(offset),
+            message: printable(message),
+        });
+    }
+
+    /// Passes each key of `table` to `take`, after checking that it is `known`.
+    fn keys(
+        &mut self,
+        table: &DeTable<'_>,
+        known: &[&str],
+        mut take: impl FnMut(&str, &DeValue<'_>) -> Result<(), String>,
+    ) {
+        for (key, value) in table {
+            let (name, offset) = (key.get_ref().as_ref(), key.span().start);
+            if known.contains(&name) {
+                take(name, value.get_ref())
+                    .unwrap_or_else(|fault| self.report(offset, &format!("{name}: {fault}")));
+            } else if KEYS.contains(&name) {
+                self.report(
+                    offset,
+                    &format!("'{name}' is not a key of a rule; move it above the first [[rule]]"),
+                );
+            } else {
+                self.report(
+                    offset,
+                    &format!(
+                        "unknown key '{name}'; the keys here are {}",
+                        known.join(", ")
+                    ),
+                );
+            }
+        }
+    }
+
+    fn rule(&mut self, value: &Value<'_>, earlier: &[(usize, Rule)]) -> Option<Rule> {
+        let Some(table) = value.get_ref().as_table() else {
+            self.report(
+                value.span().start,
+                "rule: start each rule with a line [[rule]]",
+            );
+            return None;
+        };
+        let mut rule = Rule {
+            partition: None,
+            account: None,
+            user: None,
+            group: None,
+            min_gpus: 0,
+            max_gpus: u32::MAX,
+            default: None,
+            allow: USUALLY_ALLOWED.to_vec(),
+        };
+        let before = self.mistakes.len();
+        self.keys(table, &RULE_KEYS, |key, value| {
+            match key {
+                "partition" => rule.partition = names(value)?,
+                "account" => {
+                    rule.account = names(value)?
+                        .map(|all| all.iter().map(|a| a.to_ascii_lowercase()).collect())
+                }
+                "user" => rule.user = names(value)?,
+                "group" => rule.group = names(value)?,
+                "min_gpus" => rule.min_gpus = number(value, 0..=u32::MAX)?,
+                "max_gpus" => rule.max_gpus = number(value, 0..=u32::MAX)?,
+                "default" => rule.default = Some(mode(value)?),
+                _ => rule.allow = list(value, mode)?,
+            }
+            Ok(())
+        });
+        let fault = if self.mistakes.len() > before {
+            return None;
+        } else if rule.min_gpus.max(1) > rule.max_gpus {
+            "this rule can never apply: no job with a GPU fits min_gpus and max_gpus".to_owned()
+        } else if let Some((line, _)) = earlier.iter().find(|(_, first)| first.covers(&rule)) {
+            format!(
+                "this rule can never apply: the rule on line {line} takes all its jobs; put this one first"
+            )
+        } else if let Some(default) = rule.default.filter(|default| !rule.allow.contains(default)) {
+            format!("this rule's default, {default}, is missing from its allow list")
+        } else {
+            return Some(rule);
+        };
+        self.report(value.span().start, &fault);
+        None
+    }
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Result<Config, Vec<Mistake>> {
+        let text = decode(bytes);
+        let mut reader = Reader {
+            text: &text,
+            mistakes: Vec::new(),
+        };
+        let table = match DeTable::parse(&text) {
+            Ok(table) => table.into_inner(),
+            Err(error) => {
+                let offset = error.span().map_or(0, |span| span.start);
+                let line = text
+                    .lines()
+                    .nth(reader.line(offset) - 1)
+                    .unwrap_or_default()
+                    .trim();
+                reader.report(offset, &format!("{}, in `{line:.80}`", error.message()));
+                return Err(reader.mistakes);
+            }
+        };
+
+        let mut config = Config::default();
+        reader.keys(&table, &KEYS, |key, value| {
+            match key {
+                "baseline" => config.policy.baseline = baseline(value)?,
+                "nvml_timeout_secs" => {
+                    config.nvml_timeout = Duration::from_secs(number(value, TIMEOUT_SECS)?.into())
+                }
+                "nvml_sees" => config.nvml_sees = sees(value)?,
+                "audit_path" => config.audit_path = path(value)?,
+                "metrics_path" => config.metrics_path = Some(path(value)?),
+                "slurm_prefix" => config.slurm_prefix = Some(path(value)?.into()),
+                _ if value.is_array() => {}
+                _ => {
+                    return Err(
+                        "start each rule with a line [[rule]], in double brackets".to_owned()
+                    );
+                }
+            }
+            Ok(())
+        });
+        let mut rules = Vec::new();
+        for value in table
+            .get("rule")
+            .and_then(|rules| rules.get_ref().as_array())
+            .into_iter()
+            .flatten()
+        {
+            if let Some(rule) = reader.rule(value, &rules) {
+                rules.push((reader.line(value.span().start), rule));
+            }
+        }
+        config.policy.rules = rules.into_iter().map(|(_, rule)| rule).collect();
+
+        reader.mistakes.sort_by_key(|mistake| mistake.line);
+        if reader.mistakes.is_empty() {
+            Ok(config)
+        } else {
+            Err(reader.mistakes)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shipped_file_changes_no_default_and_its_examples_are_valid() {
+        let shipped = include_str!("../../../../config/prologd.toml");
+        assert_eq!(Config::parse(shipped.as_bytes()), Ok(Config::default()));
+        let uncommented: String = shipped
+            .lines()
+            .filter(|line| !line.starts_with("# "))
+            .map(|line| line.replacen('#', "", 1) + "\n")
+            .collect();
+        assert!(
+            Config::parse(uncommented.as_bytes())
+                .unwrap()
+                .policy
+                .has_default()
+        );
+    }
+
+    #[test]
+    fn a_file_as_people_save_it_reads_as_a_clean_one() {
+        let clean = Config::parse(
+            b"baseline = \"exclusive\"\n[[rule]]\npartition = [\"gpu\"]\nallow = [\"p2p\"]\n",
+        );
+        let typed =
+            "\u{feff}baseline = \"Exclusive\"\r\n[[rule]]\r\npartition = \"gpu \"\r\nallow = 'P2P'";
+        let utf16: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let latin1_comment = [typed.as_bytes(), b" # caf\xe9"].concat();
+        for bytes in [typed.as_bytes(), &utf16, &latin1_comment] {
+            assert_eq!(Config::parse(bytes).unwrap(), clean.clone().unwrap());
+        }
+    }
+
+    #[test]
+    fn each_mistake_comes_with_its_line() {
+        for (text, line, part) in [
+            ("\nbasline = 'keep'", 2, "unknown key 'basline'"),
+            ("baseline = 'prohibited'", 1, "keep, p2p, exclusive"),
+            ("\n\nbaseline = exclusive", 3, "baseline = exclusive"),
+            (
+                "nvml_timeout_secs = '60'",
+                1,
+                "nvml_timeout_secs: expected a whole number",
+            ),
+            ("nvml_timeout_secs = 0", 1, "from 1 to 600"),
+            ("audit_path = 'audit.log'", 1, "absolute"),
+            ("[rule]\nuser = 'a'", 1, "double brackets"),
+            ("[[rule]]\nqos = 'a'", 2, "unknown key 'qos'"),
+            ("[[rule]]\nbaseline = 'p2p'", 2, "above the first"),
+            ("[[rule]]\nuser = []", 2, "never apply"),
+            ("[[rule]]\npartition = 'a,b'", 2, "never match"),
+            (
+                "[[rule]]\nallow = ['p2p', 'mps']",
+                2,
+                "'mps' is not a GPU mode",
+            ),
+            ("\n[[rule]]\nmin_gpus = 3\nmax_gpus = 2", 2, "never apply"),
+            ("[[rule]]\nmax_gpus = 0", 1, "never apply"),
+            (
+                "[[rule]]\nmin_gpus = 1\n[[rule]]\nuser = 'a'",
+                3,
+                "rule on line 1",
+            ),
+            ("[[rule]]\ndefault = 'prohibited'", 1, "allow list"),
+        ] {
+            let mistakes = Config::parse(text.as_bytes()).unwrap_err();
+            assert!(
+                matches!(&mistakes[..], [one] if one.line == line && one.message.contains(part)),
+                "{mistakes:?}"
+            );
+        }
+    }
+}

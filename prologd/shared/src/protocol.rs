@@ -1,0 +1,271 @@
+//! What goes over the daemon's sockets: one JSON object a line, each with a version and under a size limit.
+//!
+//! On the control socket the daemon greets at once, which shows that it is alive, and then answers each request. On
+//! the public socket it writes the status and hangs up, so a user gives it nothing to parse or to wait for.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::allocation::Allocation;
+use crate::audit::Record;
+use crate::config::Sees;
+use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
+use crate::ledger::{Job, RunId};
+use crate::policy::Grant;
+use crate::problem::Problem;
+use crate::util::by_name;
+use gpu_mode_common::mode::Mode;
+
+pub const CONTROL_SOCKET: &str = "control.sock";
+pub const STATUS_SOCKET: &str = "status.sock";
+pub const VERSION: u32 = 1;
+pub const MAX_MESSAGE: usize = 256 * 1024;
+const WRITE_LIMIT: Duration = Duration::from_secs(5);
+
+/// How long a request waits for another one on the same job or GPU.
+pub fn queue_limit(nvml_timeout: Duration) -> Duration {
+    nvml_timeout * 3 + Duration::from_secs(5)
+}
+
+/// How long a request can take: the queue, then a few NVML sessions that each run to their deadline.
+pub fn patience(nvml_timeout: Duration) -> Duration {
+    queue_limit(nvml_timeout) + nvml_timeout * 7 + Duration::from_secs(20)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Greeting {
+    pub nvml_timeout_secs: u32,
+    pub has_default: bool,
+    pub has_baseline: bool,
+    pub needs_groups: bool,
+    /// Why the last reload was turned down.
+    pub reload_error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Apply {
+    pub job: Job,
+    pub groups: Vec<String>,
+    pub asked: Option<Grant>,
+    pub allocation: Allocation,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reconcile {
+    pub admin: String,
+    /// Runs that the controller says are over.
+    pub over: Vec<RunId>,
+    /// The whole GPUs that the controller says no job has.
+    pub idle: Allocation,
+}
+
+/// One step of `selftest`. The GPU goes back when the connection ends, however it ends.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trial {
+    pub admin: String,
+    pub gpu: Uuid,
+    #[serde(with = "by_name")]
+    pub mode: Mode,
+    /// The way to try, if not the one that the site has chosen.
+    #[serde(default)]
+    pub sees: Option<Sees>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Apply(Apply),
+    /// From the epilog, or from the named admin.
+    Restore {
+        job_id: u32,
+        admin: Option<String>,
+    },
+    /// Puts back the GPUs of a job that is still running, because they turned out not to be its own.
+    Release(RunId),
+    /// A refusal that the helper made itself.
+    Record(Record),
+    Reconcile(Reconcile),
+    Trial(Trial),
+    Status,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Applied {
+    pub grant: Option<Grant>,
+    pub notices: Vec<String>,
+    pub problem: Option<Problem>,
+    /// The ledger has something under this job id.
+    pub held: bool,
+    /// The GPUs that have the mode. The first release's daemon does not say.
+    #[serde(default)]
+    pub minors: Option<Vec<Minor>>,
+}
+
+/// One GPU in `gpu-mode status --json`. What the caller may not know is null.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuStatus {
+    pub index: Option<NvmlIndex>,
+    pub minor: Option<Minor>,
+    pub uuid: Option<Uuid>,
+    pub pci: Option<Pci>,
+    pub model: Option<String>,
+    #[serde(with = "by_name::optional")]
+    pub mode: Option<Mode>,
+    pub in_use: bool,
+    pub yours: bool,
+    pub job_id: Option<u32>,
+    pub user: Option<String>,
+    #[serde(with = "by_name::optional")]
+    pub returns_to: Option<Mode>,
+    pub mig: Option<bool>,
+    pub persistence: Option<bool>,
+    pub processes: Option<usize>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub node: String,
+    pub version: String,
+    pub driver: Option<String>,
+    /// Why no GPU could be read.
+    pub error: Option<String>,
+    pub gpus: Vec<GpuStatus>,
+}
+
+impl GpuStatus {
+    /// The error, with the index by which the table shows this GPU.
+    pub fn fault(&self) -> Option<String> {
+        let error = self.error.as_ref()?;
+        Some(
+            self.index
+                .map_or_else(|| error.clone(), |index| format!("index {index}: {error}")),
+        )
+    }
+
+    pub fn gpu(&self) -> Option<Gpu> {
+        let id = GpuId {
+            uuid: self.uuid.clone()?,
+            minor: self.minor?,
+            pci: self.pci.clone()?,
+        };
+        Some(Gpu {
+            id,
+            index: self.index?,
+            model: self.model.clone()?,
+        })
+    }
+}
+
+impl Status {
+    pub fn inventory(&self) -> Inventory {
+        Inventory(self.gpus.iter().map(GpuStatus::gpu).collect())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Greeting(Greeting),
+    Applied(Applied),
+    /// The audit records that the request led to.
+    Done(Vec<Record>),
+    Status(Status),
+    Error(Problem),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    v: u32,
+    body: T,
+}
+
+fn invalid(text: impl ToString) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, text.to_string())
+}
+
+pub fn encode<T: Serialize>(body: &T) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&Envelope { v: VERSION, body })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
+    let (version, body) = match serde_json::from_slice::<Envelope<T>>(line) {
+        Ok(Envelope { v, body }) => (v, Ok(body)),
+        Err(error) => (
+            serde_json::from_slice::<Envelope<IgnoredAny>>(line)
+                .map_err(invalid)?
+                .v,
+            Err(invalid(error)),
+        ),
+    };
+    if version != VERSION {
+        return Err(invalid(format!(
+            "protocol version {version} is not {VERSION}; restart prologd after an upgrade"
+        )));
+    }
+    body
+}
+
+/// One end of a connection, on which every wait has a deadline.
+pub struct Channel(BufReader<UnixStream>);
+
+impl Channel {
+    pub fn new(stream: UnixStream) -> io::Result<Channel> {
+        stream.set_write_timeout(Some(WRITE_LIMIT))?;
+        Ok(Channel(BufReader::new(stream)))
+    }
+
+    pub fn send<T: Serialize>(&mut self, body: &T) -> io::Result<()> {
+        self.0.get_ref().write_all(&encode(body)?)
+    }
+
+    /// Says that nothing more will be sent, and waits for the other end to close.
+    pub fn hang_up(mut self, limit: Duration) {
+        let _ = self.0.get_ref().shutdown(std::net::Shutdown::Write);
+        let _ = self.receive::<IgnoredAny>(limit);
+    }
+
+    /// The limit is for the whole message, so a trickle cannot stretch it.
+    pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> io::Result<T> {
+        let (deadline, mut line) = (Instant::now() + limit, Vec::new());
+        while line.last() != Some(&b'\n') {
+            // Even past the deadline there is one look, for what arrived while this process was stopped.
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.0
+                .get_ref()
+                .set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
+            let bytes = match self.0.fill_buf() {
+                Ok([]) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "the connection was closed",
+                    ));
+                }
+                Ok(bytes) => bytes,
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Err(ErrorKind::TimedOut.into());
+                }
+                Err(error) => return Err(error),
+            };
+            let taken = bytes
+                .iter()
+                .position(|byte| *byte == b'\n')
+                .map_or(bytes.len(), |end| end + 1);
+            line.extend_from_slice(&bytes[..taken]);
+            self.0.consume(taken);
+            if line.len() > MAX_MESSAGE {
+                return Err(invalid(format!(
+                    "a message is longer than {MAX_MESSAGE} bytes"
+                )));
+            }
+        }
+        decode(&line)
+    }
+}

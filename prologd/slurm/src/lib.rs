@@ -1,0 +1,18 @@
+//! All that is known of Slurm, which the helper learns from the running slurmd and from Slurm's files and commands.
+//! Nothing of Slurm's is linked.
+
+#![forbid(unsafe_code)]
+
+pub mod capture;
+pub mod command;
+pub mod conf;
+pub mod controller;
+pub mod gres_list;
+pub mod job_gres;
+pub mod node;
+pub mod plugstack;
+mod print_gres;
+mod read_only;
+pub mod release;
+pub mod slurmd;
+pub mod slurmd_options;

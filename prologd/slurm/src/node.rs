@@ -1,0 +1,134 @@
+//! What the running slurmd knows of this node, as [`capture`](super::capture) stores it in `node.json`.
+
+use std::path::{Path, PathBuf};
+
+use gpu_mode_common::device_check::DeviceCheck;
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::{NODE_FILE, RUN_DIR, files};
+use serde::{Deserialize, Serialize};
+
+use crate::gres_list::GresList;
+use crate::release::Release;
+use crate::slurmd::Slurmd;
+use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
+use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::util::run_path;
+
+/// The fields with a default are absent from what the first release stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    /// Empty, as is the GRES list, while it is not known which name the controller gave a `slurmd -F`.
+    pub name: String,
+    pub slurmd: Slurmd,
+    pub release: Release,
+    pub slurm_conf: PathBuf,
+    pub gres: GresList,
+    pub layout: Layout,
+    pub prolog_at_allocation: bool,
+    pub run_in_job: bool,
+    /// The plugin's arguments, for a helper that a `Prolog=` script starts.
+    pub disabled: bool,
+    pub fail_job: bool,
+    /// The configuration files, with their change times in nanoseconds.
+    pub(super) stamps: Vec<(PathBuf, Option<u64>)>,
+    /// The files have changed, and slurmd may or may not have reloaded them.
+    pub in_doubt: bool,
+    /// The node's GPUs are `no_consume`, so Slurm keeps no job to those that its prolog is told of.
+    #[serde(default)]
+    pub no_consume: bool,
+    /// The GPUs that Slurm hands out under another name than `gpu`, and that get no mode.
+    #[serde(default)]
+    pub other_gres: Vec<Minor>,
+    /// Only to notice an edit by. [`Layout::confined`] goes by the plugins that slurmd has loaded.
+    #[serde(default)]
+    pub(super) files_name_task_cgroup: Option<bool>,
+    /// The GPUs that a device cgroup denies to slurmd itself.
+    #[serde(default)]
+    pub(super) denied_to_slurmd: Option<Vec<Minor>>,
+}
+
+pub fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
+    uncertain(format!("{why}; an admin must restart slurmd"))
+}
+
+impl Node {
+    pub fn store(&self) -> std::io::Result<()> {
+        Jobs::default().prepare()?;
+        files::replace(&run_path(NODE_FILE), &serde_json::to_vec(self)?, 0o644)
+    }
+
+    pub fn load(run_dir: &Path) -> Option<Node> {
+        serde_json::from_slice(&files::read_trusted(&run_dir.join(NODE_FILE)).ok()??).ok()
+    }
+
+    pub fn stored() -> Option<Node> {
+        Node::load(Path::new(RUN_DIR))
+    }
+
+    pub fn known_name(&self) -> Option<&str> {
+        Some(self.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// Whether `now`, read from the files as they are, leads jobs to the same GPUs.
+    pub fn same_setup(&self, now: &Node) -> bool {
+        let same_tasks = self.files_name_task_cgroup.is_none()
+            || self.files_name_task_cgroup == now.files_name_task_cgroup;
+        (
+            &self.gres,
+            &self.layout,
+            self.prolog_at_allocation,
+            self.no_consume,
+        ) == (
+            &now.gres,
+            &now.layout,
+            now.prolog_at_allocation,
+            now.no_consume,
+        ) && same_tasks
+    }
+
+    /// Whether the prolog's environment can be believed, so that a job costs no call to the controller.
+    pub fn is_ordinary(&self) -> bool {
+        self.prolog_at_allocation && self.gres.types.len() <= 1 && !self.gres.has_sharing
+    }
+
+    /// Fails on a node where no job's GPUs can be known.
+    pub fn check_consumable(&self) -> Result<(), Problem> {
+        if self.no_consume {
+            return Err(uncertain(
+                "this node's GPUs are no_consume, so Slurm gives each of them to any number of jobs; an admin must \
+                 take no_consume out of the node's Gres=",
+            ));
+        }
+        Ok(())
+    }
+
+    /// What the positions and UUIDs in a verdict amount to.
+    pub fn allocation_of(&self, verdict: &Verdict) -> Result<Allocation, Problem> {
+        self.check_consumable()?;
+        self.layout.allocation_of(verdict)
+    }
+
+    /// What the tasks of a job are to check, if `set` are its GPUs and the node has device files for `present`.
+    pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
+        let mut check = DeviceCheck {
+            set: set.iter().map(|minor| minor.0).collect(),
+            ..DeviceCheck::default()
+        };
+        for minor in present.iter().filter(|minor| !set.contains(minor)) {
+            let is_slurms = self.layout.has(*minor);
+            // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's cgroups.
+            let slurmd_can_open = self
+                .denied_to_slurmd
+                .as_ref()
+                .is_some_and(|denied| !denied.contains(minor));
+            if is_slurms {
+                check.others.push(minor.0);
+            } else if slurmd_can_open && !self.other_gres.contains(minor) {
+                check.outside_slurm.push(minor.0);
+            }
+        }
+        check
+    }
+}

@@ -1,0 +1,202 @@
+//! Finds the running slurmd, and reads what /proc shows of it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use gpu_mode_common::files;
+use serde::{Deserialize, Serialize};
+
+use crate::conf::read_text;
+use crate::slurmd_options::Options;
+
+/// The unit of start times in /proc, which is the same on every Linux.
+const TICKS_PER_SECOND: f64 = 100.0;
+const PROGRAM_NAMES: [&str; 2] = ["slurmd", "slurmd-wlm"];
+
+/// How slurmd was started. This is stored, in a file that everyone can read.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slurmd {
+    pub program: PathBuf,
+    /// Its command line. The first word counts too: under another name, Debian's slurmd skips autodetection.
+    pub words: Vec<String>,
+    /// Its `LD_LIBRARY_PATH`, without which the commands of a Slurm under a prefix may not start.
+    #[serde(default)]
+    pub library_path: Option<String>,
+}
+
+impl Slurmd {
+    pub fn options(&self) -> Options {
+        Options::parse(&self.words)
+    }
+}
+
+/// A slurmd that is running.
+pub struct Process {
+    pid: u32,
+    pub slurmd: Slurmd,
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+/// A field of /proc/PID/stat, counted as proc(5) does.
+fn stat_field(pid: u32, field: usize) -> Option<u64> {
+    let stat = read_text(Path::new(&format!("/proc/{pid}/stat"))).ok()?;
+    stat.rsplit_once(')')?
+        .1
+        .split_whitespace()
+        .nth(field - 3)?
+        .parse()
+        .ok()
+}
+
+fn parent_of(pid: &u32) -> Option<u32> {
+    stat_field(*pid, 4)
+        .map(|parent| parent as u32)
+        .filter(|parent| *parent != 0)
+}
+
+fn is_roots(pid: u32) -> bool {
+    read_text(Path::new(&format!("/proc/{pid}/status")))
+        .is_ok_and(|status| status.contains("\nUid:\t0\t0\t"))
+}
+
+fn is_named_slurmd(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| PROGRAM_NAMES.iter().any(|known| name == *known))
+}
+
+fn environment_of(pid: u32) -> Option<Vec<(OsString, OsString)>> {
+    let mut variables = Vec::new();
+    for entry in fs::read(format!("/proc/{pid}/environ"))
+        .ok()?
+        .split(|byte| *byte == 0)
+    {
+        let Some(sign) = entry.iter().position(|byte| *byte == b'=') else {
+            continue;
+        };
+        let (name, value) = (&entry[..sign], &entry[sign + 1..]);
+        variables.push((
+            OsStr::from_bytes(name).to_owned(),
+            OsStr::from_bytes(value).to_owned(),
+        ));
+    }
+    Some(variables)
+}
+
+/// How a descriptor names the socket in a row of /proc/net/tcp, if that is in the state LISTEN.
+fn listening_socket(row: &str) -> Option<PathBuf> {
+    match row.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, "0A", _, _, _, _, _, inode, ..] => Some(format!("socket:[{inode}]").into()),
+        _ => None,
+    }
+}
+
+impl Process {
+    /// The process, if it is root's slurmd, and not one that only prints something.
+    fn at(pid: u32) -> Option<Process> {
+        let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+        let program = PathBuf::from(program.to_str()?.trim_end_matches(" (deleted)"));
+        let line = read_text(Path::new(&format!("/proc/{pid}/cmdline"))).ok()?;
+        let words: Vec<String> = line.split_terminator('\0').map(str::to_owned).collect();
+        // `slurmd` may be a link to a file with a version in its name.
+        let is_slurmd = is_named_slurmd(&program) || is_named_slurmd(Path::new(words.first()?));
+        let options = Options::parse(&words);
+        if !is_slurmd || ["C", "G", "V"].iter().any(|letter| options.has(letter)) {
+            return None;
+        }
+        let is_trusted = is_roots(pid);
+        if !is_trusted {
+            return None;
+        }
+        let environment = environment_of(pid)?;
+        let library_path = environment
+            .iter()
+            .find(|(name, _)| name == "LD_LIBRARY_PATH");
+        let library_path = library_path.map(|(_, value)| value.to_string_lossy().into_owned());
+        Some(Process {
+            pid,
+            slurmd: Slurmd {
+                program,
+                words,
+                library_path,
+            },
+            environment,
+        })
+    }
+
+    /// The slurmd that started this process. A process of a job has none: slurmstepd detaches.
+    pub fn ancestor() -> Option<Process> {
+        std::iter::successors(parent_of(&std::process::id()), parent_of).find_map(Process::at)
+    }
+
+    /// This host's slurmd. Those of containers show in /proc too, under other host names.
+    pub fn running() -> Option<Process> {
+        let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
+        let own_host = host("self");
+        let names = fs::read_dir("/proc")
+            .ok()?
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        let on_this_host = names
+            .filter(|name| host(name) == own_host)
+            .filter_map(|name| name.parse().ok());
+        Process::ancestor().or_else(|| on_this_host.filter_map(Process::at).next())
+    }
+
+    pub fn start_time(&self) -> Option<SystemTime> {
+        let uptime: f64 = fs::read_to_string("/proc/uptime")
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()?;
+        let age = uptime - stat_field(self.pid, 22)? as f64 / TICKS_PER_SECOND;
+        SystemTime::now().checked_sub(Duration::try_from_secs_f64(age.max(0.0)).ok()?)
+    }
+
+    /// Whether slurmd has opened its port, which it does after it has started its plugins.
+    pub fn is_listening(&self) -> bool {
+        let folder = PathBuf::from(format!("/proc/{}", self.pid));
+        let descriptors = fs::read_dir(folder.join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let open: Vec<PathBuf> = descriptors
+            .filter_map(|entry| fs::read_link(entry.path()).ok())
+            .collect();
+        let tables =
+            ["net/tcp", "net/tcp6"].map(|table| read_text(&folder.join(table)).unwrap_or_default());
+        tables
+            .iter()
+            .flat_map(|table| table.lines())
+            .filter_map(listening_socket)
+            .any(|socket| open.contains(&socket))
+    }
+
+    /// How slurmd has a plugin, by its file name.
+    pub fn plugin(&self, file: &str) -> io::Result<Loaded> {
+        let path = PathBuf::from(format!("/proc/{}/maps", self.pid));
+        let maps = read_text(&path)?;
+        if maps.is_empty() {
+            return Err(files::at(&path)(io::Error::other("slurmd has ended")));
+        }
+        let (current, replaced) = (format!("/{file}"), format!("/{file} (deleted)"));
+        Ok(match maps.lines().find(|line| line.contains(&current)) {
+            Some(line) if line.ends_with(&replaced) => Loaded::Replaced,
+            Some(_) => Loaded::Yes,
+            None => Loaded::No,
+        })
+    }
+}
+
+/// Whether slurmd has loaded a plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loaded {
+    No,
+    Yes,
+    /// It has, and the file has been replaced since.
+    Replaced,
+}
