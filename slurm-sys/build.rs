@@ -5,16 +5,17 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// Rust binds symbols at load time, so each of these must exist in the oldest supported release, 22.05.
-const FUNCTIONS: &str = "spank_(context|option_register|get_item|getenv|setenv|unsetenv|job_control_(un)?setenv)\
-                         |slurm_(error|spank_log)";
+/// Rust binds symbols at load time, so each of these must exist in the oldest supported release,
+/// 22.05.
+const FUNCTIONS: &str = "spank_(context|option_register|get_item|getenv|setenv|unsetenv|job_control_(un)?setenv)|slurm_(error|spank_log)";
 
 /// Slurm 22.05.0, as `SLURM_VERSION_NUMBER` has it.
 const OLDEST_SLURM: u32 = 0x16_05_00;
 
 /// packaging/needs.mk says the same to those who run make.
-const GET_HEADERS: &str = "Install slurm-devel (RPM) or libslurm-dev (Debian) of Slurm 22.05 or later, or \
-                           slurm-devel-ohpc (OpenHPC), or set SLURM_PREFIX or SLURM_INCLUDE_DIR";
+const GET_HEADERS: &str = "Install slurm-devel (RPM) or libslurm-dev (Debian) of Slurm 22.05 or \
+                           later, or slurm-devel-ohpc (OpenHPC), or set SLURM_PREFIX or \
+                           SLURM_INCLUDE_DIR";
 
 fn variable(name: &str) -> Option<PathBuf> {
     println!("cargo::rerun-if-env-changed={name}");

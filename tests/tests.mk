@@ -12,7 +12,7 @@ headers = SLURM_INCLUDE_DIR=$(GPU_MODE_TEST_CACHE)/$(1)/usr/include
 # For cargo commands over the whole workspace, which includes the plugin.
 any_headers = $(call headers,$(firstword $(RELEASES)))
 as_root = --config 'target."cfg(all())".runner = ["sh", "-c", "exec $(subst ",\",$(sudo)) \"$$@\"", "-"]'
-scripts = .ci/run spank-plugin/src/end_job.sh \
+scripts = .ci/run \
 	$(wildcard packaging/*.sh packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh)
 
 .PHONY: roots machines stage fill-stage simulator lint test test-unit test-e2e test-aarch64 guest-program

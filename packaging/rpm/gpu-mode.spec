@@ -72,7 +72,7 @@ make install DESTDIR=%{buildroot} %{make_variables}
 install -d -m 750 %{buildroot}/var/log/gpu-mode
 mkdir -p target/scriptlets
 plugin=$(cd %{buildroot} && find . -name gpu_mode.so | cut -c 2-)
-echo "%%attr(755, root, root) $plugin" >target/scriptlets/spank-files
+printf '%%%%attr(755, root, root) %%s\n' "$plugin" "$(dirname "$plugin")/gpu-mode-stop-job" >target/scriptlets/spank-files
 {
     cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/placement.sh
     echo "refuse_if_misplaced '$(dirname "$plugin")'"

@@ -1,4 +1,5 @@
-//! Keeps the man pages and the bash completion in step with the programs. `make generated` rewrites them.
+//! Keeps the man pages and the bash completion in step with the programs. `make generated` rewrites
+//! them.
 
 #![allow(clippy::unwrap_used)]
 
@@ -102,7 +103,8 @@ fn the_daemons_page_is_current() {
 #[test]
 fn the_completion_is_current() {
     let mut script = Vec::new();
-    // Given a name with a hyphen, the generator writes a script that completes no subcommand's flags.
+    // Given a name with a hyphen, the generator writes a script that completes no subcommand's
+    // flags.
     let mut command = public_command()
         .name("gpumode")
         .disable_help_subcommand(true);

@@ -1,14 +1,15 @@
-//! Slurm calls a plugin once for each line of plugstack.conf that lists it. In `sbatch`, `salloc` and `srun` only the
-//! first line may act: a second would find the option taken, and clear the mode that the first had handed on.
+//! Slurm calls a plugin once for each line of plugstack.conf that lists it. In `sbatch`, `salloc`
+//! and `srun` only the first line may act: a second would find the option taken, and clear the mode
+//! that the first had handed on.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use gpu_mode_common::verdict::variable;
+use gpu_mode_common::variable;
 
 use crate::host;
 
-/// Has this process's id from the first line's start until the options are read. A second copy of this file shares no
-/// memory with the first, and learns of it from this.
+/// Has this process's id from the first line's start until the options are read. A second copy of
+/// this file shares no memory with the first, and learns of it from this.
 const STARTED_VARIABLE: &str = "_GPU_MODE_STARTED";
 
 /// Whether this copy of the file is the first line's.
@@ -31,7 +32,8 @@ pub fn is_first_to_start() -> bool {
     is_first
 }
 
-/// To be called once in each `slurm_spank_init_post_opt`, which comes for each line and component of the job.
+/// To be called once in each `slurm_spank_init_post_opt`, which comes for each line and component
+/// of the job.
 pub fn is_first_after_options() -> bool {
     host::set_own_variable(STARTED_VARIABLE, None);
     let calls_before = CALLS_AFTER_OPTIONS.fetch_add(1, Relaxed);

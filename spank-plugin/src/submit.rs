@@ -5,12 +5,13 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use gpu_mode_common::JOB_CONTROL_NAME;
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::verdict::variable;
+use gpu_mode_common::variable;
+use gpu_mode_node::{Failed, HookResult};
 
-use crate::host::{self, Context, Spank};
-use crate::{Failed, HookResult, listing};
+use crate::host::{self, Context, OptionCallback, Spank};
+use crate::listing;
 
 /// The job's mode in its own environment. Slurm derives the name from [`JOB_CONTROL_NAME`].
 pub const JOB_VARIABLE: &str = "SLURM_SPANK_GPU_MODE";
@@ -30,13 +31,13 @@ impl Slot {
         Slot(AtomicU8::new(u8::MAX))
     }
 
-    fn get(&self) -> Option<Mode> {
-        Mode::ALL
+    fn get(&self) -> Option<JobMode> {
+        JobMode::ALL
             .into_iter()
             .find(|mode| *mode as u8 == self.0.load(Relaxed))
     }
 
-    fn replace(&self, mode: Option<Mode>) -> Option<Mode> {
+    fn replace(&self, mode: Option<JobMode>) -> Option<JobMode> {
         let old = self.get();
         self.0
             .store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
@@ -62,25 +63,28 @@ fn program_is(name: &str) -> bool {
         .is_some_and(|file| file.to_string_lossy().contains(name))
 }
 
-pub fn offer_options(spank: &Spank, args: &Args) {
+pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
     spank.register(
         GPU_MODE,
         c"gpu-mode",
-        c"Compute mode of the job's GPUs: p2p (many processes per GPU) or exclusive (one process per GPU)",
+        c"Compute mode of the job's GPUs: p2p (many processes per GPU) or exclusive (one process \
+          per GPU)",
+        callback,
     );
     if args.gpu_cmode {
         spank.register(
             GPU_CMODE,
             c"gpu_cmode",
             c"Older name of --gpu-mode: shared, exclusive or prohibited",
+            callback,
         );
     }
 }
 
-pub fn command_starts(spank: &Spank, args: &Args) {
+pub fn command_starts(spank: &Spank, args: &Args, callback: OptionCallback) {
     let is_first = listing::is_first_to_start();
     if is_first {
-        offer_options(spank, args);
+        offer_options(spank, args, callback);
     }
 }
 
@@ -100,8 +104,9 @@ pub fn option_given(option: c_int, value: &str) -> HookResult {
     Ok(())
 }
 
-/// The option, or else the command's variable, which is removed so that a job submitted by this job starts afresh.
-fn chosen_mode(context: Context) -> Result<Option<Mode>, Failed> {
+/// The option, or else the command's variable, which is removed so that a job submitted by this job
+/// starts afresh.
+fn chosen_mode(context: Context) -> Result<Option<JobMode>, Failed> {
     let name = match context {
         Context::Srun => "SRUN_GPU_MODE",
         _ if program_is("salloc") => "SALLOC_GPU_MODE",
@@ -119,7 +124,8 @@ fn chosen_mode(context: Context) -> Result<Option<Mode>, Failed> {
     Ok(option.or(FROM_VARIABLE.get()))
 }
 
-/// Slurm's own copies of an option would reach later components and nested jobs, and beat their `#SBATCH` lines.
+/// Slurm's own copies of an option would reach later components and nested jobs, and beat their
+/// `#SBATCH` lines.
 fn forget_slurms_copies(spank: &Spank) {
     for name in [
         "_SLURM_SPANK_OPTION_gpu_mode_gpu_mode",
@@ -131,8 +137,9 @@ fn forget_slurms_copies(spank: &Spank) {
     }
 }
 
-/// The components of one `srun` share an environment, so it carries a mode only if they all name the same.
-fn name_step_mode(mode: Option<Mode>, in_job: bool) -> HookResult {
+/// The components of one `srun` share an environment, so it carries a mode only if they all name
+/// the same.
+fn name_step_mode(mode: Option<JobMode>, in_job: bool) -> HookResult {
     let bit = mode.map_or(1, |mode| 2 << mode as u8);
     let mixed = STEP_MODES.fetch_or(bit, Relaxed) & !bit != 0;
     if mixed
@@ -143,7 +150,7 @@ fn name_step_mode(mode: Option<Mode>, in_job: bool) -> HookResult {
             "the components of one step cannot differ in --gpu-mode; name the modes on the job",
         ));
     }
-    host::set_own_variable(STEP_VARIABLE, mode.filter(|_| !mixed).map(Mode::name));
+    host::set_own_variable(STEP_VARIABLE, mode.filter(|_| !mixed).map(JobMode::name));
     Ok(())
 }
 
@@ -169,7 +176,8 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
             .or(variable("SLURM_JOBID"))
             .is_some();
     name_step_mode(mode.filter(|_| context == Context::Srun), in_job)?;
-    // Without PrologFlags=Alloc, a step's launch is what starts the prolog on a new node, and must bring the job's mode.
+    // Without PrologFlags=Alloc, a step's launch is what starts the prolog on a new node, and must
+    // bring the job's mode.
     let job_mode = if in_job {
         variable(JOB_VARIABLE)
     } else {

@@ -6,7 +6,7 @@ use std::path::Path;
 use gpu_mode_common::files;
 use serde_json::json;
 
-use crate::{Outcome, Output, print_json, say, warn};
+use crate::{CommandResult, Output, print_json, say, warn};
 use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
 use gpu_mode_shared::policy::Rule;
 use gpu_mode_shared::util::join;
@@ -38,7 +38,7 @@ fn describe(rule: &Rule) -> String {
     )
 }
 
-pub fn run(named: Option<&Path>, output: Output) -> Outcome {
+pub fn run(named: Option<&Path>, output: Output) -> CommandResult {
     let path = named.unwrap_or(Path::new(CONFIG_PATH));
     let bytes = match std::fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Vec::new(),

@@ -1,4 +1,5 @@
-//! Finds out whether processes can really use a GPU, by opening it through CUDA as an application would.
+//! Finds out whether processes can really use a GPU, by opening it through CUDA as an application
+//! would.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io::{self, Read, Write};
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Outcome;
+use crate::CommandResult;
 use gpu_mode_shared::gpu::Uuid;
 use gpu_mode_shared::protocol::{self, Channel};
 
@@ -49,8 +50,9 @@ fn open_gpu() -> Result<Admission, libloading::Error> {
     }
 }
 
-/// `gpu-mode cuda-probe`: opens the visible GPU, reports on the socket that is its input, and stays until that closes.
-pub fn probe() -> Outcome {
+/// `gpu-mode cuda-probe`: opens the visible GPU, reports on the socket that is its input, and stays
+/// until that closes.
+pub fn probe() -> CommandResult {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.write_all(&protocol::encode(&open_gpu().unwrap_or(Admission::NoCuda))?)?;
     socket.read_to_end(&mut Vec::new())?;

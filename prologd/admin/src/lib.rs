@@ -2,9 +2,12 @@
 
 pub mod audit;
 pub mod check_config;
+mod controller;
 pub mod cuda;
 pub mod doctor;
-pub mod repair;
+pub mod reconcile;
+pub mod repairs;
+pub mod restore;
 pub mod selftest;
 pub mod status;
 mod table;
@@ -12,11 +15,11 @@ mod table;
 use std::io::{self, Write};
 
 use gpu_mode_common::text::printable;
-use gpu_mode_common::verdict::variable;
+use gpu_mode_common::variable;
 use nix::unistd::{Uid, User, geteuid};
 
 /// Whether all is well, which decides between exit codes 0 and 1.
-pub type Outcome = Result<bool, Box<dyn std::error::Error>>;
+pub type CommandResult = Result<bool, Box<dyn std::error::Error>>;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Output {
@@ -54,7 +57,8 @@ fn admin_name() -> Result<String, &'static str> {
         .unwrap_or_else(|| "root".to_owned()))
 }
 
-/// Whether `name`, as an admin types it, is this GPU: its minor number, device file, PCI id, or the start of its UUID.
+/// Whether `name`, as an admin types it, is this GPU: its minor number, device file, PCI id, or the
+/// start of its UUID.
 fn names_gpu(name: &str, gpu: &gpu_mode_shared::gpu::GpuId) -> bool {
     let name = name.to_ascii_lowercase();
     name.trim_start_matches("/dev/nvidia") == gpu.minor.to_string()

@@ -1,4 +1,5 @@
-//! `gpu-mode selftest`: proves on one idle GPU that this node's driver does what gpu-mode relies on.
+//! `gpu-mode selftest`: proves on one idle GPU that this node's driver does what gpu-mode relies
+//! on.
 
 use std::error::Error;
 use std::path::Path;
@@ -9,13 +10,16 @@ use serde::Serialize;
 
 use crate::cuda::{Admission, Probe};
 use crate::table::{self, Style, or_dash};
-use crate::{Outcome, Output, admin_name, names_gpu, print_json, repair, say};
-use gpu_mode_common::mode::Mode;
+use crate::{CommandResult, Output, admin_name, controller, names_gpu, print_json, say};
+use gpu_mode_common::mode::{ComputeMode, JobMode};
+use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::config::Sees;
 use gpu_mode_shared::gpu::Gpu;
-use gpu_mode_shared::ledger::{Ledger, RunId};
+use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_shared::owner::NO_JOB;
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{GpuStatus, Request, Status, Trial};
 use gpu_mode_slurm::node::Node;
 
@@ -42,7 +46,9 @@ fn choose<'a>(
     wanted: Option<&str>,
 ) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
     let inventory = status.inventory();
-    let by_slurm = Node::stored().map(|_| repair::idle_here()).transpose();
+    let by_slurm = Node::stored()
+        .map(|_| controller::idle_here(&ThisNode::default()))
+        .transpose();
     let by_slurm =
         by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;
     let slurm_spares = |gpu: &Gpu| {
@@ -68,8 +74,15 @@ fn choose<'a>(
     })?)
 }
 
+/// All steps share one connection, since the daemon puts the GPU back when that ends.
+fn have_done(daemon: &mut Control, request: &Request) -> Result<(), Problem> {
+    client::report_in(daemon.ask(request))
+        .problem
+        .map_or(Ok(()), Err)
+}
+
 /// Reads the mode in an NVML session of its own.
-fn read_back(check: String, gpu: &Gpu, expected: Option<Mode>) -> Check {
+fn read_back(check: String, gpu: &Gpu, expected: Option<ComputeMode>) -> Check {
     let row = client::status().ok().and_then(|status| {
         status
             .gpus
@@ -84,11 +97,11 @@ fn read_back(check: String, gpu: &Gpu, expected: Option<Mode>) -> Check {
     }
 }
 
-fn admissions(gpu: &Gpu, mode: Mode) -> Check {
+fn admissions(gpu: &Gpu, mode: JobMode) -> Check {
     let (expected, claim) = match mode {
-        Mode::P2p => ([true, true], "admits two processes"),
-        Mode::Exclusive => ([true, false], "refuses a second process"),
-        Mode::Prohibited => ([false, false], "refuses every process"),
+        JobMode::P2p => ([true, true], "admits two processes"),
+        JobMode::Exclusive => ([true, false], "refuses a second process"),
+        JobMode::Prohibited => ([false, false], "refuses every process"),
     };
     let both = Probe::start(&gpu.id.uuid)
         .and_then(|(_first, first)| Ok([first, Probe::start(&gpu.id.uuid)?.1]));
@@ -116,16 +129,17 @@ fn admissions(gpu: &Gpu, mode: Mode) -> Check {
     }
 }
 
-/// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is only told.
+/// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is
+/// only told.
 fn time_a_set(daemon: &mut Control, trial: &Request, sees: Sees, chosen: Sees) -> Check {
     let check = match sees {
         Sees::Own => "set with NVML seeing only this GPU",
         Sees::All => "set with NVML seeing all GPUs",
     };
     let began = Instant::now();
-    let (passed, seen) = match daemon.have_done(trial) {
+    let (passed, seen) = match have_done(daemon, trial) {
         Ok(_) => (Some(true), format!("{} ms", began.elapsed().as_millis())),
-        Err(problem) if sees == chosen => (Some(false), problem.text),
+        Err(problem) if sees == chosen => (Some(false), problem.to_string()),
         Err(problem) => (None, format!("not in use here, and fails: {problem}")),
     };
     Check {
@@ -135,7 +149,11 @@ fn time_a_set(daemon: &mut Control, trial: &Request, sees: Sees, chosen: Sees) -
     }
 }
 
-fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, Box<dyn Error>> {
+fn exercise(
+    admin: &str,
+    gpu: &Gpu,
+    found: Option<ComputeMode>,
+) -> Result<Vec<Check>, Box<dyn Error>> {
     let (mut daemon, mut checks) = (Control::open()?, Vec::new());
     let trial = |mode, sees| {
         Request::Trial(Trial {
@@ -146,17 +164,20 @@ fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, B
         })
     };
     // The mode that was found comes last, so that every step is a real change.
-    let mut modes = Mode::ALL;
-    modes.sort_by_key(|mode| Some(*mode) == found);
+    let mut modes = JobMode::ALL;
+    modes.sort_by_key(|mode| Some(mode.compute_mode()) == found);
     for mode in modes {
         let check = format!("set {mode}");
-        match daemon.have_done(&trial(mode, None)) {
-            Ok(_) => checks.extend([read_back(check, gpu, Some(mode)), admissions(gpu, mode)]),
+        match have_done(&mut daemon, &trial(mode, None)) {
+            Ok(_) => checks.extend([
+                read_back(check, gpu, Some(mode.compute_mode())),
+                admissions(gpu, mode),
+            ]),
             Err(problem) => {
                 checks.push(Check {
                     check,
                     passed: Some(false),
-                    seen: problem.text,
+                    seen: problem.to_string(),
                 });
                 break;
             }
@@ -175,15 +196,18 @@ fn exercise(admin: &str, gpu: &Gpu, found: Option<Mode>) -> Result<Vec<Check>, B
         }
     }
     // Hanging up would restore too, but this way there is an answer to wait for.
-    daemon.have_done(&Request::Restore {
-        job_id: RunId::ADMIN_JOB,
-        admin: Some(admin.to_owned()),
-    })?;
+    have_done(
+        &mut daemon,
+        &Request::Restore {
+            job_id: NO_JOB,
+            admin: Some(admin.to_owned()),
+        },
+    )?;
     checks.push(read_back(format!("restore {}", or_dash(found)), gpu, found));
     Ok(checks)
 }
 
-pub fn run(selftest: &Selftest) -> Outcome {
+pub fn run(selftest: &Selftest) -> CommandResult {
     let admin = admin_name()?;
     let status = client::status()?;
     if let Some(error) = status.error {
@@ -192,7 +216,7 @@ pub fn run(selftest: &Selftest) -> Outcome {
     if Ledger::load(Path::new(RUN_DIR))?
         .holdings
         .iter()
-        .any(|holding| holding.job.id.is_admin())
+        .any(|holding| holding.owner.job().is_none())
     {
         return Err(
             "another selftest has not finished; wait for it, or run `gpu-mode reconcile`".into(),

@@ -1,7 +1,7 @@
 //! `gpu-mode status`.
 
 use crate::table::{self, Style, or_dash};
-use crate::{Outcome, Output, print_json, say};
+use crate::{CommandResult, Output, print_json, say};
 use gpu_mode_shared::client;
 use gpu_mode_shared::protocol::GpuStatus;
 
@@ -41,7 +41,7 @@ fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
     )
 }
 
-pub fn run(output: Output) -> Outcome {
+pub fn run(output: Output) -> CommandResult {
     let status = client::status()?;
     if output.json {
         print_json(&status)?;

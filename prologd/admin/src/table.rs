@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use gpu_mode_common::text::printable;
-use gpu_mode_common::verdict::variable;
+use gpu_mode_common::variable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Style {

@@ -1,5 +1,6 @@
-//! The last line of defence: a task compares the GPUs that were set for its job with those that its device cgroup
-//! admits. The kernel answers, so this holds even where Slurm's configuration was misread.
+//! The last line of defence: a task compares the GPUs that were set for its job with those that its
+//! device cgroup admits. The kernel answers, so this holds even where Slurm's configuration was
+//! misread.
 
 use std::fmt;
 
@@ -63,7 +64,8 @@ impl DeviceCheck {
         })
     }
 
-    /// A GPU that a confined task can open although it was not set. A task that is denied no GPU is not confined.
+    /// A GPU that a confined task can open although it was not set. A task that is denied no GPU is
+    /// not confined.
     pub fn unset_gpu(&self, access: impl Fn(u32) -> Access) -> Option<u32> {
         let first = |minors: &[u32], answer: Access| {
             minors
@@ -72,7 +74,8 @@ impl DeviceCheck {
                 .find(|minor| access(*minor) == answer)
         };
         let other = first(&self.others, Access::Open);
-        // Slurm denies only what it manages. So the GRES list that we have is wrong, and excuses no GPU.
+        // Slurm denies only what it manages. So the GRES list that we have is wrong, and excuses no
+        // GPU.
         let list_is_wrong = first(&self.outside_slurm, Access::Denied).is_some();
         if list_is_wrong {
             return other.or_else(|| first(&self.outside_slurm, Access::Open));
@@ -86,8 +89,8 @@ impl DeviceCheck {
 /// What the user is told of a GPU that [`DeviceCheck::unset_gpu`] found.
 pub fn unset_gpu_cause(minor: u32) -> String {
     format!(
-        "this job can open GPU {minor} (/dev/nvidia{minor}), which was not set for it; an admin must restart slurmd \
-         and run `gpu-mode doctor`"
+        "this job can open GPU {minor} (/dev/nvidia{minor}), which was not set for it; an admin \
+         must restart slurmd and run `gpu-mode doctor`"
     )
 }
 

@@ -50,29 +50,45 @@ pub fn read_trusted(path: &Path) -> io::Result<Option<Vec<u8>>> {
     Ok(Some(bytes))
 }
 
-/// Replaces a file so that a reader, or a crash, sees the old content or the new.
-pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+/// Writes a draft beside `path`, and has `publish` give it that name.
+fn write_whole(
+    path: &Path,
+    bytes: &[u8],
+    mode: u32,
+    publish: fn(&Path, &Path) -> io::Result<()>,
+) -> io::Result<()> {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
+    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
     let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(
-        ".{}-{}.tmp",
-        std::process::id(),
-        SERIAL.fetch_add(1, Ordering::Relaxed)
-    ));
+    draft.push(format!(".{}-{serial}.tmp", std::process::id()));
+    let draft = Path::new(&draft);
     let write = || {
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(draft);
         let mut file = OpenOptions::new()
             .write(true)
             .create_new(true)
             .mode(mode)
-            .open(&draft)?;
+            .open(draft)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.write_all(bytes)?;
-        fs::rename(&draft, path)
+        publish(draft, path)
     };
     write().map_err(|error| {
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(draft);
         at(path)(error)
+    })
+}
+
+/// Replaces a file so that a reader, or a crash, sees the old content or the new.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    write_whole(path, bytes, mode, |draft, path| fs::rename(draft, path))
+}
+
+/// As [`replace`], but fails if the file exists.
+pub fn create(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    write_whole(path, bytes, mode, |draft, path| {
+        fs::hard_link(draft, path)?;
+        fs::remove_file(draft)
     })
 }
 

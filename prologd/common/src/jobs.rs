@@ -1,14 +1,22 @@
-//! The folder of verdicts, and a verdict's life from prolog to epilog.
+//! The folder of verdicts, and the only code that writes one.
 //!
-//! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, which revokes it and leaves the daemon its mark
-//! in one step that works on a full disk. `ID.told` says that the notices were shown; `ID.lock` orders steps.
+//! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, which revokes it and marks
+//! the job as over for the daemon, in one step that works on a full disk. `ID.told` says that the
+//! notices were shown, and `ID.lock` makes steps take turns.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use crate::files;
+use crate::lock::{self, Attempt, Kind};
 use crate::verdict::Verdict;
+
+/// A lock is held for microseconds, unless its holder is a step's helper that the user has stopped.
+const LOCK_LIMIT: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(1);
 
 /// The verdicts of this node.
 #[derive(Clone, Debug)]
@@ -16,9 +24,39 @@ pub struct Jobs {
     run_dir: PathBuf,
 }
 
+/// Why a verdict was not changed.
+#[derive(Debug)]
+pub enum ChangeError {
+    /// The run has no verdict: its epilog has run, or a later run has begun.
+    RunIsOver,
+    /// Another process has held the lock for seconds.
+    Locked,
+    Unwritable(io::Error),
+}
+
+impl From<io::Error> for ChangeError {
+    fn from(error: io::Error) -> ChangeError {
+        ChangeError::Unwritable(error)
+    }
+}
+
 impl Default for Jobs {
     fn default() -> Self {
         Jobs::under(Path::new(crate::RUN_DIR))
+    }
+}
+
+/// Waits for a lock until the deadline.
+fn wait_for(file: &File, kind: Kind, deadline: Instant) -> Result<(), ChangeError> {
+    loop {
+        let attempt = lock::try_lock(file, kind)?;
+        if attempt == Attempt::Taken {
+            return Ok(());
+        }
+        if Instant::now() >= deadline {
+            return Err(ChangeError::Locked);
+        }
+        std::thread::sleep(LOCK_RETRY);
     }
 }
 
@@ -29,64 +67,159 @@ impl Jobs {
         }
     }
 
+    fn folder(&self) -> PathBuf {
+        self.run_dir.join("jobs")
+    }
+
     /// The job's verdict file, or with a suffix one of its others.
-    pub fn path(&self, job_id: u32, suffix: &str) -> PathBuf {
+    fn path(&self, job_id: u32, suffix: &str) -> PathBuf {
         self.run_dir.join(format!("jobs/{job_id}{suffix}"))
     }
 
     /// Makes the folders, or checks that nobody else can write them.
     pub fn prepare(&self) -> io::Result<()> {
         files::ensure_dir(&self.run_dir, 0o755)?;
-        files::ensure_dir(&self.run_dir.join("jobs"), 0o700)
+        files::ensure_dir(&self.folder(), 0o700)
     }
 
     /// A live job's verdict. One that is damaged, or not root's, is none.
     pub fn read(&self, job_id: u32) -> Option<Verdict> {
-        Verdict::parse(&files::read_trusted(&self.path(job_id, "")).ok()??)
-            .filter(|verdict| verdict.job_id == job_id)
+        let bytes = files::read_trusted(&self.path(job_id, "")).ok()??;
+        Verdict::parse(&bytes).filter(|verdict| verdict.facts().job_id == job_id)
     }
 
-    pub fn write(&self, verdict: &Verdict) -> io::Result<()> {
+    /// The verdict of just this run.
+    pub fn read_run(&self, job_id: u32, run: u64) -> Option<Verdict> {
+        self.read(job_id)
+            .filter(|verdict| verdict.facts().run == run)
+    }
+
+    /// Locks the verdict's own file, which needs no room on the disk. Each change replaces that
+    /// file, so a lock counts only if it is still on the current one.
+    fn lock(&self, job_id: u32) -> Result<File, ChangeError> {
+        let path = self.path(job_id, "");
+        let deadline = Instant::now() + LOCK_LIMIT;
+        loop {
+            let opened = File::open(&path);
+            let file = match opened {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    return Err(ChangeError::RunIsOver);
+                }
+                other => other.map_err(files::at(&path))?,
+            };
+            wait_for(&file, Kind::Exclusive, deadline)?;
+            let locked = file.metadata()?.ino();
+            let current = fs::metadata(&path).map(|metadata| metadata.ino());
+            if current.ok() == Some(locked) {
+                return Ok(file);
+            }
+        }
+    }
+
+    /// Stores the verdict of a job that has none.
+    pub fn create(&self, verdict: &Verdict) -> io::Result<()> {
         self.prepare()?;
-        files::replace(
-            &self.path(verdict.job_id, ""),
+        files::create(
+            &self.path(verdict.facts().job_id, ""),
             verdict.render().as_bytes(),
             0o600,
         )
     }
 
-    /// The verdict for a prolog to work on: the stored one if a hook of this run came before, else `fresh`, once
-    /// what an earlier run left is cleared.
-    pub fn begin(&self, fresh: Verdict) -> Verdict {
-        match self.read(fresh.job_id) {
-            Some(stored) if stored.launch == fresh.launch => stored,
-            _ => Verdict {
-                held: self.end(fresh.job_id),
-                ..fresh
-            },
+    /// The verdict for a hook to work on: the stored one if a hook of this run came before.
+    /// Otherwise what an earlier run left is ended, and `fresh` is stored.
+    pub fn begin(&self, fresh: &Verdict) -> io::Result<Verdict> {
+        let job_id = fresh.facts().job_id;
+        let stored = self.read(job_id);
+        if let Some(stored) = stored.filter(|stored| fresh.facts().continues(stored.facts())) {
+            return Ok(stored);
+        }
+        let mut verdict = fresh.clone();
+        self.end(job_id);
+        let is_marked = self.is_marked(job_id);
+        if is_marked {
+            verdict.inherit_holding();
+        }
+        self.create(&verdict)?;
+        Ok(verdict)
+    }
+
+    /// Makes a transition: locks the verdict, reads it afresh, checks that it is this run's, and
+    /// stores the result, which it returns with the transition's own.
+    pub fn change<T>(
+        &self,
+        job_id: u32,
+        run: u64,
+        transition: impl FnOnce(&mut Verdict) -> T,
+    ) -> Result<(Verdict, T), ChangeError> {
+        let _lock = self.lock(job_id)?;
+        let before = self.read_run(job_id, run).ok_or(ChangeError::RunIsOver)?;
+        let mut after = before.clone();
+        let result = transition(&mut after);
+        self.store_change(&before, &after)?;
+        Ok((after, result))
+    }
+
+    fn store_change(&self, before: &Verdict, after: &Verdict) -> io::Result<()> {
+        let job_id = after.facts().job_id;
+        self.prepare()?;
+        files::replace(&self.path(job_id, ""), after.render().as_bytes(), 0o600)?;
+        if after.status().notices != before.status().notices {
+            let _ = fs::remove_file(self.path(job_id, ".told"));
+        }
+        Ok(())
+    }
+
+    /// Makes a transition that has to be acted on even if it cannot be stored, as a refusal on a
+    /// full disk.
+    pub fn change_or_assume(&self, known: &Verdict, transition: &dyn Fn(&mut Verdict)) -> Verdict {
+        let changed = self.change(known.facts().job_id, known.facts().run, transition);
+        if let Ok((verdict, ())) = changed {
+            return verdict;
+        }
+        let mut assumed = known.clone();
+        transition(&mut assumed);
+        assumed
+    }
+
+    /// Revokes the verdict, and leaves a mark if the daemon may hold GPUs for the job.
+    pub fn end(&self, job_id: u32) {
+        // The job's processes are gone, so one that still has the lock is not waited for any
+        // longer.
+        let _lock = self.lock(job_id);
+        self.remove(job_id);
+    }
+
+    /// As [`Jobs::end`], but spares a later run.
+    pub fn end_run(&self, job_id: u32, run: u64) {
+        let _lock = self.lock(job_id);
+        let verdict = self.read_run(job_id, run);
+        if verdict.is_some() {
+            self.remove(job_id);
         }
     }
 
-    /// Revokes the verdict. Returns whether a mark is waiting for the daemon.
-    pub fn end(&self, job_id: u32) -> bool {
+    fn remove(&self, job_id: u32) {
         let live = self.path(job_id, "");
-        if self.read(job_id).is_some_and(|verdict| !verdict.held) {
-            let _ = fs::remove_file(&live);
-        } else {
-            let _ = fs::rename(&live, self.path(job_id, ".ended"));
-        }
-        self.retell(job_id);
+        let _ = match self.read(job_id) {
+            Some(verdict) if !verdict.status().daemon_may_hold => fs::remove_file(&live),
+            _ => fs::rename(&live, self.path(job_id, ".ended")),
+        };
+        let _ = fs::remove_file(self.path(job_id, ".told"));
         let _ = fs::remove_file(self.path(job_id, ".lock"));
-        self.has_ended(job_id)
     }
 
-    /// Whether this node has evidence that a run is over: its epilog's mark, or the prolog of a later run.
+    /// Whether this node has seen that a run is over: its epilog has left a mark, or a later run
+    /// has begun.
     pub fn is_over(&self, job_id: u32, run: u64) -> bool {
-        self.read(job_id)
-            .map_or_else(|| self.has_ended(job_id), |verdict| verdict.run != run)
+        match self.read(job_id) {
+            Some(verdict) => verdict.facts().run != run,
+            None => self.is_marked(job_id),
+        }
     }
 
-    fn has_ended(&self, job_id: u32) -> bool {
+    /// Whether an epilog's mark is waiting for the daemon.
+    pub fn is_marked(&self, job_id: u32) -> bool {
         self.path(job_id, ".ended").exists()
     }
 
@@ -104,9 +237,9 @@ impl Jobs {
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
     }
 
-    /// Has the next task show the notices again, because they are new.
-    pub fn retell(&self, job_id: u32) {
-        let _ = fs::remove_file(self.path(job_id, ".told"));
+    /// Whether a task has shown the notices that the verdict has now.
+    pub fn was_told(&self, job_id: u32) -> bool {
+        self.path(job_id, ".told").exists()
     }
 
     /// The file that tasks lock so that only one of them runs the helper.
@@ -115,21 +248,35 @@ impl Jobs {
         files::lock_file(&self.path(job_id, ".lock"))
     }
 
+    /// Shows that a prolog is at work, for as long as the result is kept. Prologs do not wait for
+    /// each other.
+    pub fn prolog_lock(&self) -> Option<File> {
+        self.prepare().ok()?;
+        let folder = File::open(self.folder()).ok()?;
+        wait_for(&folder, Kind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
+        Some(folder)
+    }
+
+    /// The verdicts of all live jobs at a moment when no prolog is at work. `None` if one is.
+    pub fn live_between_prologs(&self) -> Option<Vec<Verdict>> {
+        let folder = File::open(self.folder()).ok()?;
+        let attempt = lock::try_lock(&folder, Kind::Exclusive).ok()?;
+        (attempt == Attempt::Taken).then(|| self.live())
+    }
+
     fn ids(&self, suffix: &str) -> Vec<u32> {
-        let entries = fs::read_dir(self.run_dir.join("jobs"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        entries
-            .filter_map(|entry| {
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_suffix(suffix)?
-                    .parse()
-                    .ok()
-            })
-            .collect()
+        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
+        let id_of = |entry: fs::DirEntry| {
+            entry
+                .file_name()
+                .to_str()?
+                .strip_suffix(suffix)?
+                .parse()
+                .ok()
+        };
+        let mut ids: Vec<u32> = entries.filter_map(id_of).collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// The verdicts of all jobs whose epilog has not run.
@@ -141,7 +288,66 @@ impl Jobs {
     }
 
     /// The jobs with a mark.
-    pub fn ended(&self) -> Vec<u32> {
+    pub fn marked(&self) -> Vec<u32> {
         self.ids(".ended")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verdict::Facts;
+
+    fn run(number: u64) -> Verdict {
+        let facts = Facts {
+            job_id: 7,
+            run: number,
+            launch: number.to_string(),
+            ..Facts::default()
+        };
+        Verdict::without_prolog(facts, None)
+    }
+
+    #[test]
+    fn changes_side_by_side_lose_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let jobs = &Jobs::under(&folder.path().join("run"));
+        jobs.begin(&run(1)).unwrap();
+        std::thread::scope(|scope| {
+            for step_id in 0..32 {
+                scope.spawn(move || {
+                    jobs.change(7, 1, |verdict| verdict.refuse_step(step_id, "no"))
+                        .unwrap()
+                });
+            }
+        });
+        assert_eq!(jobs.read(7).unwrap().status().refused_steps.len(), 32);
+    }
+
+    #[test]
+    fn a_run_that_is_over_cannot_be_changed_or_brought_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let jobs = Jobs::under(&folder.path().join("run"));
+        let change = |run| jobs.change(7, run, |verdict| verdict.begin_request(None));
+        jobs.begin(&run(1)).unwrap();
+        change(1).unwrap();
+
+        let second = jobs.begin(&run(2)).unwrap();
+        assert!(second.status().daemon_may_hold && jobs.is_over(7, 1) && !jobs.is_over(7, 2));
+        assert!(matches!(change(1), Err(ChangeError::RunIsOver)));
+
+        jobs.end(7);
+        assert!(matches!(change(2), Err(ChangeError::RunIsOver)));
+        assert_eq!(jobs.live(), []);
+    }
+
+    #[test]
+    fn a_prolog_at_work_is_seen() {
+        let folder = tempfile::tempdir().unwrap();
+        let jobs = Jobs::under(&folder.path().join("run"));
+        let both = [jobs.prolog_lock().unwrap(), jobs.prolog_lock().unwrap()];
+        assert_eq!(jobs.live_between_prologs(), None);
+        drop(both);
+        assert_eq!(jobs.live_between_prologs(), Some(Vec::new()));
     }
 }

@@ -1,17 +1,20 @@
-//! What the plugin shares with the helper and the daemon. It is loaded into Slurm's programs, so it has no
-//! dependencies.
+//! What the plugin shares with the helper and the daemon. It is loaded into Slurm's programs, so it
+//! depends on nothing but libc.
 
-#![forbid(unsafe_code)]
-
+pub mod cause;
+pub mod consequence;
 pub mod device_check;
 pub mod files;
 pub mod jobs;
+pub mod lock;
 pub mod mode;
 pub mod plugin_args;
+pub mod stopping;
 pub mod text;
 pub mod verdict;
 
-/// Holds the sockets, the ledger and the verdicts. Like a compute mode, it lasts until the next boot.
+/// Holds the sockets, the ledger and the verdicts. Like a compute mode, it lasts until the next
+/// boot.
 pub const RUN_DIR: &str = "/run/gpu-mode";
 
 /// What the helper learned of slurmd when it started, in [`RUN_DIR`].
@@ -22,3 +25,9 @@ pub const JOB_CONTROL_NAME: &str = "GPU_MODE";
 
 /// The only exit code of the helper that fails a hook, and so drains the node.
 pub const EXIT_NODE_FAULT: u8 = 3;
+
+/// A variable of this process, which need not be UTF-8. An empty one counts as absent.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}

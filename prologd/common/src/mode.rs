@@ -1,4 +1,5 @@
-//! The compute modes that a job can ask for, and their spellings.
+//! The modes that a job can ask for, their spellings, and the compute modes that the driver holds
+//! for them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,40 +7,87 @@ use std::str::FromStr;
 /// How much of a rejected value is repeated in the message.
 const ECHO_LIMIT: usize = 32;
 
-/// A GPU compute mode.
+/// What a job asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mode {
-    /// NVML's DEFAULT: many processes per GPU.
+pub enum JobMode {
+    /// Many processes per GPU.
     P2p,
-    /// NVML's EXCLUSIVE_PROCESS: one process per GPU.
+    /// One process per GPU.
     Exclusive,
-    /// NVML's PROHIBITED: no compute.
+    /// No compute.
     Prohibited,
 }
 
-impl Mode {
-    pub const ALL: [Mode; 3] = [Mode::P2p, Mode::Exclusive, Mode::Prohibited];
+impl JobMode {
+    pub const ALL: [JobMode; 3] = [JobMode::P2p, JobMode::Exclusive, JobMode::Prohibited];
 
     /// The name that users type and see.
     pub fn name(self) -> &'static str {
         match self {
-            Mode::P2p => "p2p",
-            Mode::Exclusive => "exclusive",
-            Mode::Prohibited => "prohibited",
+            JobMode::P2p => "p2p",
+            JobMode::Exclusive => "exclusive",
+            JobMode::Prohibited => "prohibited",
+        }
+    }
+
+    /// What the driver has to hold for this mode.
+    pub fn compute_mode(self) -> ComputeMode {
+        match self {
+            JobMode::P2p => ComputeMode::Default,
+            JobMode::Exclusive => ComputeMode::ExclusiveProcess,
+            JobMode::Prohibited => ComputeMode::Prohibited,
+        }
+    }
+}
+
+/// What the driver holds for a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ComputeMode {
+    Default,
+    ExclusiveProcess,
+    Prohibited,
+}
+
+impl ComputeMode {
+    pub const ALL: [ComputeMode; 3] = [
+        ComputeMode::Default,
+        ComputeMode::ExclusiveProcess,
+        ComputeMode::Prohibited,
+    ];
+
+    /// The name that users see, and that the ledger stores.
+    pub fn name(self) -> &'static str {
+        match self {
+            ComputeMode::Default => "p2p",
+            ComputeMode::ExclusiveProcess => "exclusive",
+            ComputeMode::Prohibited => "prohibited",
         }
     }
 
     /// NVML's name, which the audit log uses for what a GPU was in.
     pub fn nvml_name(self) -> &'static str {
         match self {
-            Mode::P2p => "default",
-            Mode::Exclusive => "exclusive_process",
-            Mode::Prohibited => "prohibited",
+            ComputeMode::Default => "default",
+            ComputeMode::ExclusiveProcess => "exclusive_process",
+            ComputeMode::Prohibited => "prohibited",
         }
+    }
+
+    /// Takes either name.
+    pub fn named(name: &str) -> Option<ComputeMode> {
+        ComputeMode::ALL
+            .into_iter()
+            .find(|mode| mode.name() == name || mode.nvml_name() == name)
     }
 }
 
-impl fmt::Display for Mode {
+impl fmt::Display for ComputeMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for JobMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
@@ -56,8 +104,8 @@ impl fmt::Display for BadMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "'{}' is not a GPU mode{}; use p2p (many processes per GPU), exclusive (one process per GPU) or, \
-             where the site allows it, prohibited",
+            "'{}' is not a GPU mode{}; use p2p (many processes per GPU), exclusive (one process \
+             per GPU) or, where the site allows it, prohibited",
             self.echo, self.hint
         )
     }
@@ -65,14 +113,14 @@ impl fmt::Display for BadMode {
 
 impl std::error::Error for BadMode {}
 
-impl FromStr for Mode {
+impl FromStr for JobMode {
     type Err = BadMode;
 
     fn from_str(text: &str) -> Result<Self, BadMode> {
         let hint = match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
-            "p2p" | "shared" | "default" | "0" => return Ok(Mode::P2p),
-            "exclusive" | "exclusive_process" | "3" => return Ok(Mode::Exclusive),
-            "prohibited" | "2" => return Ok(Mode::Prohibited),
+            "p2p" | "shared" | "default" | "0" => return Ok(JobMode::P2p),
+            "exclusive" | "exclusive_process" | "3" => return Ok(JobMode::Exclusive),
+            "prohibited" | "2" => return Ok(JobMode::Prohibited),
             "1" | "exclusive_thread" => {
                 ": NVIDIA removed the exclusive-thread mode, and exclusive replaces it"
             }
@@ -100,14 +148,17 @@ mod tests {
     #[test]
     fn every_documented_spelling_is_accepted() {
         for (mode, spellings) in [
-            (Mode::P2p, &["p2p", "P2P", "shared", "Default", "0"][..]),
+            (JobMode::P2p, &["p2p", "P2P", "shared", "Default", "0"][..]),
             (
-                Mode::Exclusive,
+                JobMode::Exclusive,
                 &["exclusive", "EXCLUSIVE_PROCESS", "exclusive-process", "3"],
             ),
-            (Mode::Prohibited, &["prohibited", "2"]),
+            (JobMode::Prohibited, &["prohibited", "2"]),
         ] {
-            for spelling in spellings.iter().chain(&[mode.name(), mode.nvml_name()]) {
+            for spelling in spellings
+                .iter()
+                .chain(&[mode.name(), mode.compute_mode().nvml_name()])
+            {
                 assert_eq!(spelling.parse(), Ok(mode), "{spelling}");
             }
         }
@@ -122,7 +173,10 @@ mod tests {
             ("", "use p2p"),
         ] {
             assert!(
-                text.parse::<Mode>().unwrap_err().to_string().contains(hint),
+                text.parse::<JobMode>()
+                    .unwrap_err()
+                    .to_string()
+                    .contains(hint),
                 "{text}"
             );
         }
@@ -131,7 +185,7 @@ mod tests {
     #[test]
     fn junk_is_echoed_short_and_harmless() {
         let message = format!("a\n\x1b\"$(x){}", "y".repeat(999))
-            .parse::<Mode>()
+            .parse::<JobMode>()
             .unwrap_err()
             .to_string();
         assert!(

@@ -1,14 +1,17 @@
 //! The plugin's arguments in plugstack.conf.
 
+use crate::consequence::OnNodeFault;
+
 const DEFAULT_HELPER: &str = "/usr/bin/gpu-mode";
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Args {
     pub gpu_cmode: bool,
     pub disabled: bool,
-    pub on_node_fault: &'static str,
+    pub on_node_fault: OnNodeFault,
     pub helper: String,
-    /// A mistake here must not stop every `sbatch` of the cluster, so it is logged by slurmd and skipped.
+    /// A mistake here must not stop every `sbatch` of the cluster, so it is logged by slurmd and
+    /// skipped.
     pub not_understood: Vec<String>,
 }
 
@@ -17,7 +20,7 @@ impl Args {
         let mut args = Args {
             gpu_cmode: false,
             disabled: false,
-            on_node_fault: "drain",
+            on_node_fault: OnNodeFault::Drain,
             helper: DEFAULT_HELPER.to_owned(),
             not_understood: Vec::new(),
         };
@@ -25,8 +28,8 @@ impl Args {
             match word.split_once('=') {
                 Some(("gpu_cmode", value @ ("yes" | "no"))) => args.gpu_cmode = value == "yes",
                 Some(("disabled", value @ ("yes" | "no"))) => args.disabled = value == "yes",
-                Some(("on_node_fault", "drain")) => args.on_node_fault = "drain",
-                Some(("on_node_fault", "fail-job")) => args.on_node_fault = "fail-job",
+                Some(("on_node_fault", "drain")) => args.on_node_fault = OnNodeFault::Drain,
+                Some(("on_node_fault", "fail-job")) => args.on_node_fault = OnNodeFault::FailJob,
                 Some(("helper", path)) if path.starts_with('/') => args.helper = path.to_owned(),
                 _ => args.not_understood.push(word),
             }
@@ -53,7 +56,7 @@ mod tests {
         assert_eq!(args.not_understood, ["helper=bin/x", "disabled=1"]);
         assert_eq!(
             (args.gpu_cmode, args.disabled, args.on_node_fault),
-            (true, false, "fail-job")
+            (true, false, OnNodeFault::FailJob)
         );
         assert_eq!(args.helper, DEFAULT_HELPER);
     }

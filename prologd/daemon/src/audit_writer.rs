@@ -15,17 +15,18 @@ use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::config;
 use gpu_mode_shared::logging;
 
-/// How long a request waits for its record to be written, and how many records wait for a log that is stuck.
+/// How long a request waits for its record to be written, and how many records wait for a log that
+/// is stuck.
 const WAIT_LIMIT: Duration = Duration::from_secs(2);
 const QUEUE_LIMIT: usize = 1024;
 
 /// Work for a thread, which drops the sender when the caller may go on.
-type Errand<T> = (T, SyncSender<()>);
+type Queued<T> = (T, SyncSender<()>);
 
 /// A thread for each log, so that a hung file server or journal holds up nothing else.
 pub struct Logs {
-    system: SyncSender<Errand<Record>>,
-    file: SyncSender<Errand<(PathBuf, String)>>,
+    system: SyncSender<Queued<Record>>,
+    file: SyncSender<Queued<(PathBuf, String)>>,
 }
 
 fn append(path: &Path, line: &str) -> io::Result<File> {
@@ -54,17 +55,14 @@ fn append(path: &Path, line: &str) -> io::Result<File> {
     Ok(file)
 }
 
-fn worker<T: Send + 'static>(work: fn(T, SyncSender<()>)) -> io::Result<SyncSender<Errand<T>>> {
-    let (sender, errands) = mpsc::sync_channel::<Errand<T>>(QUEUE_LIMIT);
-    std::thread::Builder::new().spawn(move || {
-        errands
-            .into_iter()
-            .for_each(|(item, done)| work(item, done))
-    })?;
+fn worker<T: Send + 'static>(work: fn(T, SyncSender<()>)) -> io::Result<SyncSender<Queued<T>>> {
+    let (sender, queue) = mpsc::sync_channel::<Queued<T>>(QUEUE_LIMIT);
+    std::thread::Builder::new()
+        .spawn(move || queue.into_iter().for_each(|(item, done)| work(item, done)))?;
     Ok(sender)
 }
 
-fn hand_over<T>(worker: &SyncSender<Errand<T>>, item: T) -> Receiver<()> {
+fn hand_over<T>(worker: &SyncSender<Queued<T>>, item: T) -> Receiver<()> {
     let (done, waiter) = mpsc::sync_channel(0);
     let _ = worker.try_send((item, done));
     waiter
@@ -82,7 +80,8 @@ impl Logs {
                     .map_err(files::at(&path))
                 {
                     tracing::error!(
-                        "cannot write the audit log, so a record is in the system log alone: {error}"
+                        "cannot write the audit log, so a record is in the system log alone: \
+                         {error}"
                     );
                 }
             })?,

@@ -1,12 +1,13 @@
-//! Prometheus metrics, as a file for node_exporter's textfile collector. No label holds text from a user.
+//! Prometheus metrics, as a file for node_exporter's textfile collector. No label holds text from a
+//! user.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::mode::ComputeMode;
 use gpu_mode_shared::audit::{Event, Outcome, Record};
 use gpu_mode_shared::gpu::{GpuId, Minor, Uuid};
-use gpu_mode_shared::problem::Cause;
 use gpu_mode_shared::util::name_of;
 
 const BUCKETS_MS: [u64; 9] = [5, 10, 25, 100, 250, 1000, 2500, 10_000, 60_000];
@@ -21,7 +22,7 @@ struct Histogram {
 /// Counts since the daemon started, and each GPU's mode when it was last read.
 #[derive(Default)]
 pub struct Metrics {
-    modes: BTreeMap<Uuid, (Minor, Mode)>,
+    modes: BTreeMap<Uuid, (Minor, ComputeMode)>,
     successes: BTreeMap<Event, u64>,
     refusals: BTreeMap<Cause, u64>,
     faults: BTreeMap<Cause, u64>,
@@ -29,7 +30,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn saw(&mut self, gpu: &GpuId, mode: Mode) {
+    pub fn saw(&mut self, gpu: &GpuId, mode: ComputeMode) {
         self.modes.insert(gpu.uuid.clone(), (gpu.minor, mode));
     }
 
@@ -73,7 +74,7 @@ impl Metrics {
                 .chars()
                 .filter(|c| c.is_ascii_alphanumeric() || *c == '-')
                 .collect();
-            Mode::ALL.map(|mode| {
+            ComputeMode::ALL.map(|mode| {
                 format!(
                     r#"{{uuid="{uuid}",minor="{minor}",mode="{mode}"}} {}"#,
                     u8::from(mode == *seen)
@@ -115,7 +116,8 @@ impl Metrics {
             ("refusals_total", &self.refusals, "Refusals by cause."),
             ("faults_total", &self.faults, "Node faults by cause."),
         ] {
-            let sample = |(cause, count)| format!(r#"{{cause="{}"}} {count}"#, name_of(cause));
+            let sample =
+                |(cause, count): (&Cause, &u64)| format!(r#"{{cause="{}"}} {count}"#, cause.name());
             family(name, "counter", help, counts.iter().map(sample).collect());
         }
         let seconds = |milliseconds: u64| milliseconds as f64 / 1000.0;

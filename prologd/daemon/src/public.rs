@@ -1,8 +1,10 @@
-//! The socket that any user may read the status from. One thread serves it, reads nothing from it and never waits for
-//! a client, and root's requests use neither that thread nor its NVML locks.
+//! The socket that any user may read the status from. One thread serves it, reads nothing from it
+//! and never waits for a client, and root's requests use neither that thread nor its NVML locks.
 
 use std::collections::HashMap;
+use std::io;
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -16,15 +18,26 @@ use gpu_mode_shared::protocol::Reply;
 const ANSWERS_PER_WINDOW: u32 = 128;
 const WINDOW: Duration = Duration::from_secs(1);
 /// Users together cause at most one NVML session in this time, and one after each change.
-const LOOK_AGE: Duration = Duration::from_secs(1);
+const SNAPSHOT_AGE: Duration = Duration::from_secs(1);
 
-pub fn serve(engine: &Engine, listener: &UnixListener) {
+/// Serves the socket until it is shut down.
+pub fn start(engine: Arc<Engine>, listener: &UnixListener) -> io::Result<()> {
+    let listener = listener.try_clone()?;
+    std::thread::Builder::new().spawn(move || serve(&engine, &listener))?;
+    Ok(())
+}
+
+fn serve(engine: &Engine, listener: &UnixListener) {
     let (mut window_start, mut answered) = (Instant::now(), HashMap::<u32, u32>::new());
-    let mut look = None;
+    let mut snapshot = None;
     loop {
-        let Ok((stream, _)) = listener.accept() else {
-            std::thread::sleep(ACCEPT_PAUSE);
-            continue;
+        let stream = match listener.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            Err(_) => {
+                std::thread::sleep(ACCEPT_PAUSE);
+                continue;
+            }
         };
         let Ok(peer) = getsockopt(&stream, PeerCredentials) else {
             continue;
@@ -38,8 +51,8 @@ pub fn serve(engine: &Engine, listener: &UnixListener) {
             turn_away(stream, "too many status requests; try again in a second");
             continue;
         }
-        look.take_if(|look| !engine.is_current(look, LOOK_AGE));
-        let look = look.get_or_insert_with(|| engine.look(Purpose::UserLook));
-        let _ = reply_at_once(stream, &Reply::Status(engine.status(look, peer.uid())));
+        snapshot.take_if(|snapshot| !engine.is_current(snapshot, SNAPSHOT_AGE));
+        let snapshot = snapshot.get_or_insert_with(|| engine.snapshot(Purpose::UserSnapshot));
+        let _ = reply_at_once(stream, &Reply::Status(engine.status(snapshot, peer.uid())));
     }
 }

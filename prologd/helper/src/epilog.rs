@@ -2,50 +2,80 @@
 //!
 //! It passes on nothing but the job id. An epilog's GPU variables can be wrong or missing.
 
-use std::path::Path;
-
-use gpu_mode_common::RUN_DIR;
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::verdict::{Verdict, variable};
-
-use crate::{Ending, aftermath};
-use gpu_mode_shared::client::Control;
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::problem::Cause;
+use gpu_mode_common::consequence::{Asker, OnNodeFault};
+use gpu_mode_common::stopping::Caller;
+use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_shared::audit::{Event, GpuChange, Record};
+use gpu_mode_shared::ledger::Holding;
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Request;
 
-pub fn run() -> Ending {
-    let Some(job) = Verdict::from_prolog(variable) else {
-        return Ending::NoJob;
+use crate::exit::Exit;
+use crate::surroundings::Surroundings;
+use crate::tell_slurm;
+
+pub fn run(on: &dyn Surroundings) -> Exit {
+    let Some(job) = Verdict::from_prolog(&|name| on.variable(name)) else {
+        return Exit::NoJob;
     };
+    let (jobs, job) = (on.jobs(), job.facts());
     let job_id = job.job_id;
-    let in_ledger = |ledger: Ledger| {
-        ledger
-            .holdings
-            .iter()
-            .any(|holding| holding.job.id.job_id == job_id)
-    };
-    if !Jobs::default().end(job_id) && !Ledger::load(Path::new(RUN_DIR)).is_ok_and(in_ledger) {
-        return Ending::Done;
+    // A requeue ends the step that asked for it, which may not have excluded this node yet.
+    let verdict = jobs.read(job_id);
+    if let Some(verdict) = verdict.filter(|verdict| verdict.status().owed() == Some(Owed::Requeue))
+    {
+        let _ = tell_slurm::stop_job(on, &verdict, Caller::Other);
     }
-    match Control::open().and_then(|mut daemon| {
-        daemon.have_done(&Request::Restore {
-            job_id,
-            admin: None,
-        })
-    }) {
-        // The mark stays, and the daemon acts on it when it is back.
-        Err(problem) => Ending::Trouble(problem),
-        Ok(records) => match records
-            .into_iter()
-            .find(|record| record.cause == Some(Cause::RestoreFailed))
-        {
-            None => Ending::Done,
-            Some(record) => {
-                let problem = Cause::RestoreFailed.says(record.reason.unwrap_or_default());
-                aftermath::drain(&job, &problem);
-                Ending::NodeFault(problem)
-            }
-        },
+    jobs.end(job_id);
+    let may_hold_gpus =
+        jobs.is_marked(job_id) || on.ledger().is_ok_and(|ledger| ledger.has_job(job_id));
+    if !may_hold_gpus {
+        return Exit::Done;
+    }
+
+    let report = on.have_done(&Request::Restore {
+        job_id,
+        admin: None,
+    });
+    if let Some(problem) = &report.problem {
+        log_what_is_left(on, job_id, problem);
+    }
+    if let Some(reason) =
+        tell_slurm::reason_to_drain(&report.records, Asker::Epilog, OnNodeFault::default())
+    {
+        let drained = tell_slurm::drain(on, &job.slurm_conf, &job.node, reason);
+        if let Err(error) = drained {
+            on.log_error(
+                job_id,
+                &format!("cannot tell the controller why this node drains: {error}"),
+            );
+        }
+        return Exit::NodeFault(reason.to_owned());
+    }
+    report
+        .problem
+        .map_or(Exit::Done, |problem| Exit::Tell(problem.to_string()))
+}
+
+fn failed_restore(holding: &Holding, problem: &Problem) -> Record {
+    let mut record =
+        Record::new(Event::Restore, &holding.owner, Some(holding.grant())).failed(problem);
+    for gpu in &holding.gpus {
+        let mode = Some(holding.mode_while_held(gpu));
+        record.gpus.push(GpuChange {
+            pending: true,
+            ..GpuChange::new(&gpu.id, mode, mode)
+        });
+    }
+    record
+}
+
+/// The mark stays, and the daemon acts on it when it is back. Until then, the system log says which
+/// GPUs are left changed.
+fn log_what_is_left(on: &dyn Surroundings, job_id: u32, problem: &Problem) {
+    for holding in on.ledger().unwrap_or_default().holdings {
+        if holding.owner.id().job_id() == Some(job_id) && !holding.guest {
+            on.log_record(&failed_restore(&holding, problem));
+        }
     }
 }

@@ -1,67 +1,93 @@
 //! The helper: what `gpu-mode` does when the plugin or a `Prolog=` or `Epilog=` script starts it.
 //!
-//! Only a node fault ends in a code other than 0. What a hook prints is for slurmd's log.
+//! A prolog goes in a straight line: `find_gpus`, then `give_mode`, which asks the daemon and
+//! stores the verdict, then `tell_slurm`. Everything outside the folder of verdicts is reached
+//! through [`Surroundings`].
 
-pub mod aftermath;
-pub mod epilog;
-mod grant;
-pub mod prolog;
-pub mod step;
-pub mod unset_gpu;
+#![forbid(unsafe_code)]
 
-use std::io::Write;
+mod epilog;
+mod exit;
+mod find_gpus;
+mod give_mode;
+mod prolog;
+mod step;
+mod surroundings;
+pub mod tell_slurm;
+mod this_node;
+mod unset_gpu;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::process::ExitCode;
 
-use gpu_mode_common::EXIT_NODE_FAULT;
-use gpu_mode_common::text::printable;
-use gpu_mode_common::verdict::variable;
-
-use gpu_mode_shared::problem::{Cause, Problem};
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::consequence::OnNodeFault;
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::capture;
 use gpu_mode_slurm::slurmd::Process;
 
-/// How a hook ended.
-pub enum Ending {
-    Done,
-    /// Something went wrong that must not drain the node.
-    Trouble(Problem),
-    NodeFault(Problem),
-    /// The command was not started by Slurm.
-    NoJob,
+pub use exit::Exit;
+pub use surroundings::{NodeFor, Surroundings};
+pub use tell_slurm::StopHook;
+pub use this_node::ThisNode;
+
+#[derive(clap::Subcommand)]
+pub enum Hook {
+    /// Slurm's prolog hook; run again for a job, it checks the job's GPUs and mends them
+    Prolog {
+        /// What a node fault does, if not what plugstack.conf says
+        #[arg(long, value_name = "ACTION", value_parser = ["drain", "fail-job"])]
+        on_node_fault: Option<String>,
+    },
+    /// Slurm's epilog hook
+    Epilog,
+    #[command(hide = true)]
+    Capture,
+    #[command(hide = true)]
+    Step(step::Step),
+    #[command(hide = true)]
+    UnsetGpu(unset_gpu::UnsetGpu),
+    #[command(flatten)]
+    Stop(StopHook),
 }
 
-/// Runs a hook, so that not even a panic fails it.
-pub fn fenced(hook: impl FnOnce() -> Ending + std::panic::UnwindSafe) -> ExitCode {
-    let ending = std::panic::catch_unwind(hook).unwrap_or_else(|_| Ending::Trouble(crashed()));
-    let (problem, code) = match ending {
-        Ending::Done => return ExitCode::SUCCESS,
-        Ending::Trouble(problem) => (problem, 0),
-        Ending::NodeFault(problem) => (problem, EXIT_NODE_FAULT),
-        Ending::NoJob => {
-            eprintln!(
-                "gpu-mode: this command is for Slurm's prolog and epilog; SLURM_JOB_ID or SLURM_JOB_UID is not set"
-            );
-            return ExitCode::from(2);
+impl Hook {
+    pub fn run(&self, node: &dyn Surroundings) -> Exit {
+        match self {
+            Hook::Prolog { on_node_fault } => {
+                prolog::run(node, on_node_fault.as_deref().and_then(OnNodeFault::named))
+            }
+            Hook::Epilog => epilog::run(node),
+            Hook::Capture => capture_node(node),
+            Hook::Step(step) => step::run(node, step),
+            Hook::UnsetGpu(found) => unset_gpu::run(node, found),
+            Hook::Stop(hook) => hook.run(node),
         }
-    };
-    let _ = writeln!(std::io::stdout(), "{}", printable(&problem.text));
-    ExitCode::from(code)
-}
+    }
 
-fn crashed() -> Problem {
-    Cause::Internal.says("the helper crashed; tell your admin")
+    /// As [`Hook::run`], but a panic is a failure of our own, which stops one job at most and never
+    /// fails the hook.
+    pub fn run_fenced(&self, node: &dyn Surroundings) -> Exit {
+        let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
+        let result = catch_unwind(AssertUnwindSafe(|| self.run(node)));
+        let result = match (result, self) {
+            (Err(_), Hook::Prolog { .. }) => {
+                catch_unwind(AssertUnwindSafe(|| prolog::after_crash(node, &crashed)))
+            }
+            (result, _) => result,
+        };
+        result.unwrap_or_else(|_| Exit::Tell(crashed.to_string()))
+    }
 }
 
 /// Records what the slurmd that is starting knows of this node.
-pub fn capture() -> Ending {
-    let (Some(slurmd), Some(slurm_conf)) = (Process::ancestor(), variable("SLURM_CONF")) else {
-        return Ending::Trouble(
-            Cause::Internal.says("the GRES list is captured by slurmd itself, when it starts"),
-        );
+fn capture_node(node: &dyn Surroundings) -> Exit {
+    let (Some(slurmd), Some(slurm_conf)) = (Process::ancestor(), node.variable("SLURM_CONF"))
+    else {
+        return Exit::Tell("the GRES list is captured by slurmd itself, when it starts".to_owned());
     };
     match capture::at_start(&slurmd, Path::new(&slurm_conf)) {
-        Ok(()) => Ending::Done,
-        Err(problem) => Ending::Trouble(problem),
+        Ok(()) => Exit::Done,
+        Err(problem) => Exit::Tell(problem.to_string()),
     }
 }

@@ -1,20 +1,23 @@
-//! `gpu-mode step`: the task hook runs this when the verdict does not settle whether a task may start.
+//! `gpu-mode step`: the task hook runs this when the verdict does not settle whether a task may
+//! start.
 //!
-//! It runs inside the job, where the user can stop or starve it, so nothing here ever drains a node.
+//! It runs inside the job, where the user can stop or starve it. It only changes the verdict: the
+//! task hook tells the user, and then has Slurm told whatever is owed.
 
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::verdict::{Outcome, Verdict, new_run};
-use nix::unistd::{Uid, User};
-
-use crate::grant::{self, Attempt};
-use crate::{Ending, aftermath};
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::consequence::{Asker, OnNodeFault, consequence};
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::verdict::{Facts, Known, Owed, Verdict, new_run};
+use gpu_mode_shared::node::node_name;
 use gpu_mode_shared::policy::{Grant, Source};
-use gpu_mode_shared::problem::{Cause, Problem};
-use gpu_mode_shared::util::short_hostname;
-use gpu_mode_slurm::node::Node;
+use gpu_mode_shared::problem::Problem;
 
-/// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is none.
+use crate::exit::Exit;
+use crate::give_mode::{self, Denial, ModeRequest};
+use crate::surroundings::Surroundings;
+
+/// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is
+/// none.
 #[derive(clap::Args)]
 pub struct Step {
     job_id: u32,
@@ -24,101 +27,152 @@ pub struct Step {
     step_mode: String,
 }
 
-/// Refuses a job whose prolog did not run, or did not finish.
-fn refuse_job(step: &Step, unfinished: Option<Verdict>) -> Ending {
-    let node = Node::stored();
-    let problem = Cause::PrologSkipped.says(match (&unfinished, &node) {
-        (Some(_), _) => "the prolog was cut short before this job had its mode; submit it again",
-        (None, Some(node)) if node.run_in_job => {
-            "PrologFlags=RunInJob skips gpu-mode's prolog; an admin must add its Prolog= and Epilog= lines"
-        }
-        (None, _) => "gpu-mode's prolog did not run for this job; an admin must run `gpu-mode doctor` on this node",
-    });
-    let job_mode = step.job_mode.parse().ok();
-    let mut verdict = unfinished.unwrap_or_else(|| Verdict {
-        job_id: step.job_id,
-        run: new_run(),
-        uid: step.uid,
-        user: User::from_uid(Uid::from_raw(step.uid))
-            .ok()
-            .flatten()
-            .map(|user| user.name)
-            .unwrap_or_default(),
-        slurm_conf: node
-            .as_ref()
-            .map(|node| node.slurm_conf.to_string_lossy().into_owned())
-            .unwrap_or_default(),
-        node: node
-            .as_ref()
-            .and_then(Node::known_name)
-            .map_or_else(short_hostname, str::to_owned),
-        named: job_mode,
-        ..Verdict::default()
-    });
-    // If only a step asked, the job's other steps go on.
-    let is_jobs = verdict.named.is_some();
-    verdict.outcome = Outcome::Refused(problem.text.clone());
-    let stored = if is_jobs {
-        Jobs::default().write(&verdict)
-    } else {
-        Jobs::default().prepare()
+pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
+    let Some(verdict) = on.jobs().read(step.job_id) else {
+        return without_verdict(on, step);
     };
-    let has_verdict = stored.is_ok();
-    // What keeps a verdict from being written now is most likely why the prolog left none.
-    let problem = stored.map_or_else(Problem::from, |()| problem);
-    grant::put_on_record(
-        &verdict,
-        verdict.named.map(|mode| Grant {
-            mode,
-            source: Source::Option,
-        }),
-        &problem,
-    );
-    if is_jobs {
-        aftermath::end_job_soon(&verdict, &problem, has_verdict);
+    if verdict.status().awaits_mode() {
+        let problem = match verdict.gpus().known {
+            Known::NotAtAll => prolog_skipped(on),
+            Known::FromProlog | Known::Exactly => prolog_cut_short(),
+        };
+        return refuse(on, &verdict, step.step_id, &problem);
     }
-    Ending::Trouble(problem)
-}
-
-fn give_mode(verdict: &mut Verdict, value: &str) -> Result<Mode, Problem> {
-    let mode = value.parse::<Mode>();
-    let asked = mode.clone().ok().map(|mode| Grant {
+    let mode = match step.step_mode.parse::<JobMode>() {
+        Ok(mode) => mode,
+        Err(junk) => {
+            return refuse_step(
+                on,
+                &verdict,
+                step.step_id,
+                None,
+                &Problem::new(Cause::BadValue, junk.to_string()).into(),
+            );
+        }
+    };
+    let asked = Some(Grant {
         mode,
         source: Source::Step,
     });
-    let problem = match (mode, verdict.named) {
-        (Err(bad), _) => Cause::BadValue.says(bad.to_string()),
-        (Ok(mode), Some(has)) if has != mode => Problem::step_conflict(has, mode),
-        (Ok(mode), _) => return Attempt { verdict, asked }.run().map(|()| mode),
+    let result = match verdict.status().named {
+        Some(has) if has != mode => Err(Problem::step_conflict(has, mode).into()),
+        _ if verdict.gpus().known == Known::NotAtAll => Err(prolog_skipped(on).into()),
+        _ => ModeRequest::new(on, verdict.clone(), asked).run(),
     };
-    grant::put_on_record(verdict, asked, &problem);
-    Err(problem)
+    match result {
+        Ok(()) => Exit::Done,
+        Err(denial) => refuse_step(on, &verdict, step.step_id, asked, &denial),
+    }
 }
 
-pub fn run(step: &Step) -> Ending {
-    let jobs = Jobs::default();
-    let mut verdict = match jobs.read(step.job_id) {
-        Some(verdict) if verdict.outcome != Outcome::Pending || verdict.named.is_none() => verdict,
-        unfinished => return refuse_job(step, unfinished),
-    };
-    let told = std::mem::take(&mut verdict.notices);
-    match give_mode(&mut verdict, &step.step_mode) {
-        Ok(mode) => {
-            (verdict.named, verdict.outcome) = (Some(mode), Outcome::Run);
-            // The prolog's notices were about another mode, or none. One that still holds is not shown twice.
-            if !jobs.first_to_tell(step.job_id) {
-                verdict.notices.retain(|notice| !told.contains(notice));
-            }
-            jobs.retell(step.job_id);
-        }
-        Err(problem) => {
-            // After these, it is not known whether a default is still in force.
-            if problem.cause.is_node_fault(true) || problem.cause == Cause::Internal {
-                (verdict.in_force, verdict.device_check) = (None, None);
-            }
-            (verdict.notices, verdict.refused_step) = (told, Some((step.step_id, problem.text)));
-        }
+pub fn prolog_cut_short() -> Problem {
+    Problem::new(
+        Cause::PrologSkipped,
+        "the prolog was cut short before this job had its mode",
+    )
+    .advise("submit it again")
+}
+
+fn prolog_skipped(on: &dyn Surroundings) -> Problem {
+    let runs_in_job = on.stored_node().is_some_and(|node| node.run_in_job);
+    if runs_in_job {
+        return Problem::new(
+            Cause::PrologSkipped,
+            "PrologFlags=RunInJob skips gpu-mode's prolog",
+        )
+        .advise("an admin must add its Prolog= and Epilog= lines");
     }
-    jobs.write(&verdict)
-        .map_or_else(|error| Ending::Trouble(error.into()), |()| Ending::Done)
+    Problem::new(
+        Cause::PrologSkipped,
+        "gpu-mode's prolog did not run for this job",
+    )
+    .advise("an admin must run `gpu-mode doctor` on this node")
+}
+
+/// Refuses the job, or only this step if the job named no mode. A verdict is stored so that the
+/// other tasks find that out.
+fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
+    let slurm_conf = on
+        .stored_node()
+        .map(|node| node.slurm_conf)
+        .unwrap_or_default();
+    let facts = Facts {
+        job_id: step.job_id,
+        run: new_run(),
+        uid: step.uid,
+        user: on.user_name(step.uid),
+        slurm_conf: slurm_conf.to_string_lossy().into_owned(),
+        node: node_name(on.run_dir()),
+        ..Facts::default()
+    };
+    let mut verdict = Verdict::without_prolog(facts, step.job_mode.parse().ok());
+    // The verdict may have been taken away, and a mark left in its place.
+    let is_marked = on.jobs().is_marked(step.job_id);
+    if is_marked {
+        verdict.inherit_holding();
+    }
+    // What keeps a verdict from being written now is most likely why the prolog left none.
+    let problem = match on.jobs().create(&verdict) {
+        Ok(()) => prolog_skipped(on),
+        Err(error) => error.into(),
+    };
+    refuse(on, &verdict, step.step_id, &problem)
+}
+
+/// Refuses the whole job if it named a mode, and otherwise the step.
+fn refuse(on: &dyn Surroundings, verdict: &Verdict, step_id: u32, problem: &Problem) -> Exit {
+    match verdict.status().named {
+        Some(_) => drop(refuse_job(on, verdict, problem)),
+        None => drop(refuse_step(
+            on,
+            verdict,
+            step_id,
+            None,
+            &problem.clone().into(),
+        )),
+    }
+    Exit::Tell(problem.to_string())
+}
+
+/// Refuses a job that named a mode, after its prolog. Only a prolog's finding can drain a node.
+pub fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
+    let asked = verdict.status().named.map(|mode| Grant {
+        mode,
+        source: Source::Option,
+    });
+    give_mode::put_on_record(on, verdict, asked, problem);
+    let owed = Owed::after(consequence(
+        problem.cause,
+        Asker::JobWithMode,
+        OnNodeFault::FailJob,
+    ));
+    on.jobs().change_or_assume(verdict, &|verdict| {
+        verdict.refuse_job(&problem.to_string(), owed.unwrap_or(Owed::Fail))
+    })
+}
+
+/// `before` is the verdict as it was before the step's request.
+fn refuse_step(
+    on: &dyn Surroundings,
+    before: &Verdict,
+    step_id: u32,
+    asked: Option<Grant>,
+    denial: &Denial,
+) -> Exit {
+    let problem = denial.problem();
+    if let Denial::Helpers(_) = denial {
+        give_mode::put_on_record(on, before, asked, problem);
+    }
+    on.jobs().change_or_assume(before, &|verdict| {
+        if let Denial::Daemons {
+            request,
+            gpus_are_unchanged: true,
+            ..
+        } = denial
+        {
+            verdict.keep_mode(*request, before);
+        }
+        verdict.refuse_step(step_id, &problem.to_string());
+    });
+    Exit::Tell(problem.to_string())
 }

@@ -1,11 +1,13 @@
-//! Which physical GPUs a job's Slurm positions stand for. Where that is not certain, the answer is a refusal.
+//! Which physical GPUs a job's Slurm positions stand for. Where that is not certain, the answer is
+//! a refusal.
 
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::verdict::Gpus;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Gpu, Inventory, Minor, Position, Uuid};
 use crate::hostlist;
-use crate::problem::{Cause, Problem};
+use crate::problem::Problem;
+use gpu_mode_common::cause::Cause;
 
 /// What stands at a position of slurmd's GRES list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,19 +64,21 @@ pub struct Allocation {
 }
 
 pub fn uncertain(why: impl std::fmt::Display) -> Problem {
-    Cause::Uncertain.says(format!("cannot be sure which GPUs are this job's: {why}"))
+    Problem::new(
+        Cause::Uncertain,
+        format!("cannot be sure which GPUs are this job's: {why}"),
+    )
 }
 
-/// A GPU that is not in the inventory is lost if one did not answer; otherwise Slurm's list is wrong.
+/// A GPU that is not in the inventory is lost if one did not answer; otherwise Slurm's list is
+/// wrong.
 fn missing(inventory: &Inventory, what: String) -> Problem {
     if inventory.is_complete() {
-        uncertain(format!(
-            "the NVIDIA driver has no {what}; an admin must check gres.conf and restart slurmd"
-        ))
+        uncertain(format!("the NVIDIA driver has no {what}"))
+            .advise("an admin must check gres.conf and restart slurmd")
     } else {
-        Cause::GpuLost.says(format!(
-            "{what} is lost or hangs; an admin must reset it or reboot the node"
-        ))
+        Problem::new(Cause::GpuLost, format!("{what} is lost or hangs"))
+            .advise("an admin must reset it or reboot the node")
     }
 }
 
@@ -82,28 +86,27 @@ impl Layout {
     pub fn device(&self, position: Position) -> Result<Device, Problem> {
         let device = self.devices.get(position.0 as usize).copied();
         device.ok_or_else(|| {
-            uncertain(format!(
-                "slurmd's GRES list has no position {position}; restart slurmd"
-            ))
+            uncertain(format!("slurmd's GRES list has no position {position}"))
+                .advise("restart slurmd")
         })
     }
 
     /// What the positions and UUIDs in a verdict amount to.
-    pub fn allocation_of(&self, verdict: &Verdict) -> Result<Allocation, Problem> {
-        let numbers = if verdict.positions.is_empty() {
+    pub fn allocation_of(&self, gpus: &Gpus) -> Result<Allocation, Problem> {
+        let numbers = if gpus.positions.is_empty() {
             Some(Vec::new())
         } else {
-            hostlist::numbers(&verdict.positions)
+            hostlist::numbers(&gpus.positions)
         };
         let numbers = numbers.ok_or_else(|| {
-            uncertain("SLURM_JOB_GPUS is not understood; an admin must restart slurmd")
+            uncertain("SLURM_JOB_GPUS is not understood").advise("an admin must restart slurmd")
         })?;
         let positions: Vec<Position> = numbers.into_iter().map(Position).collect();
         let devices = positions
             .iter()
             .map(|at| self.device(*at))
             .collect::<Result<Vec<_>, _>>()?;
-        let names: Vec<&str> = verdict.cuda_devices.split(',').collect();
+        let names: Vec<&str> = gpus.cuda_devices.split(',').collect();
         let mig = devices.iter().any(|it| matches!(it, Device::Mig(_)))
             || names.iter().any(|it| it.starts_with("MIG-"));
         let named =
@@ -155,8 +158,8 @@ impl Layout {
             .ok_or_else(|| uncertain("a position has no GPU"))
     }
 
-    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does. A GPU that does not
-    /// answer may have left its count.
+    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does.
+    /// A GPU that does not answer may have left its count.
     fn matches_cuda_numbering(&self, inventory: &Inventory) -> bool {
         let first = inventory.known().next();
         inventory.is_complete()
@@ -184,13 +187,22 @@ impl Allocation {
             .collect()
     }
 
+    /// The minor numbers of the job's GPUs, as well as an earlier inventory tells them. It takes no
+    /// NVML session.
+    pub fn likely_minors(&self, inventory: Option<&Inventory>) -> Vec<Minor> {
+        match inventory.map(|inventory| self.resolve(inventory)) {
+            Some(Ok(gpus)) => gpus.iter().map(|gpu| gpu.id.minor).collect(),
+            Some(Err(_)) | None => self.minors(),
+        }
+    }
+
     /// The job's GPUs in device order.
     pub fn resolve<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Gpu>, Problem> {
         let by_file = || {
             self.gpus(&self.positions, |position| {
                 let minor = self.layout.device(*position)?.minor();
                 let minor = minor.ok_or_else(|| {
-                    Cause::NotNvidia.says("one of the job's GPUs is not NVIDIA's")
+                    Problem::new(Cause::NotNvidia, "one of the job's GPUs is not NVIDIA's")
                 })?;
                 let gpu = inventory.known().find(|gpu| gpu.id.minor == minor);
                 gpu.ok_or_else(|| missing(inventory, minor.gpu_name()))
@@ -214,9 +226,10 @@ impl Allocation {
                     .ok_or_else(|| missing(inventory, uuid.to_string()))
             })?;
             if self.layout.confined && named != by_file()? {
-                return Err(uncertain(
-                    "the GPUs have changed places since slurmd started; an admin must restart it",
-                ));
+                return Err(
+                    uncertain("the GPUs have changed places since slurmd started")
+                        .advise("an admin must restart it"),
+                );
             }
             Ok(named)
         } else if self.goes_by_file() {
@@ -228,10 +241,12 @@ impl Allocation {
             if by_index().is_ok_and(|opened| opened == gpus) {
                 return Ok(gpus);
             }
-            Err(uncertain(
-                "Slurm and CUDA number this node's GPUs differently; an admin must set ConstrainDevices=yes in \
-                 cgroup.conf, with TaskPlugin=task/cgroup",
-            ))
+            Err(
+                uncertain("Slurm and CUDA number this node's GPUs differently").advise(
+                    "an admin must set ConstrainDevices=yes in cgroup.conf, with \
+                     TaskPlugin=task/cgroup",
+                ),
+            )
         }
     }
 
@@ -244,9 +259,8 @@ impl Allocation {
         gpus.sort_by_key(|gpu| gpu.id.minor);
         gpus.dedup();
         if self.part.is_none() && gpus.len() != self.positions.len() {
-            return Err(uncertain(
-                "two of its positions are the same GPU; an admin must check gres.conf",
-            ));
+            return Err(uncertain("two of its positions are the same GPU")
+                .advise("an admin must check gres.conf"));
         }
         Ok(gpus)
     }

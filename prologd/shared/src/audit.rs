@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::by_name;
 use crate::gpu::{GpuId, Minor, Pci, Uuid};
-use crate::ledger::Job;
+use crate::owner::Owner;
 use crate::policy::{Grant, Source};
-use crate::problem::{Cause, Problem};
-use crate::util::by_name;
-use gpu_mode_common::mode::Mode;
+use crate::problem::Problem;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::mode::{ComputeMode, JobMode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,8 +44,9 @@ pub struct GpuChange {
 }
 
 impl GpuChange {
-    pub fn new(gpu: &GpuId, before: Option<Mode>, after: Option<Mode>) -> GpuChange {
-        let name = |mode: Option<Mode>| mode.map_or("unknown", Mode::nvml_name).to_owned();
+    pub fn new(gpu: &GpuId, before: Option<ComputeMode>, after: Option<ComputeMode>) -> GpuChange {
+        let name =
+            |mode: Option<ComputeMode>| mode.map_or("unknown", ComputeMode::nvml_name).to_owned();
         let GpuId { uuid, minor, pci } = gpu.clone();
         GpuChange {
             uuid,
@@ -82,13 +84,17 @@ pub struct Record {
         with = "by_name::optional",
         skip_serializing_if = "Option::is_none"
     )]
-    pub mode: Option<Mode>,
+    pub mode: Option<JobMode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
     /// Who ran `restore`, `reconcile` or `selftest`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admin: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        with = "by_name::optional",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -104,24 +110,29 @@ fn in_milliseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::
 
 impl Record {
     /// A record of success.
-    pub fn new(event: Event, job: &Job, grant: Option<Grant>) -> Record {
-        let is_job = !job.id.is_admin();
-        let of_job = |text: &String| is_job.then(|| text.clone());
+    pub fn new(event: Event, owner: &Owner, grant: Option<Grant>) -> Record {
+        let job = owner.job();
+        let (node, admin) = match owner {
+            Owner::Job(job) => (&job.node, None),
+            Owner::Admin(admin) => (&admin.node, Some(admin.name.clone())),
+        };
         Record {
             v: 1,
             time: Timestamp::now(),
             event,
             result: Outcome::Ok,
-            cluster: Some(job.cluster.clone()).filter(|name| !name.is_empty()),
-            node: job.node.clone(),
-            job_id: is_job.then_some(job.id.job_id),
-            uid: is_job.then_some(job.uid),
-            user: of_job(&job.user),
-            account: of_job(&job.account),
-            partition: of_job(&job.partition),
+            cluster: job
+                .map(|job| job.cluster.clone())
+                .filter(|name| !name.is_empty()),
+            node: node.clone(),
+            job_id: job.map(|job| job.id.job_id),
+            uid: job.map(|job| job.uid),
+            user: job.map(|job| job.user.clone()),
+            account: job.map(|job| job.account.clone()),
+            partition: job.map(|job| job.partition.clone()),
             mode: grant.map(|grant| grant.mode),
             source: grant.map(|grant| grant.source),
-            admin: Some(job.user.clone()).filter(|name| !is_job && !name.is_empty()),
+            admin: admin.filter(|name| !name.is_empty()),
             cause: None,
             reason: None,
             duration_ms: 0,
@@ -130,16 +141,16 @@ impl Record {
     }
 
     /// A job did not get its mode: a refusal, or an apply that failed through the node's fault.
-    pub fn denial(job: &Job, grant: Option<Grant>, problem: &Problem) -> Record {
-        let record = Record::new(Event::Apply, job, grant).failed(problem);
-        if problem.cause.is_node_fault(true) {
-            record
-        } else {
+    pub fn denial(owner: &Owner, grant: Option<Grant>, problem: &Problem) -> Record {
+        let record = Record::new(Event::Apply, owner, grant).failed(problem);
+        if problem.cause.is_refusal() {
             Record {
                 event: Event::Refuse,
                 result: Outcome::Refused,
                 ..record
             }
+        } else {
+            record
         }
     }
 
@@ -147,7 +158,7 @@ impl Record {
         Record {
             result: Outcome::Failed,
             cause: Some(problem.cause),
-            reason: Some(problem.text.clone()),
+            reason: Some(problem.to_string()),
             ..self
         }
     }

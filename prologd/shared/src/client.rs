@@ -3,24 +3,25 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_mode_common::files;
 use nix::sys::socket::{
     self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials,
 };
 
-use crate::audit::Record;
-use crate::problem::{Cause, Problem};
+use crate::config::deadlines;
+use crate::problem::Problem;
 use crate::protocol::{
-    self, CONTROL_SOCKET, Channel, Greeting, Reply, Request, STATUS_SOCKET, Status,
+    CONTROL_SOCKET, Channel, Greeting, Reply, Report, Request, STATUS_SOCKET, Status,
 };
 use crate::util::run_path;
+use gpu_mode_common::cause::Cause;
 
-/// The daemon greets before it does anything else, so this much silence means that it is stopped or stuck.
+/// The daemon greets before it does anything else, so this much silence means that it is stopped or
+/// stuck.
 const GREETING_LIMIT: Duration = Duration::from_secs(10);
 const STATUS_LIMIT: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 fn connect(name: &str) -> io::Result<Channel> {
     let path = run_path(name);
@@ -45,15 +46,15 @@ fn connect(name: &str) -> io::Result<Channel> {
 
 fn unanswered(error: io::Error) -> Problem {
     match error.kind() {
-        ErrorKind::InvalidData => {
-            Cause::Internal.says(format!("prologd is not understood: {error}"))
-        }
+        ErrorKind::InvalidData => Problem::new(
+            Cause::Internal,
+            format!("prologd is not understood: {error}"),
+        ),
         ErrorKind::PermissionDenied => {
-            Cause::Internal.says(format!("only root may do this ({error})"))
+            Problem::new(Cause::Internal, format!("only root may do this ({error})"))
         }
-        _ => Cause::Daemon.says(format!(
-            "prologd does not answer ({error}); an admin must run `systemctl start prologd`"
-        )),
+        _ => Problem::new(Cause::Daemon, format!("prologd does not answer ({error})"))
+            .advise("an admin must run `systemctl start prologd`"),
     }
 }
 
@@ -65,7 +66,11 @@ fn next_reply(channel: &mut Channel, limit: Duration) -> Result<Reply, Problem> 
 }
 
 pub fn unexpected() -> Problem {
-    Cause::Internal.says("prologd's answer does not fit the question; an admin must restart it")
+    Problem::new(
+        Cause::Internal,
+        "prologd's answer does not fit the question",
+    )
+    .advise("an admin must restart it")
 }
 
 /// A connection to the control socket.
@@ -92,40 +97,26 @@ impl Control {
         }
     }
 
-    /// Sends before it waits for the greeting, so a daemon that was only stopped still gets the request.
+    /// Sends before it waits for the greeting, so a daemon that was only stopped still gets the
+    /// request.
     pub fn ask(&mut self, request: &Request) -> Result<Reply, Problem> {
         let sent = self.channel.send(request);
         let timeout = Duration::from_secs(self.greeting()?.nvml_timeout_secs.into());
         sent.map_err(unanswered)?;
-        next_reply(&mut self.channel, protocol::patience(timeout))
-    }
-
-    /// Asks for work whose result is audit records.
-    pub fn have_done(&mut self, request: &Request) -> Result<Vec<Record>, Problem> {
-        match self.ask(request)? {
-            Reply::Done(records) => Ok(records),
-            _ => Err(unexpected()),
-        }
+        next_reply(&mut self.channel, deadlines::request_limit(timeout))
     }
 }
 
-/// Tries again for `grace` after the first failure to reach the daemon, to ride out a restart.
-pub fn persist<T>(
-    grace: Duration,
-    mut attempt: impl FnMut() -> Result<T, Problem>,
-) -> Result<T, Problem> {
-    let mut deadline = None;
-    loop {
-        match attempt() {
-            Err(problem)
-                if problem.cause == Cause::Daemon
-                    && Instant::now() + RETRY_PAUSE
-                        < *deadline.get_or_insert(Instant::now() + grace) =>
-            {
-                std::thread::sleep(RETRY_PAUSE);
-            }
-            result => return result,
-        }
+/// The answer to a request for work whose result is audit records.
+pub fn report_in(reply: Result<Reply, Problem>) -> Report {
+    match reply {
+        Ok(Reply::Done(records)) => Report {
+            records,
+            problem: None,
+        },
+        Ok(Reply::Unfinished(report)) => report,
+        Ok(_) => unexpected().into(),
+        Err(problem) => problem.into(),
     }
 }
 

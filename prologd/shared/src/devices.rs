@@ -1,4 +1,5 @@
-//! What the kernel shows of the node's NVIDIA GPUs without the driver: their device files and their PCI addresses.
+//! What the kernel shows of the node's NVIDIA GPUs without the driver: their device files and their
+//! PCI addresses.
 
 use gpu_mode_common::device_check::device_file;
 use nix::errno::Errno;
@@ -42,7 +43,8 @@ pub fn denied() -> Vec<Minor> {
     present().into_iter().filter(is_denied).collect()
 }
 
-/// The PCI addresses of NVIDIA's GPUs in NVML's spelling and order, from the kernel's own list. No GPU is touched.
+/// The PCI addresses of NVIDIA's GPUs in NVML's spelling and order, from the kernel's own list. No
+/// GPU is touched.
 pub fn pci_addresses() -> Vec<Pci> {
     let mut addresses = Vec::new();
     for entry in std::fs::read_dir("/sys/bus/pci/devices")

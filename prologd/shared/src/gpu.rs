@@ -1,7 +1,10 @@
-//! The names that a GPU goes by. Each is a type of its own, because they are easy to mix up and seldom equal.
+//! The names that a GPU goes by. Each is a type of its own, because they are easy to mix up and
+//! seldom equal.
 
 use std::fmt;
+use std::path::Path;
 
+use gpu_mode_common::files;
 use serde::{Deserialize, Serialize};
 
 macro_rules! identifier {
@@ -72,7 +75,15 @@ pub struct Gpu {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory(pub Vec<Option<Gpu>>);
 
+pub const INVENTORY_FILE: &str = "gpus.json";
+
 impl Inventory {
+    /// What the daemon stored when all GPUs last answered.
+    pub fn load(run_dir: &Path) -> Option<Inventory> {
+        let bytes = files::read_trusted(&run_dir.join(INVENTORY_FILE)).ok()??;
+        serde_json::from_slice(&bytes).ok()
+    }
+
     pub fn known(&self) -> impl Iterator<Item = &Gpu> {
         self.0.iter().flatten()
     }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-/// Only a node's devices and positions are ever spelled out. Lists of nodes are searched, whatever their size.
+/// Only a node's devices and positions are ever spelled out. Lists of nodes are searched, whatever
+/// their size.
 const LIMIT: usize = 1 << 12;
 const PATH_LIMIT: usize = 4096;
 

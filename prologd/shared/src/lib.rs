@@ -1,9 +1,11 @@
-//! What the daemon, the helper and the admin commands share: the stored formats, the protocol and the site's rules.
+//! What the daemon, the helper and the admin commands share: the stored formats, the protocol and
+//! the site's rules.
 
 #![forbid(unsafe_code)]
 
 pub mod allocation;
 pub mod audit;
+pub mod by_name;
 pub mod client;
 pub mod config;
 pub mod devices;
@@ -14,6 +16,7 @@ pub mod hostlist;
 pub mod ledger;
 pub mod logging;
 pub mod node;
+pub mod owner;
 pub mod policy;
 pub mod problem;
 pub mod protocol;

@@ -1,4 +1,5 @@
-//! The system log: the journal where there is one, with the job and GPUs as fields, and else syslog.
+//! The system log: the journal where there is one, with the job and GPUs as fields, and else
+//! syslog.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
@@ -60,8 +61,15 @@ impl Write for SyslogMessage {
     }
 }
 
-/// Sends tracing's events to the system log, and to standard error if that is asked for and is not the journal too.
-pub fn init(also_stderr: bool) {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum To {
+    SystemLog,
+    /// Unless standard error is the journal too.
+    SystemLogAndStderr,
+}
+
+/// Says where tracing's events go. Only the first call counts.
+pub fn init(to: To) {
     let journal = tracing_journald::layer().ok();
     let journal = journal.map(|layer| {
         layer
@@ -82,12 +90,13 @@ pub fn init(also_stderr: bool) {
             .with_target(false)
             .with_writer(Syslog)
     });
-    let stderr = (also_stderr && std::env::var_os("JOURNAL_STREAM").is_none()).then(|| {
-        fmt::layer()
-            .fmt_fields(message_only())
-            .with_target(false)
-            .with_writer(io::stderr)
-    });
+    let stderr = (to == To::SystemLogAndStderr && std::env::var_os("JOURNAL_STREAM").is_none())
+        .then(|| {
+            fmt::layer()
+                .fmt_fields(message_only())
+                .with_target(false)
+                .with_writer(io::stderr)
+        });
     let subscriber = tracing_subscriber::registry()
         .with(journal)
         .with(syslog)

@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::Job;
-use crate::problem::{Cause, Problem};
-use crate::util::{by_name, join};
-use gpu_mode_common::mode::Mode;
+use crate::by_name;
+use crate::owner::Job;
+use crate::problem::Problem;
+use crate::util::join;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::mode::JobMode;
 
 /// What a job may name where no rule says otherwise.
-pub const USUALLY_ALLOWED: [Mode; 2] = [Mode::P2p, Mode::Exclusive];
+pub const USUALLY_ALLOWED: [JobMode; 2] = [JobMode::P2p, JobMode::Exclusive];
 
 /// Who chose a mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +34,7 @@ impl Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     #[serde(with = "by_name")]
-    pub mode: Mode,
+    pub mode: JobMode,
     pub source: Source,
 }
 
@@ -45,12 +47,13 @@ pub struct Rule {
     pub group: Option<Vec<String>>,
     pub min_gpus: u32,
     pub max_gpus: u32,
-    pub default: Option<Mode>,
-    pub allow: Vec<Mode>,
+    pub default: Option<JobMode>,
+    pub allow: Vec<JobMode>,
 }
 
-/// What the rules look at. It all comes from the controller or the node's name service, and none from the user.
-pub struct Facts<'a> {
+/// What the rules look at. It all comes from the controller or the node's name service, and none
+/// from the user.
+pub struct JobFacts<'a> {
     pub job: &'a Job,
     /// Names and numbers.
     pub groups: &'a [String],
@@ -58,7 +61,7 @@ pub struct Facts<'a> {
 }
 
 impl Rule {
-    fn applies(&self, facts: &Facts<'_>) -> bool {
+    fn applies(&self, facts: &JobFacts<'_>) -> bool {
         let any = |list: &Option<Vec<String>>, test: &dyn Fn(&String) -> bool| {
             list.as_ref().is_none_or(|names| names.iter().any(test))
         };
@@ -93,7 +96,7 @@ impl Rule {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// `None` is `keep`.
-    pub baseline: Option<Mode>,
+    pub baseline: Option<JobMode>,
     pub rules: Vec<Rule>,
 }
 
@@ -109,7 +112,7 @@ impl Policy {
     /// The mode that the job gets, if any. Only a job that `asked` can be refused.
     pub fn decide(
         &self,
-        facts: &Facts<'_>,
+        facts: &JobFacts<'_>,
         asked: Option<Grant>,
     ) -> Result<Option<Grant>, Problem> {
         let rule = self.rules.iter().find(|rule| rule.applies(facts));
@@ -128,10 +131,11 @@ impl Policy {
             [] => "none; drop --gpu-mode".to_owned(),
             allowed => join(allowed, ", "),
         };
-        Err(Cause::Policy.says(format!(
-            "the site does not allow {} for this job; allowed here: {advice}",
-            asked.mode
-        )))
+        Err(Problem::new(
+            Cause::Policy,
+            format!("the site does not allow {} for this job", asked.mode),
+        )
+        .advise(format!("allowed here: {advice}")))
     }
 }
 
@@ -160,8 +164,8 @@ mod tests {
         partition: &str,
         groups: &[&str],
         gpus: usize,
-        asked: Option<Mode>,
-    ) -> Result<(Mode, Source), String> {
+        asked: Option<JobMode>,
+    ) -> Result<(JobMode, Source), String> {
         let job = Job {
             uid: 1000,
             account: "chem".into(),
@@ -175,7 +179,7 @@ mod tests {
         });
         let policy = Config::parse(SITE.as_bytes()).unwrap().policy;
         let decision = policy.decide(
-            &Facts {
+            &JobFacts {
                 job: &job,
                 groups: &groups,
                 gpus,
@@ -184,17 +188,23 @@ mod tests {
         );
         decision
             .map(|grant| grant.map(|grant| (grant.mode, grant.source)).unwrap())
-            .map_err(|problem| problem.text)
+            .map_err(|problem| problem.to_string())
     }
 
     #[test]
     fn the_first_rule_that_holds_gives_the_default_and_the_baseline_the_rest() {
-        assert_eq!(decide("gpu", &[], 2, None), Ok((Mode::P2p, Source::Rule)));
-        assert_eq!(decide("gpu", &[], 4, None), Ok((Mode::P2p, Source::Rule)));
+        assert_eq!(
+            decide("gpu", &[], 2, None),
+            Ok((JobMode::P2p, Source::Rule))
+        );
+        assert_eq!(
+            decide("gpu", &[], 4, None),
+            Ok((JobMode::P2p, Source::Rule))
+        );
         for (partition, gpus) in [("gpu", 1), ("gpu", 5), ("teach", 2)] {
             assert_eq!(
                 decide(partition, &[], gpus, None),
-                Ok((Mode::Exclusive, Source::Baseline))
+                Ok((JobMode::Exclusive, Source::Baseline))
             );
         }
     }
@@ -202,16 +212,16 @@ mod tests {
     #[test]
     fn prohibited_needs_a_rule_and_a_refusal_lists_what_is_allowed() {
         assert_eq!(
-            decide("gpu", &["ops"], 1, Some(Mode::Prohibited)),
-            Ok((Mode::Prohibited, Source::Option))
+            decide("gpu", &["ops"], 1, Some(JobMode::Prohibited)),
+            Ok((JobMode::Prohibited, Source::Option))
         );
         assert!(
-            decide("gpu", &[], 1, Some(Mode::Prohibited))
+            decide("gpu", &[], 1, Some(JobMode::Prohibited))
                 .unwrap_err()
                 .ends_with("here: p2p, exclusive")
         );
         assert!(
-            decide("teach", &[], 1, Some(Mode::P2p))
+            decide("teach", &[], 1, Some(JobMode::P2p))
                 .unwrap_err()
                 .ends_with("none; drop --gpu-mode")
         );

@@ -1,73 +1,115 @@
-//! Why a job did not get its mode, and whether that is the node's fault.
+//! What went wrong, and what a user or an admin can do about it.
 
+use std::fmt;
+
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::jobs::ChangeError;
+use gpu_mode_common::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
-use gpu_mode_common::mode::Mode;
+use crate::by_name;
 
-/// The kinds of problem, as the audit log and the metrics name them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    BadValue,
-    Policy,
-    StepConflict,
-    Mig,
-    SharedGpu,
-    NotNvidia,
-    NotSupported,
-    /// With persistence mode off, the driver dropped the mode.
-    Forgotten,
-    /// It is not certain which GPUs are the job's.
-    Uncertain,
-    PrologSkipped,
-    GpuLost,
-    GpuHung,
-    ReadBack,
-    RestoreFailed,
-    Driver,
-    Daemon,
-    /// A failure of our own, or a cause that a later version added.
-    #[serde(other)]
-    Internal,
-}
-
-impl Cause {
-    /// Whether this is a node fault rather than a refusal. Only a node fault may fail a hook.
-    pub fn is_node_fault(self, job_named_mode: bool) -> bool {
-        match self {
-            Cause::GpuLost | Cause::GpuHung | Cause::ReadBack | Cause::RestoreFailed => true,
-            Cause::Driver | Cause::Daemon => job_named_mode,
-            _ => false,
-        }
-    }
-
-    pub fn says(self, text: impl Into<String>) -> Problem {
-        Problem {
-            cause: self,
-            text: text.into(),
-        }
-    }
-}
-
-/// A cause, and a sentence with what happened and what to do.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{text}")]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Sent", into = "Sent")]
 pub struct Problem {
     pub cause: Cause,
-    pub text: String,
+    pub what_happened: String,
+    pub what_to_do: Option<String>,
 }
 
 impl Problem {
-    pub fn step_conflict(has: Mode, asked: Mode) -> Problem {
-        Cause::StepConflict.says(format!(
-            "this job's GPUs are in {has} mode until it ends, so a step cannot have {asked}; drop --gpu-mode from the \
-             step, or run it as another job"
-        ))
+    pub fn new(cause: Cause, what_happened: impl Into<String>) -> Problem {
+        Problem {
+            cause,
+            what_happened: what_happened.into(),
+            what_to_do: None,
+        }
+    }
+
+    pub fn advise(self, what_to_do: impl Into<String>) -> Problem {
+        Problem {
+            what_to_do: Some(what_to_do.into()),
+            ..self
+        }
+    }
+
+    pub fn step_conflict(has: JobMode, asked: JobMode) -> Problem {
+        let what_happened = format!(
+            "this job's GPUs are in {has} mode until it ends, so a step cannot have {asked}"
+        );
+        Problem::new(Cause::StepConflict, what_happened)
+            .advise("drop --gpu-mode from the step, or run it as another job")
+    }
+
+    /// A request, or its answer, came too late.
+    pub fn overtaken() -> Problem {
+        Problem::new(Cause::Internal, PUT_BACK).advise("submit it again")
     }
 }
 
+/// What a job is told that loses its GPUs' mode while it is still on the node.
+pub const PUT_BACK: &str = "this job's GPUs were put back, by an admin or for another job";
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.what_to_do {
+            Some(what_to_do) => write!(f, "{}; {what_to_do}", self.what_happened),
+            None => f.write_str(&self.what_happened),
+        }
+    }
+}
+
+impl std::error::Error for Problem {}
+
 impl From<std::io::Error> for Problem {
     fn from(error: std::io::Error) -> Problem {
-        Cause::Internal.says(format!("{error}; tell your admin"))
+        Problem::new(Cause::Internal, error.to_string()).advise("tell your admin")
+    }
+}
+
+impl From<ChangeError> for Problem {
+    fn from(error: ChangeError) -> Problem {
+        match error {
+            ChangeError::RunIsOver => Problem::overtaken(),
+            ChangeError::Locked => Problem::new(
+                Cause::Internal,
+                "a stopped process of the job has locked its verdict",
+            )
+            .advise("try again"),
+            ChangeError::Unwritable(error) => error.into(),
+        }
+    }
+}
+
+/// A problem in the protocol. The first release knows only the whole text.
+#[derive(Serialize, Deserialize)]
+struct Sent {
+    #[serde(with = "by_name")]
+    cause: Cause,
+    text: String,
+    #[serde(default)]
+    what_happened: Option<String>,
+    #[serde(default)]
+    what_to_do: Option<String>,
+}
+
+impl From<Problem> for Sent {
+    fn from(problem: Problem) -> Sent {
+        Sent {
+            cause: problem.cause,
+            text: problem.to_string(),
+            what_happened: Some(problem.what_happened),
+            what_to_do: problem.what_to_do,
+        }
+    }
+}
+
+impl From<Sent> for Problem {
+    fn from(sent: Sent) -> Problem {
+        Problem {
+            cause: sent.cause,
+            what_happened: sent.what_happened.unwrap_or(sent.text),
+            what_to_do: sent.what_to_do,
+        }
     }
 }

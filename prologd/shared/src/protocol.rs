@@ -1,7 +1,9 @@
-//! What goes over the daemon's sockets: one JSON object a line, each with a version and under a size limit.
+//! What goes over the daemon's sockets: one JSON object a line, each with a version and under a
+//! size limit.
 //!
-//! On the control socket the daemon greets at once, which shows that it is alive, and then answers each request. On
-//! the public socket it writes the status and hangs up, so a user gives it nothing to parse or to wait for.
+//! On the control socket the daemon greets at once, which shows that it is alive, and then answers
+//! each request. On the public socket it writes the status and hangs up, so a user gives it nothing
+//! to parse or to wait for.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
@@ -12,29 +14,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::allocation::Allocation;
 use crate::audit::Record;
+use crate::by_name;
 use crate::config::Sees;
 use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
-use crate::ledger::{Job, RunId};
+use crate::owner::{Job, RunId};
 use crate::policy::Grant;
 use crate::problem::Problem;
-use crate::util::by_name;
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::mode::{ComputeMode, JobMode};
 
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const STATUS_SOCKET: &str = "status.sock";
 pub const VERSION: u32 = 1;
 pub const MAX_MESSAGE: usize = 256 * 1024;
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
-
-/// How long a request waits for another one on the same job or GPU.
-pub fn queue_limit(nvml_timeout: Duration) -> Duration {
-    nvml_timeout * 3 + Duration::from_secs(5)
-}
-
-/// How long a request can take: the queue, then a few NVML sessions that each run to their deadline.
-pub fn patience(nvml_timeout: Duration) -> Duration {
-    queue_limit(nvml_timeout) + nvml_timeout * 7 + Duration::from_secs(20)
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
@@ -52,6 +44,9 @@ pub struct Apply {
     pub groups: Vec<String>,
     pub asked: Option<Grant>,
     pub allocation: Allocation,
+    /// The request's number in the job's verdict. The first release's helper has none.
+    #[serde(default)]
+    pub request: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +64,7 @@ pub struct Trial {
     pub admin: String,
     pub gpu: Uuid,
     #[serde(with = "by_name")]
-    pub mode: Mode,
+    pub mode: JobMode,
     /// The way to try, if not the one that the site has chosen.
     #[serde(default)]
     pub sees: Option<Sees>,
@@ -79,12 +74,14 @@ pub struct Trial {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Apply(Apply),
-    /// From the epilog, or from the named admin.
+    /// From the epilog, or from the named admin. [`NO_JOB`](crate::owner::NO_JOB) stands for what
+    /// admins' commands hold.
     Restore {
         job_id: u32,
         admin: Option<String>,
     },
-    /// Puts back the GPUs of a job that is still running, because they turned out not to be its own.
+    /// Puts back the GPUs of a job that is still running, because they turned out not to be its
+    /// own.
     Release(RunId),
     /// A refusal that the helper made itself.
     Record(Record),
@@ -103,6 +100,45 @@ pub struct Applied {
     /// The GPUs that have the mode. The first release's daemon does not say.
     #[serde(default)]
     pub minors: Option<Vec<Minor>>,
+    /// In spite of the problem, the GPUs are in the mode that they had before this request.
+    #[serde(default)]
+    pub unchanged: bool,
+    /// The request was overtaken, so the daemon has not put the problem on record.
+    #[serde(default)]
+    pub unrecorded: bool,
+}
+
+/// What a request led to. A problem does not take away the records that came before it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub records: Vec<Record>,
+    pub problem: Option<Problem>,
+}
+
+impl Report {
+    /// Takes in what came next. The first problem stands.
+    pub fn add(&mut self, later: Report) {
+        self.records.extend(later.records);
+        self.problem = self.problem.take().or(later.problem);
+    }
+}
+
+impl From<Problem> for Report {
+    fn from(problem: Problem) -> Report {
+        Report {
+            records: Vec::new(),
+            problem: Some(problem),
+        }
+    }
+}
+
+impl From<Report> for Reply {
+    fn from(report: Report) -> Reply {
+        match report.problem {
+            None => Reply::Done(report.records),
+            Some(_) => Reply::Unfinished(report),
+        }
+    }
 }
 
 /// One GPU in `gpu-mode status --json`. What the caller may not know is null.
@@ -114,13 +150,13 @@ pub struct GpuStatus {
     pub pci: Option<Pci>,
     pub model: Option<String>,
     #[serde(with = "by_name::optional")]
-    pub mode: Option<Mode>,
+    pub mode: Option<ComputeMode>,
     pub in_use: bool,
     pub yours: bool,
     pub job_id: Option<u32>,
     pub user: Option<String>,
     #[serde(with = "by_name::optional")]
-    pub returns_to: Option<Mode>,
+    pub returns_to: Option<ComputeMode>,
     pub mig: Option<bool>,
     pub persistence: Option<bool>,
     pub processes: Option<usize>,
@@ -174,6 +210,8 @@ pub enum Reply {
     Applied(Applied),
     /// The audit records that the request led to.
     Done(Vec<Record>),
+    /// The same, for a request that could not be done whole.
+    Unfinished(Report),
     Status(Status),
     Error(Problem),
 }
@@ -235,7 +273,8 @@ impl Channel {
     pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> io::Result<T> {
         let (deadline, mut line) = (Instant::now() + limit, Vec::new());
         while line.last() != Some(&b'\n') {
-            // Even past the deadline there is one look, for what arrived while this process was stopped.
+            // Even past the deadline there is one look, for what arrived while this process was
+            // stopped.
             let left = deadline.saturating_duration_since(Instant::now());
             self.0
                 .get_ref()

@@ -68,39 +68,3 @@ pub fn name_of(variant: &impl serde::Serialize) -> String {
         .trim_matches('"')
         .to_owned()
 }
-
-/// Stores a [`Mode`](gpu_mode_common::mode::Mode) by its name. The crate that defines it does without serde.
-pub mod by_name {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    use gpu_mode_common::mode::Mode;
-
-    pub fn serialize<S: Serializer>(mode: &Mode, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(mode.name())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Mode, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(D::Error::custom)
-    }
-
-    pub mod optional {
-        use super::*;
-
-        pub fn serialize<S: Serializer>(
-            mode: &Option<Mode>,
-            serializer: S,
-        ) -> Result<S::Ok, S::Error> {
-            serde::Serialize::serialize(&mode.map(Mode::name), serializer)
-        }
-
-        pub fn deserialize<'de, D: Deserializer<'de>>(
-            deserializer: D,
-        ) -> Result<Option<Mode>, D::Error> {
-            Option::<String>::deserialize(deserializer)?
-                .map(|name| name.parse().map_err(D::Error::custom))
-                .transpose()
-        }
-    }
-}

@@ -1,12 +1,13 @@
-//! Learns what the running slurmd knows of this node. That is captured when slurmd starts, because the files on disk
-//! may change afterwards while slurmd goes on with what it read.
+//! Learns what the running slurmd knows of this node. That is captured when slurmd starts, because
+//! the files on disk may change afterwards while slurmd goes on with what it read.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::command;
+use gpu_mode_common::consequence::OnNodeFault;
+
 use crate::conf::{Conf, Line};
 use crate::controller::Controller;
 use crate::node::{Node, restart_slurmd};
@@ -14,11 +15,13 @@ use crate::plugstack::{Entry, Stack};
 use crate::print_gres::{self, Printed, Setup};
 use crate::release::Release;
 use crate::slurmd::{Loaded, Process};
+use crate::{program, queries};
 use gpu_mode_shared::allocation::uncertain;
 use gpu_mode_shared::devices;
 use gpu_mode_shared::problem::Problem;
 
-/// From this release on slurmd restarts to reload, which runs the capture again. Before, no hook tells of a reload.
+/// From this release on slurmd restarts to reload, which runs the capture again. Before, no hook
+/// tells of a reload.
 const RELOAD_RESTARTS: Release = Release(23, 11);
 /// Start times in /proc are rounded to a tick.
 const START_TIME_ERROR: Duration = Duration::from_millis(20);
@@ -65,9 +68,20 @@ fn is_no_consume(process: &Process, conf: &Conf, name: &str) -> io::Result<bool>
     Ok(gres.is_some_and(has_no_consume_gpus))
 }
 
+/// `PrologTimeout` is from Slurm 25.05 on. The largest numbers stand for no limit.
+fn prolog_timeout(conf: &Conf) -> Option<u64> {
+    let seconds = conf
+        .get("PrologTimeout")
+        .or(conf.get("PrologEpilogTimeout"))?;
+    seconds
+        .parse()
+        .ok()
+        .filter(|seconds| *seconds < u64::from(u16::MAX - 1))
+}
+
 fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::Result<Node> {
     let slurmd = &process.slurmd;
-    let release = Release::of(command::new(
+    let release = Release::of(program::new(
         &slurmd.program,
         Some(slurm_conf),
         slurmd.library_path.as_deref(),
@@ -108,16 +122,18 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         prolog_at_allocation: conf.prolog_at_allocation(),
         run_in_job: conf.lists("PrologFlags", &["RunInJob"]),
         disabled: args.as_ref().is_some_and(|args| args.disabled),
-        fail_job: args.is_some_and(|args| args.on_node_fault == "fail-job"),
+        fail_job: args.is_some_and(|args| args.on_node_fault == OnNodeFault::FailJob),
         stamps,
         in_doubt: false,
         other_gres: printed.other_gres,
         files_name_task_cgroup: Some(conf.lists("TaskPlugin", &["cgroup", "task/cgroup"])),
         denied_to_slurmd: None,
+        prolog_timeout_secs: prolog_timeout(&conf),
     })
 }
 
-/// Learns what this slurmd would know if it started now. Only a `slurmd -F` needs to be told its `name`.
+/// Learns what this slurmd would know if it started now. Only a `slurmd -F` needs to be told its
+/// `name`.
 pub fn read(process: &Process, slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
     read_files(process, slurm_conf, name).map_err(restart_slurmd)
 }
@@ -150,7 +166,8 @@ pub fn at_start(process: &Process, slurm_conf: &Path) -> Result<(), Problem> {
     Ok(read_as_child(process, slurm_conf, None)?.store()?)
 }
 
-/// Captures in a prolog what was missed at slurmd's start, which is right only if no file has changed since.
+/// Captures in a prolog what was missed at slurmd's start, which is right only if no file has
+/// changed since.
 fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
     let process = Process::ancestor().ok_or_else(not_captured)?;
     let started = process.start_time().ok_or_else(not_captured)?;
@@ -167,7 +184,8 @@ fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
     Ok(node)
 }
 
-/// Whether autodetection would find fewer GPUs here than slurmd did, as in a prolog under `RunInJob`.
+/// Whether autodetection would find fewer GPUs here than slurmd did, as in a prolog under
+/// `RunInJob`.
 fn would_miss_gpus(stored: &Node) -> io::Result<bool> {
     let gres_conf = Conf::read(&stored.slurm_conf, stored.release)?.beside("gres.conf")?;
     let detects = gres_conf
@@ -185,9 +203,10 @@ fn with_gres_of(stored: &Node, name: &str) -> Result<Node, Problem> {
     }
     let is_partly_blind = would_miss_gpus(stored)?;
     if is_partly_blind {
-        return Err(uncertain(
-            "this node's GPUs cannot be listed from inside a job; an admin must run `gpu-mode reconcile`",
-        ));
+        return Err(
+            uncertain("this node's GPUs cannot be listed from inside a job")
+                .advise("an admin must run `gpu-mode reconcile`"),
+        );
     }
     read_again(stored, Some(name))
 }
@@ -239,7 +258,8 @@ fn keep(node: &Node, stored: Option<&Node>) {
     }
 }
 
-/// The node as slurmd has it now, for a prolog. `name` is its `SLURMD_NODENAME`, and empty if it has none.
+/// The node as slurmd has it now, for a prolog. `name` is its `SLURMD_NODENAME`, and empty if it
+/// has none.
 pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
     let stored = Node::stored();
     let name = Some(name).filter(|name| !name.is_empty());
@@ -253,7 +273,8 @@ pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
     certain(node)
 }
 
-/// The node for a step. A list that is stored is not read again there, since the job's cgroup hides GPUs.
+/// The node for a step. A list that is stored is not read again there, since the job's cgroup hides
+/// GPUs.
 pub fn for_step(name: &str) -> Result<Node, Problem> {
     let stored = Node::stored().ok_or_else(not_captured)?;
     // A `slurmd -F` has restarted under this job.
@@ -264,19 +285,20 @@ pub fn for_step(name: &str) -> Result<Node, Problem> {
     };
     keep(&node, Some(&stored));
     if node.slurmd.options().has("N") && node.name != name {
-        return Err(uncertain(
-            "another slurmd shares this host; name the mode on the job, not on the step",
-        ));
+        return Err(uncertain("another slurmd shares this host")
+            .advise("name the mode on the job, not on the step"));
     }
     certain(node)
 }
 
-/// The stored node with its name and GRES list. For a `slurmd -F` that has had no job, the controller is asked.
+/// The stored node with its name and GRES list. For a `slurmd -F` that has had no job, the
+/// controller is asked.
 pub fn completed(stored: &Node) -> Result<Node, Problem> {
     if stored.known_name().is_some() {
         return Ok(stored.clone());
     }
-    with_gres_of(stored, &Controller::of(stored)?.name_of_this_host()?)
+    let controller = Controller::beside(Some(&stored.slurmd), Some(&stored.slurm_conf))?;
+    with_gres_of(stored, &queries::name_of_this_host(&controller)?)
 }
 
 /// The node as slurmd has it now, for an admin's command that may change things.

@@ -1,7 +1,9 @@
-//! Reads slurm.conf, cgroup.conf and gres.conf by Slurm's own grammar, for the few settings that the running slurmd
-//! does not show. Asking the controller would fail while it is down, and would give its files rather than this node's.
+//! Reads slurm.conf, cgroup.conf and gres.conf by Slurm's own grammar, for the few settings that
+//! the running slurmd does not show. Asking the controller would fail while it is down, and would
+//! give its files rather than this node's.
 //!
-//! Whatever is not understood is an error. A line that was skipped could be the one that decides which GPUs a job has.
+//! Whatever is not understood is an error. A line that was skipped could be the one that decides
+//! which GPUs a job has.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,7 +14,8 @@ use crate::release::Release;
 use gpu_mode_shared::hostlist;
 
 const INCLUDE_DEPTH: u32 = 32;
-/// From this release on, a relative include is looked for beside slurm.conf, and not beside the file that has it.
+/// From this release on, a relative include is looked for beside slurm.conf, and not beside the
+/// file that has it.
 const INCLUDES_BESIDE_SLURM_CONF: Release = Release(23, 2);
 
 /// The `Key=value` pairs of one line.
@@ -23,7 +26,8 @@ pub struct Line(Vec<(String, String)>);
 pub struct Conf {
     slurm_conf: PathBuf,
     release: Release,
-    /// `DebugFlags=GLOB_SILENCE` lets Slurm pass over an include with `*` in the files beside slurm.conf.
+    /// `DebugFlags=GLOB_SILENCE` lets Slurm pass over an include with `*` in the files beside
+    /// slurm.conf.
     skips_globs: bool,
     lines: Vec<Line>,
     /// Every file that was read, or was looked for and may be absent.
@@ -249,8 +253,8 @@ impl Conf {
         }
     }
 
-    /// Whether the prolog runs on all of a job's nodes when it is allocated. These imply `Alloc` in every release;
-    /// `DeferBatch` does not in 22.05 and 24.11.
+    /// Whether the prolog runs on all of a job's nodes when it is allocated. These imply `Alloc` in
+    /// every release; `DeferBatch` does not in 22.05 and 24.11.
     pub fn prolog_at_allocation(&self) -> bool {
         self.lists(
             "PrologFlags",
@@ -265,8 +269,8 @@ impl Conf {
         )
     }
 
-    /// A node's `Gres=`, from its own line or from the `NodeName=DEFAULT` line before it. A node with no line, which
-    /// is a dynamic one, has the last default.
+    /// A node's `Gres=`, from its own line or from the `NodeName=DEFAULT` line before it. A node
+    /// with no line, which is a dynamic one, has the last default.
     pub fn gres_of(&self, node: &str) -> io::Result<Option<&str>> {
         let mut default = None;
         for line in &self.lines {
@@ -374,7 +378,8 @@ mod tests {
 
     #[test]
     fn a_nodes_gres_is_its_own_or_the_default_before_it() {
-        let text = "NodeName=a1\nNodeName=DEFAULT Gres=x\nNodeName=default CPUs=2\nNodeName=b[1-2]\nNodeName=c1 Gres=y";
+        let text = "NodeName=a1\nNodeName=DEFAULT Gres=x\nNodeName=default \
+                    CPUs=2\nNodeName=b[1-2]\nNodeName=c1 Gres=y";
         let conf = read(Release(24, 11), &[("slurm.conf", text)]).unwrap();
         let found = ["a1", "b2", "c1", "dynamic"].map(|node| conf.gres_of(node).unwrap());
         assert_eq!(found, [None, Some("x"), Some("y"), Some("x")]);

@@ -1,6 +1,7 @@
 //! Reads slurmd's GRES list from the output of `slurmd -G`.
 //!
-//! A position is a device's place in this output. A row's `Index=` is something else: the number in its last file name.
+//! A position is a device's place in this output. A row's `Index=` is something else: the number in
+//! its last file name.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
@@ -144,12 +145,13 @@ mod tests {
     #[test]
     fn positions_follow_the_rows_and_not_their_index() {
         let list = GresList::parse(
-            "slurmd: gpu/nvml: 4 GPU system device(s) detected\n\
-             slurmd: Gres Name=gpu Type=v100 Count=2 Index=7 ID=1 File=/dev/nvidia[46,47] Links=(null) Flags=HAS_FILE\n\
-             [2026-01-01T00:00:00.000] Gres Name=shard Type=(null) Count=4 Index=7 ID=2 File=/dev/nvidia47 Flags=X\n\
-             Gres Name=nic Type=(null) Count=1 ID=3 Links=(null)\n\
-             Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=1 File=/dev/nvidia40,/dev/nvidia-caps/nvidia-cap22\n\
-             Gres Name=gpu Type=v100 Count=1 Index=128 ID=1 File=/dev/dri/renderD128\n",
+            "slurmd: gpu/nvml: 4 GPU system device(s) detected\nslurmd: Gres Name=gpu Type=v100 \
+             Count=2 Index=7 ID=1 File=/dev/nvidia[46,47] Links=(null) \
+             Flags=HAS_FILE\n[2026-01-01T00:00:00.000] Gres Name=shard Type=(null) Count=4 \
+             Index=7 ID=2 File=/dev/nvidia47 Flags=X\nGres Name=nic Type=(null) Count=1 ID=3 \
+             Links=(null)\nGres Name=gpu Type=1g.5gb Count=1 Index=22 ID=1 \
+             File=/dev/nvidia40,/dev/nvidia-caps/nvidia-cap22\nGres Name=gpu Type=v100 Count=1 \
+             Index=128 ID=1 File=/dev/dri/renderD128\n",
         )
         .unwrap();
         let layout = list.layout(true);

@@ -1,8 +1,8 @@
 //! Reads a job's GPUs on one node from the output of `scontrol show job -d`.
 //!
-//! That output also holds the job's name, comment and command line, newlines and all, so a user can add any line to
-//! it. They cannot take one away. So nothing here depends on where a line stands: a line counts only if it is the
-//! only one of its kind, and is therefore Slurm's own.
+//! That output also holds the job's name, comment and command line, newlines and all, so a user can
+//! add any line to it. They cannot take one away. So nothing here depends on where a line stands: a
+//! line counts only if it is the only one of its kind, and is therefore Slurm's own.
 
 use gpu_mode_shared::allocation::Part;
 use gpu_mode_shared::gpu::Position;
@@ -82,7 +82,8 @@ pub fn parse(output: &str, job_id: u32, node: &str) -> Result<JobGres, String> {
             .split('\n')
             .filter_map(move |line| line.trim_start().strip_prefix(key))
     };
-    // One state line also proves that this is one job. Only a job that runs here is sure to have a row of its own.
+    // One state line also proves that this is one job. Only a job that runs here is sure to have a
+    // row of its own.
     let [state] = lines("JobState=").collect::<Vec<_>>()[..] else {
         return Err(IMITATED.to_owned());
     };
@@ -120,12 +121,14 @@ mod tests {
 
     fn show(name: &str, state: &str, rows: &str) -> String {
         format!(
-            "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-3]\n   NumNodes=3\n{rows}   Command=x\n"
+            "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-3]\n   \
+             NumNodes=3\n{rows}   Command=x\n"
         )
     }
 
-    const ROWS: &str = "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:v100:2(IDX:2-3),gpu:a100:1(IDX:0),nic:1(IDX:0)\n     \
-                        Nodes=n3 CPU_IDs=0 Mem=0 GRES=shard:1(0/4,1/4)\n";
+    const ROWS: &str = "     Nodes=n[1-2] CPU_IDs=0 Mem=0 \
+                        GRES=gpu:v100:2(IDX:2-3),gpu:a100:1(IDX:0),nic:1(IDX:0)\n     Nodes=n3 \
+                        CPU_IDs=0 Mem=0 GRES=shard:1(0/4,1/4)\n";
 
     #[test]
     fn every_type_on_this_node_is_read() {

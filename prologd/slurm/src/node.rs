@@ -1,10 +1,12 @@
-//! What the running slurmd knows of this node, as [`capture`](super::capture) stores it in `node.json`.
+//! What the running slurmd knows of this node, as [`capture`](crate::capture) stores it in
+//! `node.json`.
 
 use std::path::{Path, PathBuf};
 
+use gpu_mode_common::consequence::OnNodeFault;
 use gpu_mode_common::device_check::DeviceCheck;
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::verdict::Gpus;
 use gpu_mode_common::{NODE_FILE, RUN_DIR, files};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +21,8 @@ use gpu_mode_shared::util::run_path;
 /// The fields with a default are absent from what the first release stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
-    /// Empty, as is the GRES list, while it is not known which name the controller gave a `slurmd -F`.
+    /// Empty, as is the GRES list, while it is not known which name the controller gave a `slurmd
+    /// -F`.
     pub name: String,
     pub slurmd: Slurmd,
     pub release: Release,
@@ -32,7 +35,7 @@ pub struct Node {
     pub disabled: bool,
     pub fail_job: bool,
     /// The configuration files, with their change times in nanoseconds.
-    pub(super) stamps: Vec<(PathBuf, Option<u64>)>,
+    pub(crate) stamps: Vec<(PathBuf, Option<u64>)>,
     /// The files have changed, and slurmd may or may not have reloaded them.
     pub in_doubt: bool,
     /// The node's GPUs are `no_consume`, so Slurm keeps no job to those that its prolog is told of.
@@ -43,14 +46,17 @@ pub struct Node {
     pub other_gres: Vec<Minor>,
     /// Only to notice an edit by. [`Layout::confined`] goes by the plugins that slurmd has loaded.
     #[serde(default)]
-    pub(super) files_name_task_cgroup: Option<bool>,
+    pub(crate) files_name_task_cgroup: Option<bool>,
     /// The GPUs that a device cgroup denies to slurmd itself.
     #[serde(default)]
-    pub(super) denied_to_slurmd: Option<Vec<Minor>>,
+    pub(crate) denied_to_slurmd: Option<Vec<Minor>>,
+    /// After this long, Slurm kills a prolog and drains the node.
+    #[serde(default)]
+    pub prolog_timeout_secs: Option<u64>,
 }
 
 pub fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
-    uncertain(format!("{why}; an admin must restart slurmd"))
+    uncertain(format!("{why}")).advise("an admin must restart slurmd")
 }
 
 impl Node {
@@ -65,6 +71,14 @@ impl Node {
 
     pub fn stored() -> Option<Node> {
         Node::load(Path::new(RUN_DIR))
+    }
+
+    pub fn on_node_fault(&self) -> OnNodeFault {
+        if self.fail_job {
+            OnNodeFault::FailJob
+        } else {
+            OnNodeFault::Drain
+        }
     }
 
     pub fn known_name(&self) -> Option<&str> {
@@ -88,7 +102,8 @@ impl Node {
         ) && same_tasks
     }
 
-    /// Whether the prolog's environment can be believed, so that a job costs no call to the controller.
+    /// Whether the prolog's environment can be believed, so that a job costs no call to the
+    /// controller.
     pub fn is_ordinary(&self) -> bool {
         self.prolog_at_allocation && self.gres.types.len() <= 1 && !self.gres.has_sharing
     }
@@ -97,20 +112,22 @@ impl Node {
     pub fn check_consumable(&self) -> Result<(), Problem> {
         if self.no_consume {
             return Err(uncertain(
-                "this node's GPUs are no_consume, so Slurm gives each of them to any number of jobs; an admin must \
-                 take no_consume out of the node's Gres=",
-            ));
+                "this node's GPUs are no_consume, so Slurm gives each of them to any number of \
+                 jobs",
+            )
+            .advise("an admin must take no_consume out of the node's Gres="));
         }
         Ok(())
     }
 
     /// What the positions and UUIDs in a verdict amount to.
-    pub fn allocation_of(&self, verdict: &Verdict) -> Result<Allocation, Problem> {
+    pub fn allocation_of(&self, gpus: &Gpus) -> Result<Allocation, Problem> {
         self.check_consumable()?;
-        self.layout.allocation_of(verdict)
+        self.layout.allocation_of(gpus)
     }
 
-    /// What the tasks of a job are to check, if `set` are its GPUs and the node has device files for `present`.
+    /// What the tasks of a job are to check, if `set` are its GPUs and the node has device files
+    /// for `present`.
     pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
         let mut check = DeviceCheck {
             set: set.iter().map(|minor| minor.0).collect(),
@@ -118,7 +135,8 @@ impl Node {
         };
         for minor in present.iter().filter(|minor| !set.contains(minor)) {
             let is_slurms = self.layout.has(*minor);
-            // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's cgroups.
+            // That a task cannot open a GPU which slurmd cannot open either says nothing of Slurm's
+            // cgroups.
             let slurmd_can_open = self
                 .denied_to_slurmd
                 .as_ref()

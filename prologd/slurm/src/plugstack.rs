@@ -58,7 +58,8 @@ pub struct Stack {
     pub files: Vec<PathBuf>,
 }
 
-/// The files that a pattern matches as glob(3) does, which passes over dot files. Matching nothing is no error.
+/// The files that a pattern matches as glob(3) does, which passes over dot files. Matching nothing
+/// is no error.
 pub fn matching(folder: &Path, pattern: &str) -> io::Result<Vec<PathBuf>> {
     // `**` is nothing special to glob(3).
     let mut pattern = folder.join(pattern).to_string_lossy().replace("[^", "[!");

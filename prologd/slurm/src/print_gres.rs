@@ -1,9 +1,11 @@
-//! Runs `slurmd -G`, which prints the node's GRES list, so that it changes nothing for the running slurmd.
+//! Runs `slurmd -G`, which prints the node's GRES list, so that it changes nothing for the running
+//! slurmd.
 //!
-//! Left to itself, it goes through most of slurmd's start first. It replaces the socket of `auth/slurm` (23.11 to
-//! 25.05), resets the limits of slurmd's cgroup (v2), rewrites a file in the spool folder, calls each running step and
-//! writes to slurmd's log. So it gets a copy of the configuration folder that leads all of these elsewhere, and, as a
-//! guard against what a later release may add, a [`read_only`] view of the node.
+//! Left to itself, it goes through most of slurmd's start first. It replaces the socket of
+//! `auth/slurm` (23.11 to 25.05), resets the limits of slurmd's cgroup (v2), rewrites a file in the
+//! spool folder, calls each running step and writes to slurmd's log. So it gets a copy of the
+//! configuration folder that leads all of these elsewhere, and, as a guard against what a later
+//! release may add, a [`read_only`] view of the node.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -19,12 +21,13 @@ use gpu_mode_common::files;
 use crate::gres_list::{self, GresList};
 use crate::release::Release;
 use crate::slurmd::Process;
-use crate::{command, read_only};
+use crate::{program, read_only};
 use gpu_mode_shared::gpu::Minor;
 
 /// It repeats GPU autodetection, which takes seconds for each GPU without persistence mode.
 const LIMIT: Duration = Duration::from_secs(40);
-/// Earlier releases have no `CgroupPlugin=disabled`, and their v1 plugin does nothing until a step starts.
+/// Earlier releases have no `CgroupPlugin=disabled`, and their v1 plugin does nothing until a step
+/// starts.
 const CGROUPS_CAN_BE_DISABLED: Release = Release(24, 5);
 /// slurmd's variables that tie it to systemd, or to the slurmd that it took over from.
 const NOT_PASSED_ON: [&str; 6] = [
@@ -89,7 +92,8 @@ fn link_entries(folder: &Path, copy: &Path, left_out: &OsStr) -> io::Result<()> 
     Ok(())
 }
 
-/// Copies the configuration folder as links, without cgroup.conf, and as many folders above it as includes reach.
+/// Copies the configuration folder as links, without cgroup.conf, and as many folders above it as
+/// includes reach.
 fn link_configuration(setup: &Setup<'_>, top: PathBuf) -> io::Result<PathBuf> {
     let folder = setup
         .slurm_conf
@@ -107,7 +111,8 @@ fn link_configuration(setup: &Setup<'_>, top: PathBuf) -> io::Result<PathBuf> {
     Ok(copy)
 }
 
-/// Returns the file to give slurmd: the real slurm.conf, followed by the settings that lead elsewhere.
+/// Returns the file to give slurmd: the real slurm.conf, followed by the settings that lead
+/// elsewhere.
 fn write_configuration(setup: &Setup<'_>, scratch: &Path) -> io::Result<PathBuf> {
     let folder = link_configuration(setup, scratch.join("conf"))?;
     let cgroup_plugin = if setup.release < CGROUPS_CAN_BE_DISABLED {
@@ -137,7 +142,8 @@ fn write_configuration(setup: &Setup<'_>, scratch: &Path) -> io::Result<PathBuf>
     Ok(main_file)
 }
 
-/// The running slurmd's own program, name, environment and identity. Never its `-F`, which registers the node.
+/// The running slurmd's own program, name, environment and identity. Never its `-F`, which
+/// registers the node.
 fn command_for(setup: &Setup<'_>, main_file: &Path) -> Command {
     let slurmd = &setup.process.slurmd;
     let options = slurmd.options();
@@ -185,7 +191,7 @@ fn run_in(temporary: &Path, setup: &Setup<'_>) -> io::Result<Printed> {
     let made = nix::unistd::mkdtemp(&temporary.join("gpu-mode-XXXXXX"));
     let scratch = Scratch(made.map_err(|errno| files::at(temporary)(errno.into()))?);
     let main_file = write_configuration(setup, &scratch.0)?;
-    let output = command::output(command_for(setup, &main_file), LIMIT)?;
+    let output = program::output(command_for(setup, &main_file), LIMIT)?;
     let gres = GresList::parse(&output).map_err(io::Error::other)?;
     let other_gres = gres_list::minors_of_other_gres(&output).map_err(io::Error::other)?;
     let name = match setup.name {

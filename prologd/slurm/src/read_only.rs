@@ -53,7 +53,8 @@ impl Mount {
     }
 }
 
-/// Moves this thread, and what it starts, into a mount namespace from which no change reaches the node's.
+/// Moves this thread, and what it starts, into a mount namespace from which no change reaches the
+/// node's.
 fn enter() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
@@ -70,16 +71,19 @@ fn enter() -> io::Result<()> {
         .filter_map(Mount::parse)
         .filter(Mount::is_protected)
     {
-        // This fails for a mount that another covers, or that has gone. Nothing can be written to those.
+        // This fails for a mount that another covers, or that has gone. Nothing can be written to
+        // those.
         let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
         let _ = mount(NONE, &protected.point, NONE, flags, NONE);
     }
-    // Its complaints would pass for the running slurmd's in the system log. A node need not have one.
+    // Its complaints would pass for the running slurmd's in the system log. A node need not have
+    // one.
     let _ = mount(Some("/dev/null"), "/dev/log", NONE, MsFlags::MS_BIND, NONE);
     Ok(())
 }
 
-/// Does `work` in the view, with a folder that it may write in. Where no view can be had, it is done without.
+/// Does `work` in the view, with a folder that it may write in. Where no view can be had, it is
+/// done without.
 pub fn with_view<T: Send>(work: impl FnOnce(&Path) -> T + Send) -> T {
     let in_view = || match enter() {
         Ok(()) => work(Path::new(PRIVATE_FOLDER)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::command;
+use crate::program;
 
 const LIMIT: Duration = Duration::from_secs(5);
 
@@ -34,7 +34,7 @@ impl Release {
     pub fn of(mut program: Command) -> io::Result<Release> {
         let name = program.get_program().to_string_lossy().into_owned();
         program.arg("-V");
-        let output = command::output(program, LIMIT)?;
+        let output = program::output(program, LIMIT)?;
         // Warnings about the configuration come first.
         let release = output
             .lines()

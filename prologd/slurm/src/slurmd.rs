@@ -21,7 +21,8 @@ const PROGRAM_NAMES: [&str; 2] = ["slurmd", "slurmd-wlm"];
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slurmd {
     pub program: PathBuf,
-    /// Its command line. The first word counts too: under another name, Debian's slurmd skips autodetection.
+    /// Its command line. The first word counts too: under another name, Debian's slurmd skips
+    /// autodetection.
     pub words: Vec<String>,
     /// Its `LD_LIBRARY_PATH`, without which the commands of a Slurm under a prefix may not start.
     #[serde(default)]
@@ -29,6 +30,17 @@ pub struct Slurmd {
 }
 
 impl Slurmd {
+    /// For a process that slurmstepd has started.
+    pub fn beside_parent() -> Slurmd {
+        let parent = fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+        let slurmstepd = parent.ok().filter(|path| path.ends_with("slurmstepd"));
+        let program = slurmstepd.map(|path| path.with_file_name("slurmd"));
+        Slurmd {
+            program: program.unwrap_or("/usr/sbin/slurmd".into()),
+            ..Slurmd::default()
+        }
+    }
+
     pub fn options(&self) -> Options {
         Options::parse(&self.words)
     }

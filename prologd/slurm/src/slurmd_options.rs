@@ -2,7 +2,8 @@
 
 /// The short options that take a value, in the same word or the next.
 const SHORT_WITH_VALUE: &str = "dfLnN";
-/// The long options that take a value, from 22.05 to 26.05. The value of a later one reads as a stray word.
+/// The long options that take a value, from 22.05 to 26.05. The value of a later one reads as a
+/// stray word.
 const LONG_WITH_VALUE: [&str; 8] = [
     "conf",
     "authinfo",
@@ -18,7 +19,8 @@ const LONG_WITH_VALUE: [&str; 8] = [
 #[derive(Debug)]
 pub struct Options(Vec<(String, String)>);
 
-/// A long option may be cut short. `conf` is first in the list, since it is also the start of another.
+/// A long option may be cut short. `conf` is first in the list, since it is also the start of
+/// another.
 fn full_name(start: &str) -> Option<&'static str> {
     LONG_WITH_VALUE
         .into_iter()

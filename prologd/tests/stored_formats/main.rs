@@ -1,5 +1,5 @@
-//! What a release stored must open whole in every later one. The files in `first_release` were written by commit
-//! f83dddf on a test cluster, and never change.
+//! What a release stored must open whole in every later one. The files in `first_release` were
+//! written by commit f83dddf on a test cluster, and never change.
 
 #![allow(clippy::unwrap_used)]
 
@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use gpu_mode_common::mode::Mode;
-use gpu_mode_common::verdict::{Outcome, Verdict};
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::verdict::{Facts, Gpus, Known, RefusedStep, State, Status, Verdict};
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::Inventory;
@@ -92,10 +92,13 @@ fn a_lost_or_changed_value_is_noticed() {
 
 #[test]
 fn each_field_of_a_verdict_keeps_its_meaning() {
-    let expected = Verdict {
+    let verdict = Verdict::parse(sample("verdict-running").as_bytes()).unwrap();
+    let facts = Facts {
         job_id: 1,
         run: 1798193319930274299,
         launch: "1000/0/1798193319/0,1/p2p".into(),
+        spank_prolog: None,
+        restarts: 0,
         uid: 1000,
         gid: 1000,
         user: "alice".into(),
@@ -105,30 +108,34 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
         node: "n1".into(),
         slurm_conf: "/etc/slurm/slurm.conf".into(),
         het_leader: Some(1),
+    };
+    let gpus = Gpus {
         positions: "0,1".into(),
-        exact: true,
-        hearsay: false,
         cuda_devices: "0,1".into(),
-        named: Some(Mode::P2p),
-        in_force: Some(Mode::P2p),
-        held: true,
-        outcome: Outcome::Run,
-        notices: vec![
-            "GPUs 0 and 1 have no peer path, which no compute mode can create; for peer transfers ask for GPUs on one \
-             socket (--gres-flags=enforce-binding) or with NVLink"
-                .into(),
-        ],
-        refused_step: Some((
-            0,
-            "this job's GPUs are in p2p mode until it ends, so a step cannot have exclusive; drop --gpu-mode from the \
-             step, or run it as another job"
-                .into(),
-        )),
+        known: Known::Exactly,
+        without_alloc: false,
+    };
+    let notice = "GPUs 0 and 1 have no peer path, which no compute mode can create; for peer \
+                  transfers ask for GPUs on one socket (--gres-flags=enforce-binding) or with \
+                  NVLink";
+    let conflict = "this job's GPUs are in p2p mode until it ends, so a step cannot have \
+                    exclusive; drop --gpu-mode from the step, or run it as another job";
+    let status = Status {
+        state: State::Running,
+        named: Some(JobMode::P2p),
+        in_force: Some(JobMode::P2p),
         device_check: None,
+        request: 0,
+        daemon_may_hold: true,
+        notices: vec![notice.into()],
+        refused_steps: vec![RefusedStep {
+            step_id: 0,
+            text: conflict.into(),
+        }],
     };
     assert_eq!(
-        Verdict::parse(sample("verdict-running").as_bytes()),
-        Some(expected)
+        (verdict.facts(), verdict.gpus(), verdict.status()),
+        (&facts, &gpus, &status)
     );
 }
 
@@ -153,7 +160,7 @@ fn ledgers_open_whole() {
         let stored = sample(name);
         let ledger = Ledger::parse(stored.as_bytes()).unwrap();
         assert_whole(&stored, &serde_json::to_vec(&ledger).unwrap());
-        phases.extend(ledger.holdings.iter().map(|holding| holding.phase));
+        phases.extend(ledger.holdings.iter().map(|holding| holding.phase()));
     }
     assert_eq!(
         phases,
@@ -229,8 +236,8 @@ fn each_key_of_the_configuration_keeps_its_meaning() {
         group: names(&["alice"]),
         min_gpus: 1,
         max_gpus: 2,
-        default: Some(Mode::P2p),
-        allow: vec![Mode::P2p, Mode::Exclusive],
+        default: Some(JobMode::P2p),
+        allow: vec![JobMode::P2p, JobMode::Exclusive],
     };
     assert_eq!(
         (config.policy.baseline, config.policy.rules),

@@ -1,14 +1,18 @@
-//! A child process by `posix_spawn`. Unlike `std::process`, this clears the signal mask that slurmd's threads have, is
-//! sure to be safe after a fork, and keeps the plugin within its size.
+//! A child process by `posix_spawn`. Unlike `std::process`, this clears the signal mask that
+//! slurmd's threads have, is sure to be safe after a fork, and keeps the plugin within its size.
 
 use std::ffi::{CString, c_char, c_int};
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-pub struct Child {
+use gpu_mode_node::Exit;
+
+const OUTPUT_LIMIT: usize = 2048;
+
+struct Child {
     pid: libc::pid_t,
     output: File,
 }
@@ -33,9 +37,37 @@ fn pipe() -> io::Result<(File, File)> {
     Ok(unsafe { (File::from_raw_fd(ends[0]), File::from_raw_fd(ends[1])) })
 }
 
+/// Runs a program until it ends, or kills it at the limit.
+pub fn run(words: &[&str], environment: &[String], limit: Duration) -> io::Result<Exit> {
+    let c_string = |text: &str| CString::new(text).unwrap_or_default();
+    let words: Vec<CString> = words.iter().map(|word| c_string(word)).collect();
+    let environment: Vec<CString> = environment.iter().map(|entry| c_string(entry)).collect();
+    let deadline = Instant::now() + limit;
+    let mut child = Child::spawn(&words, &environment)?;
+    let (mut output, mut chunk) = (Vec::new(), [0; 512]);
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            child.kill();
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        match child.read(&mut chunk, left) {
+            Some(0) => break,
+            Some(count) if output.len() < OUTPUT_LIMIT => output.extend(chunk.iter().take(count)),
+            _ => {}
+        }
+    }
+    let output = String::from_utf8_lossy(output.trim_ascii()).into_owned();
+    Ok(Exit {
+        code: child.wait()?,
+        output,
+    })
+}
+
 impl Child {
-    /// Runs `words` with exactly this environment. Its standard output is a pipe, and its other two are /dev/null.
-    pub fn spawn(words: &[CString], environment: &[CString]) -> io::Result<Child> {
+    /// Runs `words` with exactly this environment. Its standard output is a pipe, and its other two
+    /// are /dev/null.
+    fn spawn(words: &[CString], environment: &[CString]) -> io::Result<Child> {
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
         let (output, writer) = pipe()?;
         let (words, environment, mut pid) = (pointers(words), pointers(environment), 0);
@@ -49,8 +81,8 @@ impl Child {
             attributes.as_mut_ptr(),
             mask.as_mut_ptr(),
         );
-        // SAFETY: each structure is initialised before use and destroyed after it. Both lists end in null, and their
-        // strings outlive the call.
+        // SAFETY: each structure is initialised before use and destroyed after it. Both lists end
+        // in null, and their strings outlive the call.
         let error = unsafe {
             libc::posix_spawn_file_actions_init(actions);
             libc::posix_spawn_file_actions_adddup2(actions, writer.as_raw_fd(), 1);
@@ -86,7 +118,7 @@ impl Child {
     }
 
     /// Reads some output, or 0 bytes at its end. `None` if there was neither within `limit`.
-    pub fn read(&mut self, buffer: &mut [u8], limit: Duration) -> Option<usize> {
+    fn read(&mut self, buffer: &mut [u8], limit: Duration) -> Option<usize> {
         let mut watch = libc::pollfd {
             fd: self.output.as_raw_fd(),
             events: libc::POLLIN,
@@ -104,13 +136,13 @@ impl Child {
     }
 
     /// Does not wait: a process that hangs may not die either.
-    pub fn kill(self) {
+    fn kill(self) {
         // SAFETY: the child has not been waited for, so the id is still its own.
         unsafe { libc::kill(self.pid, libc::SIGKILL) };
     }
 
     /// The exit code, or `None` if a signal ended it.
-    pub fn wait(self) -> io::Result<Option<c_int>> {
+    fn wait(self) -> io::Result<Option<c_int>> {
         let mut status = 0;
         // SAFETY: `status` is valid to write.
         while unsafe { libc::waitpid(self.pid, &mut status, 0) } < 0 {

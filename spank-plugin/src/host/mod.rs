@@ -1,94 +1,21 @@
-//! The border with Slurm and libc: the exported symbols, the panic fence, and safe wrappers for the rest of the crate.
+//! The border with Slurm and libc: safe wrappers for the rest of the crate.
 
-#![allow(unsafe_code, non_upper_case_globals)]
+#![allow(unsafe_code)]
 
 pub mod child;
 
-use std::ffi::{CStr, CString, c_char, c_int};
-use std::fs::File;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::panic::{self, AssertUnwindSafe};
+use std::mem::MaybeUninit;
 
 use gpu_mode_common::device_check::{self, Access};
-use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::text::printable;
+use gpu_mode_node::task::Task;
 use slurm_sys as sys;
-
-use crate::{Failed, HookResult, node, submit, task};
-
-#[unsafe(no_mangle)]
-static plugin_name: [u8; 9] = *b"gpu_mode\0";
-#[unsafe(no_mangle)]
-static plugin_type: [u8; 6] = *b"spank\0";
-#[unsafe(no_mangle)]
-static plugin_version: u32 = sys::SLURM_VERSION_NUMBER;
-
-/// Exports a hook. The last argument is its result if it panics.
-macro_rules! hook {
-    ($symbol:ident, $body:expr, $on_panic:expr) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $symbol(
-            handle: sys::spank_t,
-            count: c_int,
-            words: *const *const c_char,
-        ) -> c_int {
-            fence($on_panic, || {
-                // SAFETY: Slurm passes `count` C strings that outlive the call.
-                let args =
-                    Args::parse((0..count.max(0) as usize).map(|i| unsafe { text(*words.add(i)) }));
-                $body(&Spank(handle), &args)
-            })
-        }
-    };
-}
-
-// A failure in the first three stops slurmd or drains the node. One in the last two fails a single job.
-hook!(slurm_spank_init, init, Ok(()));
-hook!(slurm_spank_job_prolog, |_, args| node::prolog(args), Ok(()));
-hook!(slurm_spank_job_epilog, |_, args| node::epilog(args), Ok(()));
-hook!(
-    slurm_spank_init_post_opt,
-    submit::after_options,
-    if context() == Context::Node {
-        Ok(())
-    } else {
-        Err(Failed)
-    }
-);
-hook!(slurm_spank_task_init_privileged, task::start, Err(Failed));
-
-fn init(spank: &Spank, args: &Args) -> HookResult {
-    match context() {
-        Context::Slurmd => node::slurmd_starts(args),
-        Context::Node => submit::offer_options(spank, args),
-        Context::Allocator | Context::Srun => submit::command_starts(spank, args),
-    }
-    Ok(())
-}
-
-unsafe extern "C" fn option_given(option: c_int, value: *const c_char, remote: c_int) -> c_int {
-    // A step's mode reaches the node by a variable of ours, since Slurm sends every component the last value.
-    if remote != 0 {
-        return 0;
-    }
-    // SAFETY: Slurm passes a C string or null.
-    fence(Err(Failed), || {
-        submit::option_given(option, &unsafe { text(value) })
-    })
-}
-
-fn fence(on_panic: HookResult, body: impl FnOnce() -> HookResult) -> c_int {
-    match panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic) {
-        Ok(()) => 0,
-        // Up to Slurm 24.11, a positive code counts as success.
-        Err(Failed) => -1,
-    }
-}
 
 /// # Safety
 /// `pointer` is null or a C string.
-unsafe fn text(pointer: *const c_char) -> String {
+pub unsafe fn text(pointer: *const c_char) -> String {
     if pointer.is_null() {
         return String::new();
     }
@@ -157,17 +84,6 @@ pub fn set_own_variable(name: &str, value: Option<&str>) {
     }
 }
 
-/// Takes the file's lock, which lasts until the file is closed. Fails with `WouldBlock` if another process has it.
-pub fn try_lock(file: &File) -> io::Result<()> {
-    // SAFETY: the descriptor is open.
-    let result = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
-    if result == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
-    }
-}
-
 /// Asks the kernel, and so the device cgroup, without opening the file: the driver is not touched.
 pub fn access_to_gpu(minor: u32) -> Access {
     let file = c_string(&device_check::device_file(minor));
@@ -177,6 +93,16 @@ pub fn access_to_gpu(minor: u32) -> Access {
         (0, _) => Access::Open,
         (_, Some(libc::EPERM)) => Access::Denied,
         _ => Access::Unknown,
+    }
+}
+
+/// The file that this code was loaded from, or empty.
+pub fn plugin_file() -> String {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: `info` is valid to write. Its file name is then a C string, or still null.
+    unsafe {
+        libc::dladdr(plugin_file as *const c_void, info.as_mut_ptr());
+        text(info.assume_init().dli_fname)
     }
 }
 
@@ -192,25 +118,31 @@ pub fn hostname() -> String {
 /// The handle of the hook that is running.
 pub struct Spank(sys::spank_t);
 
-/// The task that is about to start.
-pub struct Task {
-    pub job_id: u32,
-    pub step_id: u32,
-    pub uid: u32,
-    /// Counted from 0 on each node.
-    pub local_id: u32,
-}
+/// What Slurm calls with an option's id, its value, and whether this is a compute node.
+pub type OptionCallback = unsafe extern "C" fn(c_int, *const c_char, c_int) -> c_int;
 
 impl Spank {
-    /// Offers `--NAME=MODE`. Its values go to [`submit::option_given`] with `id`.
-    pub fn register(&self, id: c_int, name: &'static CStr, usage: &'static CStr) {
+    /// # Safety
+    /// `handle` is the one that Slurm passed to the hook that is running.
+    pub unsafe fn new(handle: sys::spank_t) -> Spank {
+        Spank(handle)
+    }
+
+    /// Offers `--NAME=MODE`. Its values go to `callback` with `id`.
+    pub fn register(
+        &self,
+        id: c_int,
+        name: &'static CStr,
+        usage: &'static CStr,
+        callback: OptionCallback,
+    ) {
         let mut option = sys::spank_option {
             name: name.as_ptr().cast_mut(),
             arginfo: c"MODE".as_ptr().cast_mut(),
             usage: usage.as_ptr().cast_mut(),
             has_arg: 1,
             val: id,
-            cb: Some(option_given),
+            cb: Some(callback),
         };
         // SAFETY: the handle is live, and Slurm copies the option without writing to it.
         unsafe { sys::spank_option_register(self.0, &mut option) };
@@ -271,28 +203,22 @@ impl Spank {
         };
     }
 
-    pub fn task(&self) -> Option<Task> {
-        let item = |item| {
-            let mut value = 0u32;
-            // SAFETY: the handle is live, and each item below is written through one pointer to 32 bits.
-            (unsafe { sys::spank_get_item(self.0, item, &raw mut value) } == 0).then_some(value)
-        };
-        Some(Task {
-            job_id: item(sys::S_JOB_ID)?,
-            step_id: item(sys::S_JOB_STEPID)?,
-            uid: item(sys::S_JOB_UID)?,
-            local_id: item(sys::S_TASK_ID)?,
-        })
+    fn number(&self, item: sys::spank_item) -> Option<u32> {
+        let mut value = 0u32;
+        // SAFETY: the handle is live, and each item that is asked for is written through one
+        // pointer to 32 bits.
+        let result = unsafe { sys::spank_get_item(self.0, item, &raw mut value) };
+        (result == 0).then_some(value)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_stops_at_the_fence_with_the_hooks_own_result() {
-        assert_eq!(fence(Ok(()), || panic!("in a prolog")), 0);
-        assert_eq!(fence(Err(Failed), || panic!("in a task")), -1);
+    /// The task that is about to start, without what its environment says.
+    pub fn task(&self) -> Option<Task> {
+        Some(Task {
+            job_id: self.number(sys::S_JOB_ID)?,
+            step_id: self.number(sys::S_JOB_STEPID)?,
+            uid: self.number(sys::S_JOB_UID)?,
+            local_id: self.number(sys::S_TASK_ID)?,
+            ..Task::default()
+        })
     }
 }

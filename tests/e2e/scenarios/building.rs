@@ -1,4 +1,5 @@
-//! Building as a site does: offline, with Debian 13's own Rust, on a host that has only libslurm-dev of Slurm.
+//! Building as a site does: offline, with Debian 13's own Rust, on a host that has only
+//! libslurm-dev of Slurm.
 
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -52,7 +53,8 @@ fn on_builder(work: &str, script: &str) -> Output {
 const REBUILD: &str = "rpmbuild --rebuild -D '_topdir /work/top' gpu-mode-*.src.rpm";
 const ENTER_SOURCE: &str = "cd /work/top/BUILD/*/gpu-mode-*/";
 
-/// The folder in which the source RPM was rebuilt. The tree that this leaves makes the rest, so it is compiled once.
+/// The folder in which the source RPM was rebuilt. The tree that this leaves makes the rest, so it
+/// is compiled once.
 static REBUILT: LazyLock<String> = LazyLock::new(|| {
     let work = work_folder("rebuilt");
     let script = format!(
@@ -112,7 +114,12 @@ fn make_install_works_under_umask_077(release: Release) {
     // Under another prefix, doctor's own advice leads to a working node.
     let cluster = Spec::new(release).bare_systemd().start();
     copy_in(&cluster, &format!("{work}/local"), ".", "/");
-    cluster.root("gpu-mode doctor | sed -En 's/^ *fix: ((echo|sed) )/\\1/p' | sh -e && systemctl daemon-reload").ok();
+    cluster
+        .root(
+            "gpu-mode doctor | sed -En 's/^ *fix: ((echo|sed) )/\\1/p' | sh -e && systemctl \
+             daemon-reload",
+        )
+        .ok();
     cluster
         .root("systemctl start prologd && systemctl restart slurmd")
         .ok();
@@ -129,8 +136,9 @@ fn the_whole_workspace_holds_to_the_oldest_rust(_: Release) {
     in_rebuilt_source("cargo check --workspace --all-targets --release --locked").ok();
 }
 
-const GET_HEADERS: &str = "Install slurm-devel (RPM) or libslurm-dev (Debian) of Slurm 22.05 or later, or \
-                           slurm-devel-ohpc (OpenHPC), or set SLURM_PREFIX or SLURM_INCLUDE_DIR";
+const GET_HEADERS: &str = "Install slurm-devel (RPM) or libslurm-dev (Debian) of Slurm 22.05 or \
+                           later, or slurm-devel-ohpc (OpenHPC), or set SLURM_PREFIX or \
+                           SLURM_INCLUDE_DIR";
 
 /// What is done to the build host's headers, and what a build is to say then.
 const BAD_HEADERS: [(&str, &str); 3] = [
@@ -143,7 +151,8 @@ const BAD_HEADERS: [(&str, &str); 3] = [
         "Slurm's headers in /usr/include are older than 22.05",
     ),
     (
-        "sed -i -E 's/(SLURM_VERSION_NUMBER) 0x.*/\\1 0x150808/' /usr/include/slurm/slurm_version.h",
+        "sed -i -E 's/(SLURM_VERSION_NUMBER) 0x.*/\\1 0x150808/' \
+         /usr/include/slurm/slurm_version.h",
         "Slurm's headers in /usr/include are older than 22.05",
     ),
 ];

@@ -1,9 +1,10 @@
-//! A node as current distributions run it: systemd, only cgroup v2, and Slurm's units and ours. Each test here boots a
-//! virtual machine, so one test does the work of several.
+//! A node as current distributions run it: systemd, only cgroup v2, and Slurm's units and ours.
+//! Each test here boots a virtual machine, so one test does the work of several.
 
 use e2e::{Cluster, Release, Spec, uuid, wait_until};
 
 use crate::defence::check_misread_node;
+use crate::races::check_wiped_run_folder;
 
 scenarios![
     each_release: [a_node_with_device_limits_serves_jobs_steps_and_restarts],
@@ -38,31 +39,53 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
 
     check_misread_node(&cluster);
     nothing_of_a_refusal_stays_in_slurmds_cgroup(&cluster);
+    a_restart_after_a_wipe_serves_jobs(&cluster);
     doctor_starts_no_daemon(&cluster);
     a_slurmd_outside_systemd_keeps_its_limits(&cluster);
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
-    cluster.wait_until_idle();
-    // The process that ends a refused job is kept at its `scontrol update`, so that it is there at the restart.
-    let slow = "#!/bin/sh\n[ $1 != update ] || { echo $PPID >/work/left; sleep 15; }\nexec /work/scontrol \"$@\"\n";
-    cluster.write("/work/slow", slow);
+    let refused = "--gres=gpu:1 --gpu-mode=prohibited";
     cluster
-        .root("cp /usr/bin/scontrol /work; install /work/slow /usr/bin/scontrol")
-        .ok();
-    cluster
-        .submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran")
+        .submit(refused, "echo ran")
         .is_refused("does not allow prohibited");
-    wait_until("the process", || cluster.read("/work/left").ends_with('\n'));
-    cluster.root("cat /proc/$(</work/left)/cgroup").is("0::/");
     cluster
-        .root("install /work/scontrol /usr/bin; systemctl restart slurmd && gpu-mode doctor")
+        .user(&format!("salloc {refused} true"))
+        .fails()
+        .has("does not allow prohibited");
+    cluster.wait_until_idle();
+    cluster
+        .root("systemctl stop gpu-mode-reconcile.{timer,service}; pgrep -c gpu-mode")
+        .is("0");
+    cluster
+        .root(
+            "systemctl restart slurmd && systemctl start gpu-mode-reconcile.timer && gpu-mode \
+             doctor",
+        )
         .ok();
     cluster.assert_clean();
 }
 
+/// systemd still passes on its sockets, whose files are gone.
+fn a_restart_after_a_wipe_serves_jobs(cluster: &Cluster) {
+    check_wiped_run_folder(cluster);
+    cluster.root("systemctl restart prologd").ok();
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("D");
+    cluster
+        .root("systemctl restart prologd.socket prologd.service slurmd")
+        .ok();
+}
+
 fn doctor_starts_no_daemon(cluster: &Cluster) {
-    cluster.root("for unit in gpu-mode-reconcile.{timer,service} prologd.service; do systemctl stop $unit; done").ok();
+    cluster
+        .root(
+            "for unit in gpu-mode-reconcile.{timer,service} prologd.service; do systemctl stop \
+             $unit; done",
+        )
+        .ok();
     cluster
         .root("gpu-mode doctor")
         .has("prologd is stopped until the next request");
@@ -72,7 +95,12 @@ fn doctor_starts_no_daemon(cluster: &Cluster) {
 }
 
 fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
-    cluster.root("systemctl stop slurmd; systemctl start prologd; start slurmd -D; sleep 1; gpu-mode doctor").ok();
+    cluster
+        .root(
+            "systemctl stop slurmd; systemctl start prologd; start slurmd -D; sleep 1; gpu-mode \
+             doctor",
+        )
+        .ok();
     let group = "/sys/fs/cgroup$(cut -d: -f3 /proc/$(</run/slurmd.started)/cgroup)";
     cluster
         .root(&format!("echo 800M >{group}/memory.max; gpu-mode doctor"))
@@ -154,7 +182,8 @@ fn the_daemons_restart_under_a_job(cluster: &Cluster) {
     );
 }
 
-/// Takes, on any host, the way that each test with device limits takes on a host that lacks cgroup v1.
+/// Takes, on any host, the way that each test with device limits takes on a host that lacks cgroup
+/// v1.
 fn a_host_with_only_v2_runs_the_v1_tests_in_a_machine(release: Release) {
     e2e::machine::move_to_v1_machine();
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).confined().start();

@@ -85,7 +85,10 @@ fn restore_needs_force_while_the_job_runs(release: Release) {
         .has("1: p2p -> exclusive; by ");
     assert_eq!(node.modes(), "DEEE");
     let record = node
-        .root("echo 1001 >/proc/self/loginuid; SUDO_USER=bob gpu-mode restore --job 1 --force --json | tail -n 1")
+        .root(
+            "echo 1001 >/proc/self/loginuid; SUDO_USER=bob gpu-mode restore --job 1 --force \
+             --json | tail -n 1",
+        )
         .ok();
     let record: serde_json::Value =
         serde_json::from_str(record.text.lines().last().unwrap()).unwrap();
@@ -183,9 +186,11 @@ fn promtool_accepts_the_metrics(release: Release) {
         .has(r#"gpu_mode_duration_seconds_count{event="restore"} 1"#);
 }
 
-/// AMBER, nccl-tests and MATLAB are stood in for by a program that opens all the job's GPUs in every rank.
+/// AMBER, nccl-tests and MATLAB are stood in for by a program that opens all the job's GPUs in
+/// every rank.
 fn the_user_guides_scripts_run(release: Release) {
-    let programs = "for name in pmemd.cuda.MPI all_reduce_perf my_app; do ln -s open-gpus /usr/local/bin/$name; done";
+    let programs = "for name in pmemd.cuda.MPI all_reduce_perf my_app; do ln -s open-gpus \
+                    /usr/local/bin/$name; done";
     let cluster = Spec::new(release)
         .two_nodes()
         .ready_for_open_mpi()

@@ -1,5 +1,5 @@
-//! The same NVML calls and faults on NVIDIA's libraries 535 and 550 and on our own, each held to the same answers.
-//! gpu-mode takes no part. `docs/nvml.md` says what each answer means for it.
+//! The same NVML calls and faults on NVIDIA's libraries 535 and 550 and on our own, each held to
+//! the same answers. gpu-mode takes no part. `docs/nvml.md` says what each answer means for it.
 
 use std::time::{Duration, Instant};
 
@@ -94,7 +94,8 @@ impl Subject<'_> {
         assert_eq!(self.events(), expected, "the log with {:?}", self.driver);
     }
 
-    /// The second GPU, whose minor number is 0, is nowhere to be found, and those after it have moved up.
+    /// The second GPU, whose minor number is 0, is nowhere to be found, and those after it have
+    /// moved up.
     #[track_caller]
     fn lacks_the_second_gpu_after(&self, prefix: &str) {
         self.answers_after(
@@ -205,7 +206,8 @@ fn a_set_needs_cap_sys_admin_and_a_known_mode(release: Release) {
 fn a_gpu_on_a_nodev_mount_is_left_out(release: Release) {
     let hiding = |minors: &str| {
         let hide = format!(
-            "for minor in {minors}; do mount --bind -o nodev /dev/nvidia$minor /dev/nvidia$minor; done"
+            "for minor in {minors}; do mount --bind -o nodev /dev/nvidia$minor \
+             /dev/nvidia$minor; done"
         );
         format!("unshare --mount sh -ec '{hide}; exec \"$@\"' -")
     };

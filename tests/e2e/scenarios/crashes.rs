@@ -23,7 +23,8 @@ scenarios![
 ];
 
 const P2P: &str = "--gres=gpu:2 --gpu-mode=p2p";
-/// Where the simulator can stop a request: before the ledger, between ledger and set, between set and audit, and after.
+/// Where the simulator can stop a request: before the ledger, between ledger and set, between set
+/// and audit, and after.
 const POINTS: [&str; 5] = [
     "hang-init",
     "1.hang-read",
@@ -175,7 +176,8 @@ fn a_hook_that_times_out_is_undone_once_the_daemon_is_done(release: Release) {
     cluster.job(1).output().is("");
 }
 
-/// Runs `end` with the plugin switched off, so that no epilog of ours runs for the jobs that it ends.
+/// Runs `end` with the plugin switched off, so that no epilog of ours runs for the jobs that it
+/// ends.
 pub fn without_epilog(cluster: &Cluster, end: impl FnOnce()) {
     let plugstack = cluster.read("/etc/slurm/plugstack.conf");
     cluster.write("/etc/slurm/plugstack.conf", "");
@@ -264,7 +266,8 @@ fn an_epilog_without_a_helper_leaves_its_mark(release: Release) {
 }
 
 fn a_site_prolog_that_resets_the_mode_is_mended(release: Release) {
-    let script = "#!/bin/sh\n/usr/local/bin/nvidia-smi -i 1 -c EXCLUSIVE_PROCESS\n/usr/bin/gpu-mode prolog\n";
+    let script = "#!/bin/sh\n/usr/local/bin/nvidia-smi -i 1 -c \
+                  EXCLUSIVE_PROCESS\n/usr/bin/gpu-mode prolog\n";
     let cluster = Spec::new(release)
         .set("Prolog", "/etc/slurm/prolog.sh")
         .file("/etc/slurm/prolog.sh", script)

@@ -53,7 +53,13 @@ fn a_hang_ends_at_the_deadline_and_spares_other_gpus(release: Release) {
 /// Makes each hang freeze its thread, which then outlives SIGKILL as one in the real driver does.
 fn make_hangs_unkillable(cluster: &Cluster) {
     cluster.need_cgroup("freezer");
-    cluster.n1().root("mkdir /sys/fs/cgroup/freezer/ice && echo FROZEN >/sys/fs/cgroup/freezer/ice/freezer.state").ok();
+    cluster
+        .n1()
+        .root(
+            "mkdir /sys/fs/cgroup/freezer/ice && echo FROZEN \
+             >/sys/fs/cgroup/freezer/ice/freezer.state",
+        )
+        .ok();
     cluster
         .n1()
         .switch("unkillable", "/sys/fs/cgroup/freezer/ice/tasks");
@@ -137,7 +143,8 @@ fn a_lost_gpu_does_not_affect_jobs_on_the_others(release: Release) {
 fn a_full_or_read_only_log_disk_blocks_nothing(release: Release) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
-    let fill = "cd /var/log/gpu-mode; head -c 4090 /dev/zero | tr '\\0' x >audit.jsonl; echo >>audit.jsonl; ! cat /dev/zero >filler";
+    let fill = "cd /var/log/gpu-mode; head -c 4090 /dev/zero | tr '\\0' x >audit.jsonl; echo \
+                >>audit.jsonl; ! cat /dev/zero >filler";
     let read_only = "mount -o remount,ro /var/log/gpu-mode";
     node.root("mount -t tmpfs -o size=16k,mode=750 tmpfs /var/log/gpu-mode")
         .ok();
@@ -166,7 +173,8 @@ fn a_full_or_read_only_log_disk_blocks_nothing(release: Release) {
 }
 
 fn a_full_state_folder_refuses_changes_but_restores(release: Release) {
-    let small = "on n1 sh -c 'mkdir /run/gpu-mode && mount -t tmpfs -o size=64k,mode=755 tmpfs /run/gpu-mode'";
+    let small = "on n1 sh -c 'mkdir /run/gpu-mode && mount -t tmpfs -o size=64k,mode=755 tmpfs \
+                 /run/gpu-mode'";
     let cluster = Spec::new(release).prepare(small).start();
     let fill = || {
         drop(
@@ -315,7 +323,8 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
 
     let before = node.sessions();
     node.switch("init-ms", "500");
-    let flood = "for i in {1..400}; do socat -u UNIX-CONNECT:/run/gpu-mode/status.sock - & done >/work/flood 2>&1; wait";
+    let flood = "for i in {1..400}; do socat -u UNIX-CONNECT:/run/gpu-mode/status.sock - & done \
+                 >/work/flood 2>&1; wait";
     node.root("kill -STOP $(</run/prologd.started)").ok();
     std::thread::scope(|scope| {
         scope.spawn(|| node.as_user("bob", flood));

@@ -1,4 +1,5 @@
-//! A confined task that can open a GPU which was not set does not start, whatever we believed of the node.
+//! A confined task that can open a GPU which was not set does not start, whatever we believed of
+//! the node.
 
 use e2e::{Cluster, Release, Spec, skip};
 
@@ -18,7 +19,8 @@ fn misread(cluster: &Cluster, sed: &str) {
     cluster
         .n1()
         .root(&format!(
-            "cd /run/gpu-mode; cp node.json /work; sed -i '{sed}' node.json; ! cmp -s node.json /work/node.json"
+            "cd /run/gpu-mode; cp node.json /work; sed -i '{sed}' node.json; ! cmp -s node.json \
+             /work/node.json"
         ))
         .ok();
 }
@@ -138,8 +140,9 @@ fn shares_on_two_types_are_all_checked(release: Release) {
     if release < "23.11" {
         skip("this release keeps a job's shares to one GPU");
     }
-    let gres_conf = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=b File=/dev/nvidia[2-3]\n\
-                     Name=shard Type=a Count=4 File=/dev/nvidia[0-1]\nName=shard Type=b Count=4 File=/dev/nvidia[2-3]";
+    let gres_conf = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=b \
+                     File=/dev/nvidia[2-3]\nName=shard Type=a Count=4 \
+                     File=/dev/nvidia[0-1]\nName=shard Type=b Count=4 File=/dev/nvidia[2-3]";
     let spec = Spec::new(release)
         .set("GresTypes", "gpu,shard")
         .gres("gpu:a:2,gpu:b:2,shard:a:4,shard:b:4", gres_conf);
@@ -166,7 +169,8 @@ fn shares_on_two_types_are_all_checked(release: Release) {
     }
 }
 
-/// gres.conf shares only GPUs 2 and 3, which does not keep the controller from putting a share on another.
+/// gres.conf shares only GPUs 2 and 3, which does not keep the controller from putting a share on
+/// another.
 fn shares_and_single_gpu_tasks_pass(release: Release) {
     let two_types =
         "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";

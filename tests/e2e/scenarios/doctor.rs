@@ -1,4 +1,5 @@
-//! Each of `gpu-mode doctor`'s findings, provoked. Those about faults are provoked by the tests of those faults.
+//! Each of `gpu-mode doctor`'s findings, provoked. Those about faults are provoked by the tests of
+//! those faults.
 
 use e2e::{Cluster, RELEASES, Release, Spec, plugin_dir, staged, uuid, wait_until};
 
@@ -14,7 +15,8 @@ scenarios![
     daemon_log_and_ledger_findings,
 ];
 
-/// Runs `damage` on n1, and checks that doctor then has a finding of this level whose message and fix have these parts.
+/// Runs `damage` on n1, and checks that doctor then has a finding of this level whose message and
+/// fix have these parts.
 #[track_caller]
 pub fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &str) {
     cluster.n1().root(damage).ok();
@@ -396,7 +398,10 @@ fn daemon_log_and_ledger_findings(release: Release) {
         .ok();
     cluster
         .n1()
-        .root("start socat UNIX-LISTEN:/run/gpu-mode/control.sock,fork,unlink-early SYSTEM:'cat said; cat'")
+        .root(
+            "start socat UNIX-LISTEN:/run/gpu-mode/control.sock,fork,unlink-early SYSTEM:'cat \
+             said; cat'",
+        )
         .ok();
     wait_until("the older daemon", || {
         cluster.n1().root("gpu-mode status").code == 0

@@ -1,4 +1,5 @@
-//! Slurm works exactly as it would without us, whatever we run on a node and however we are switched on.
+//! Slurm works exactly as it would without us, whatever we run on a node and however we are
+//! switched on.
 
 use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, wait_until};
 
@@ -48,7 +49,8 @@ fn auth_slurm_keeps_its_socket(release: Release) {
     cluster.assert_clean();
 }
 
-/// Each file and folder that Slurm or we could have touched, with its inode and the time of its last change.
+/// Each file and folder that Slurm or we could have touched, with its inode and the time of its
+/// last change.
 fn snapshot(cluster: &Cluster) -> String {
     let places = "/etc /run /tmp /dev /var/log /var/spool/slurmd-n1 /sys/fs/cgroup";
     let not_ours = "-path /run/nvml-sim -o -path /dev/pts -o -path /sys/fs/cgroup/'*' -type f";
@@ -93,11 +95,13 @@ fn slurmd_g_cannot_write_to_the_node(release: Release) {
     let places =
         "/run /run/gpu-mode /var/log /var/spool/slurmd-n1 /etc/slurm /sys/fs/cgroup/devices";
     let meddler = format!(
-        "#!/bin/bash\nfor place in {places}; do [[ $1 != -G ]] || mkdir $place/meddled 2>/dev/null; done\n\
-         [[ $1 != -G ]] || echo tried >/dev/tried\nexec -a slurmd /work/slurmd \"$@\"\n"
+        "#!/bin/bash\nfor place in {places}; do [[ $1 != -G ]] || mkdir $place/meddled \
+         2>/dev/null; done\n[[ $1 != -G ]] || echo tried >/dev/tried\nexec -a slurmd /work/slurmd \
+         \"$@\"\n"
     );
     cluster.write("/work/meddler", &meddler);
-    let replace = "file=$(realpath /usr/sbin/slurmd); cp $file /work/slurmd; rm $file; install /work/meddler $file";
+    let replace = "file=$(realpath /usr/sbin/slurmd); cp $file /work/slurmd; rm $file; install \
+                   /work/meddler $file";
     cluster.root(replace).ok();
     cluster
         .n1()
@@ -182,11 +186,12 @@ fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {
 
 /// Builds a SPANK plugin whose epilog fails, as /work/failing.so.
 fn add_failing_plugin(cluster: &Cluster) {
-    let source = "#include <slurm/spank.h>\nSPANK_PLUGIN(failing, 1)\n\
-                  int slurm_spank_job_epilog(spank_t handle, int count, char **words) { return -1; }";
+    let source = "#include <slurm/spank.h>\nSPANK_PLUGIN(failing, 1)\nint \
+                  slurm_spank_job_epilog(spank_t handle, int count, char **words) { return -1; }";
     let scratch = tempfile::tempdir().unwrap();
     host(&format!(
-        "cd {}; ln -s {}/usr/include/slurm .; cc -shared -fPIC -I. -include stdint.h -x c -o failing.so - <<<'{source}'",
+        "cd {}; ln -s {}/usr/include/slurm .; cc -shared -fPIC -I. -include stdint.h -x c -o \
+         failing.so - <<<'{source}'",
         open_to_all(scratch.path()),
         root(cluster.release).display()
     ))
@@ -219,7 +224,12 @@ fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     cluster
         .root("grep PrologFlags /etc/slurm/slurm.conf")
         .is("PrologFlags=Alloc,DeferBatch");
-    cluster.root("cd /etc/slurm; sed -i '1c include flags.conf' slurm.conf; echo prologflags=Alloc >flags.conf").ok();
+    cluster
+        .root(
+            "cd /etc/slurm; sed -i '1c include flags.conf' slurm.conf; echo prologflags=Alloc \
+             >flags.conf",
+        )
+        .ok();
     edit_twice();
     cluster
         .root("grep -c PrologFlags /etc/slurm/slurm.conf")

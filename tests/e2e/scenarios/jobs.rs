@@ -140,7 +140,10 @@ fn srun_works_alone_on_a_terminal_and_with_no_environment(release: Release) {
         .ok()
         .is("p2p DDDD");
     cluster
-        .user("socat -,ignoreeof EXEC:'srun --pty --gres=gpu\\:4 --gpu-mode=p2p modes',pty,setsid,ctty,stderr")
+        .user(
+            "socat -,ignoreeof EXEC:'srun --pty --gres=gpu\\:4 --gpu-mode=p2p \
+             modes',pty,setsid,ctty,stderr",
+        )
         .ok()
         .has("DDDD");
     cluster

@@ -1,5 +1,5 @@
-//! End-to-end tests: real Slurm and the installed programs, with NVIDIA's NVML on a simulated kernel module. Each test
-//! has a cluster to itself.
+//! End-to-end tests: real Slurm and the installed programs, with NVIDIA's NVML on a simulated
+//! kernel module. Each test has a cluster to itself.
 
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -21,8 +21,9 @@ pub struct Scenario {
     releases: &'static [Release],
 }
 
-/// Lists a file's tests, either plainly or as `each_release: [..], one_release: [..]`. The second list is for those to
-/// which Slurm's release makes no difference. A test that is left out is dead code, which the lints refuse.
+/// Lists a file's tests, either plainly or as `each_release: [..], one_release: [..]`. The second
+/// list is for those to which Slurm's release makes no difference. A test that is left out is dead
+/// code, which the lints refuse.
 macro_rules! scenarios {
     (each_release: [$($each:ident),* $(,)?], one_release: [$($one:ident),* $(,)?] $(,)?) => {
         pub const ALL: &[crate::Scenario] = &[
@@ -51,12 +52,14 @@ mod packaged;
 mod packages;
 mod plugin_folder;
 mod policy;
+mod races;
 mod real_driver;
 mod refusals;
 mod removal;
 mod selftest;
 mod sites;
 mod slurms_files;
+mod stopping;
 mod upgrades;
 mod which_gpus;
 
@@ -66,6 +69,8 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("jobs", jobs::ALL),
     ("option", option::ALL),
     ("refusals", refusals::ALL),
+    ("stopping", stopping::ALL),
+    ("races", races::ALL),
     ("real_driver", real_driver::ALL),
     ("which_gpus", which_gpus::ALL),
     ("crashes", crashes::ALL),

@@ -1,4 +1,5 @@
-//! The real programs that sites run beside gpu-mode: Open MPI, pam_slurm_adopt and `job_container/tmpfs`.
+//! The real programs that sites run beside gpu-mode: Open MPI, pam_slurm_adopt and
+//! `job_container/tmpfs`.
 
 use e2e::{Release, Spec, uuid};
 
@@ -12,13 +13,15 @@ scenarios![
     ],
 ];
 
-/// Two ranks on each of two nodes each open all their node's GPUs. Returns how many logins n2's sshd accepted.
+/// Two ranks on each of two nodes each open all their node's GPUs. Returns how many logins n2's
+/// sshd accepted.
 fn mpirun_over_two_nodes(release: Release, launcher: &str) -> usize {
     let cluster = Spec::new(release).two_nodes().ready_for_open_mpi().start();
     let job = "-N2 --ntasks-per-node=2 --gres=gpu:4";
     let mpirun = format!("mpirun --prtemca plm {launcher} -np 4");
     let script = format!(
-        "set -o pipefail; {mpirun} sh -c 'said=$(open-gpus); ended=$?; echo $(hostname) $said; exit $ended' | sort"
+        "set -o pipefail; {mpirun} sh -c 'said=$(open-gpus); ended=$?; echo $(hostname) $said; \
+         exit $ended' | sort"
     );
 
     let without = cluster.submit(job, &script);
@@ -62,7 +65,8 @@ fn mpirun_needs_the_option_with_its_ssh_launcher(release: Release) {
 }
 
 fn an_adopted_login_has_the_jobs_gpus_in_its_mode(release: Release) {
-    let stack = "auth required pam_permit.so\naccount required pam_slurm_adopt.so\nsession required pam_permit.so\n";
+    let stack = "auth required pam_permit.so\naccount required pam_slurm_adopt.so\nsession \
+                 required pam_permit.so\n";
     let cluster = Spec::new(release)
         .two_nodes()
         .minors([2, 3, 0, 1])

@@ -21,16 +21,22 @@ const SHOW: &str = "printenv SLURM_JOB_GPU_MODE";
 fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
     let plugin = format!("{}{}/gpu_mode.so", staged(release).display(), plugin_dir());
     assert!(std::fs::metadata(&plugin).unwrap().len() <= 400_000);
-    host(&format!("nm -D --defined-only -j {plugin} | LC_ALL=C sort | xargs")).is(
-        "plugin_name plugin_type plugin_version slurm_spank_init slurm_spank_init_post_opt slurm_spank_job_epilog \
-         slurm_spank_job_prolog slurm_spank_task_init_privileged",
+    host(&format!(
+        "nm -D --defined-only -j {plugin} | LC_ALL=C sort | xargs"
+    ))
+    .is(
+        "plugin_name plugin_type plugin_version slurm_spank_init slurm_spank_init_post_opt \
+         slurm_spank_job_epilog slurm_spank_job_prolog slurm_spank_task_init_privileged",
     );
     host(&format!("readelf -d {plugin}"))
         .has("NODELETE")
         .lacks("libslurm")
         .lacks("nvidia");
-    host("cargo tree --quiet --locked -p spank-plugin -e normal --prefix none | cut -d' ' -f1 | sort | xargs")
-        .is("gpu-mode-common libc slurm-sys spank-plugin");
+    host(
+        "cargo tree --quiet --locked -p spank-plugin -e normal --prefix none | cut -d' ' -f1 | \
+         sort -u | xargs",
+    )
+    .is("gpu-mode-common gpu-mode-node libc slurm-sys spank-plugin");
 }
 
 fn every_command_offers_the_option_and_refuses_a_typo(release: Release) {
@@ -67,7 +73,8 @@ fn spellings_and_variables_give_the_mode(release: Release) {
     let cluster = Spec::new(release).start();
     let batch = |before: &str, options: &str, line: &str| {
         let script = format!(
-            "printf '#!/bin/sh\\n#SBATCH --gres=gpu:1 -o /work/%%j.out {line}\\n{SHOW} || echo none'"
+            "printf '#!/bin/sh\\n#SBATCH --gres=gpu:1 -o /work/%%j.out {line}\\n{SHOW} || echo \
+             none'"
         );
         cluster.job(
             cluster
@@ -113,7 +120,8 @@ fn a_job_submitted_by_a_job_does_not_inherit(release: Release) {
     let cluster = Spec::new(release).start();
     let child = |line: &str| {
         format!(
-            "#!/bin/sh\n#SBATCH --gres=gpu:1 -o /work/%j.out {line}\nsrun {SHOW} 2>/dev/null || echo none\n"
+            "#!/bin/sh\n#SBATCH --gres=gpu:1 -o /work/%j.out {line}\nsrun {SHOW} 2>/dev/null || \
+             echo none\n"
         )
     };
     cluster.write("/work/plain.sh", &child(""));
@@ -137,7 +145,8 @@ fn a_job_submitted_by_a_job_does_not_inherit(release: Release) {
 }
 
 fn junk_on_the_node_changes_and_drains_nothing(release: Release) {
-    // Without Alloc it is the step that brings the variables to the prolog, so a user can put in what they like.
+    // Without Alloc it is the step that brings the variables to the prolog, so a user can put in
+    // what they like.
     let cluster = Spec::new(release).set("PrologFlags", "").start();
     for junk in [r"$'\xff\n%s%n $(reboot)'", "$(printf %9000s | tr ' ' x)"] {
         let step = format!("env SLURM_SPANK_GPU_MODE={junk} srun echo ran");
@@ -152,7 +161,10 @@ fn junk_on_the_node_changes_and_drains_nothing(release: Release) {
         .fails()
         .has("not a GPU mode");
     cluster
-        .user("SLURM_SPANK_GPU_MODE=junk _SLURM_SPANK_OPTION_gpu_mode_gpu_mode=junk srun --gres=gpu:1 echo ran")
+        .user(
+            "SLURM_SPANK_GPU_MODE=junk _SLURM_SPANK_OPTION_gpu_mode_gpu_mode=junk srun \
+             --gres=gpu:1 echo ran",
+        )
         .is("ran");
     assert_eq!(cluster.n1().sets(), [""; 0]);
     assert_eq!(cluster.n1().story(1), ["refuse refused"]);

@@ -5,12 +5,13 @@ use std::sync::LazyLock;
 
 use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, target_dir};
 
-/// For builds that only have to work: they are neither optimised nor allowed to slow the other tests.
-pub const QUICKLY: &str = "renice -n 19 $$ >/dev/null; \
-    export CARGO_PROFILE_RELEASE_{OPT_LEVEL=0,LTO=off,CODEGEN_UNITS=256}";
+/// For builds that only have to work: they are neither optimised nor allowed to slow the other
+/// tests.
+pub const QUICKLY: &str = "renice -n 19 $$ >/dev/null; export \
+                           CARGO_PROFILE_RELEASE_{OPT_LEVEL=0,LTO=off,CODEGEN_UNITS=256}";
 
-/// Defines `stand_in NAME VERSION [PROVIDES]`, which makes an empty RPM in the current folder. Debian's RPM database is
-/// empty, so these say what an RPM system's own packages would provide.
+/// Defines `stand_in NAME VERSION [PROVIDES]`, which makes an empty RPM in the current folder.
+/// Debian's RPM database is empty, so these say what an RPM system's own packages would provide.
 pub const STAND_IN: &str = r#"
     stand_in() {
         printf '%s\n' "Name: $1" "Version: $2" 'Release: 1' 'Summary: -' 'License: MIT' "${3:+Provides: $3}" \
@@ -103,7 +104,12 @@ pub fn machine(release: Release) -> Cluster {
         "--exclude='*.src.rpm' dist next for-el 26.05 prefixed *.rpm",
         "/work",
     );
-    cluster.root("rpm -U system-*.rpm slurm-24.11*.rpm && printf '[main]\\nassumeyes=1\\n' >/etc/dnf/dnf.conf").ok();
+    cluster
+        .root(
+            "rpm -U system-*.rpm slurm-24.11*.rpm && printf '[main]\\nassumeyes=1\\n' \
+             >/etc/dnf/dnf.conf",
+        )
+        .ok();
     cluster
 }
 

@@ -1,4 +1,5 @@
-//! What is installed: the packages with their scriptlets and units, under real dnf, dpkg, systemd and Slurm.
+//! What is installed: the packages with their scriptlets and units, under real dnf, dpkg, systemd
+//! and Slurm.
 
 use std::time::{Duration, Instant};
 
@@ -87,8 +88,8 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
 fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
     let cluster = machine(release);
     // As in a node image: no systemd, running or installed, and no driver.
-    let image = "mount -t tmpfs tmpfs /run; mount --bind /dev/null /usr/bin/systemctl; \
-        rpm -U dist/*.rpm && rpm -q gpu-mode-spank && rpm -e gpu-mode gpu-mode-spank";
+    let image = "mount -t tmpfs tmpfs /run; mount --bind /dev/null /usr/bin/systemctl; rpm -U \
+                 dist/*.rpm && rpm -q gpu-mode-spank && rpm -e gpu-mode gpu-mode-spank";
     cluster
         .root(&format!("unshare --mount sh -c '{image}'"))
         .ok()
@@ -208,7 +209,8 @@ fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
         .root(&format!("{waiting_command}; {}", libc_of("$!")))
         .is("/opt/el8/libc-2.28.so");
 
-    // Debian's Slurm cannot run on that glibc, so the loader binds the plugin alone. Only Slurm's names may be left.
+    // Debian's Slurm cannot run on that glibc, so the loader binds the plugin alone. Only Slurm's
+    // names may be left.
     let bind = format!("env LD_TRACE_LOADED_OBJECTS=1 LD_WARN=1 LD_BIND_NOW=1 {loader}");
     cluster
         .root(&format!("{bind} /usr/bin/sbatch"))
@@ -249,8 +251,14 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
         .fails()
         .has("nothing provides libslurm.so.45()(64bit)");
 
-    cluster.root("systemctl stop slurmd slurmctld && dnf upgrade slurm-26.05*.rpm 26.05/gpu-mode-spank*.rpm").ok();
-    let slurm = "usr/lib/*-linux-gnu usr/sbin/slurm{ctld,d,stepd}* usr/bin/s{alloc,batch,cancel,control,info,queue,run}";
+    cluster
+        .root(
+            "systemctl stop slurmd slurmctld && dnf upgrade slurm-26.05*.rpm \
+             26.05/gpu-mode-spank*.rpm",
+        )
+        .ok();
+    let slurm = "usr/lib/*-linux-gnu usr/sbin/slurm{ctld,d,stepd}* \
+                 usr/bin/s{alloc,batch,cancel,control,info,queue,run}";
     copy_in(
         &cluster,
         &root("26.05").display().to_string(),
@@ -284,7 +292,10 @@ fn plugins_for_two_prefixes_install_side_by_side(release: Release) {
         prefix("26.05")
     );
     cluster
-        .root(&format!("dpkg -i prefixed/*.deb && {both} && dpkg --purge gpu-mode{{,-spank-24.11,-spank-26.05}}"))
+        .root(&format!(
+            "dpkg -i prefixed/*.deb && {both} && dpkg --purge \
+             gpu-mode{{,-spank-24.11,-spank-26.05}}"
+        ))
         .ok();
     cluster
         .root(&format!("rpm -e slurm && rpm -i prefixed/*.rpm && {both}"))
@@ -347,7 +358,10 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
         .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl reload prologd")
         .fails();
     cluster
-        .root("echo 'metrics_path = \"/var/lib/m/gpu.prom\"' >/etc/gpu-mode/prologd.toml; install -d -o bob /var/lib/m")
+        .root(
+            "echo 'metrics_path = \"/var/lib/m/gpu.prom\"' >/etc/gpu-mode/prologd.toml; install \
+             -d -o bob /var/lib/m",
+        )
         .ok();
     cluster
         .root("systemctl reload prologd && systemctl is-active gpu-mode-reconcile.timer")
@@ -359,13 +373,15 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
             == 0
     });
 
-    // The ledger outlasts a stop, the socket starts the daemon, and a daemon that dies or freezes is replaced.
+    // The ledger outlasts a stop, the socket starts the daemon, and a daemon that dies or freezes
+    // is replaced.
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
     cluster
         .root("systemctl stop prologd.socket prologd && systemctl start prologd.socket")
         .ok();
     cluster.user("gpu-mode status").ok().has("(yours)");
-    let quick = "mkdir /run/systemd/system/prologd.service.d; cd $_; printf '[Service]\\nWatchdogSec=3\\nWatchdogSignal=KILL' >a.conf";
+    let quick = "mkdir /run/systemd/system/prologd.service.d; cd $_; printf \
+                 '[Service]\\nWatchdogSec=3\\nWatchdogSignal=KILL' >a.conf";
     cluster
         .root(&format!(
             "{quick}; systemctl daemon-reload; systemctl restart prologd; sleep 7"

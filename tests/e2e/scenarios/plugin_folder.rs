@@ -1,5 +1,5 @@
-//! The plugin goes into the folder that Slurm will search, or the build stops. Nothing is compiled here: make is asked
-//! what it would do for each way in which Slurm is laid out.
+//! The plugin goes into the folder that Slurm will search, or the build stops. Nothing is compiled
+//! here: make is asked what it would do for each way in which Slurm is laid out.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -15,7 +15,8 @@ scenarios![
     named_headers_go_with_their_own_slurms_folder,
 ];
 
-/// Makes the parts of a Slurm in the current folder. A library holds its default plugin folder among other paths.
+/// Makes the parts of a Slurm in the current folder. A library holds its default plugin folder
+/// among other paths.
 const PARTS: &str = r#"
     plugins() { mkdir -p $1 && touch $1/auth_munge.so; }
     misplaced() { mkdir -p $1 && touch $1/gpu_mode.so; }

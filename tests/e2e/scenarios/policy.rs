@@ -11,7 +11,7 @@ scenarios![
         the_lua_recipe_keeps_modes_on_equipped_nodes,
     ],
     one_release: [
-        a_default_never_refuses_a_job,
+        a_default_that_is_refused_lets_the_job_run,
         a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one,
     ],
 ];
@@ -46,8 +46,9 @@ fn the_headline_policy_needs_no_option(release: Release) {
 }
 
 fn rules_go_by_facts_that_the_user_cannot_forge(release: Release) {
-    let rules = "[[rule]]\ngroup = 'ops'\nallow = 'prohibited'\n[[rule]]\npartition = 'closed'\nallow = 'p2p'\n\
-                 [[rule]]\npartition = 'gpu'\nuser = 'alice'\nmax_gpus = 1\nallow = 'exclusive'";
+    let rules = "[[rule]]\ngroup = 'ops'\nallow = 'prohibited'\n[[rule]]\npartition = \
+                 'closed'\nallow = 'p2p'\n[[rule]]\npartition = 'gpu'\nuser = 'alice'\nmax_gpus = \
+                 1\nallow = 'exclusive'";
     let cluster = Spec::new(release)
         .line("PartitionName=closed Nodes=ALL State=DOWN")
         .config(rules)
@@ -77,7 +78,7 @@ fn rules_go_by_facts_that_the_user_cannot_forge(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_default_never_refuses_a_job(release: Release) {
+fn a_default_that_is_refused_lets_the_job_run(release: Release) {
     let cluster = Spec::new(release)
         .gres("gpu:2", "Name=gpu File=/dev/nvidia[0,3]")
         .config("baseline = 'p2p'")
@@ -167,8 +168,14 @@ fn the_lua_recipe_keeps_modes_on_equipped_nodes(release: Release) {
     let cluster = Spec::new(release)
         .two_nodes()
         .set("JobSubmitPlugins", "lua")
-        .file("/etc/slurm/job_submit.lua", &documented("docs/install.md", "One rack first"))
-        .prepare("sed -i 's/^NodeName=n1/& Features=fast/; s/^NodeName=n2/& Features=fast,big,gpumode/' /etc/slurm/slurm.conf")
+        .file(
+            "/etc/slurm/job_submit.lua",
+            &documented("docs/install.md", "One rack first"),
+        )
+        .prepare(
+            "sed -i 's/^NodeName=n1/& Features=fast/; s/^NodeName=n2/& \
+             Features=fast,big,gpumode/' /etc/slurm/slurm.conf",
+        )
         .prepare("on n1 mount -t tmpfs tmpfs /usr/share/gpu-mode")
         .start();
     let show = "echo $SLURMD_NODENAME $(modes)";

@@ -1,4 +1,5 @@
-//! What follows from how NVIDIA's real library treats the GPUs that a job does not have, and those that fail.
+//! What follows from how NVIDIA's real library treats the GPUs that a job does not have, and those
+//! that fail.
 
 use e2e::{Cluster, Node, Release, Spec, wait_until};
 
@@ -131,7 +132,8 @@ fn a_hanging_gpu_that_was_never_seen_is_not_counted_past(release: Release) {
     cluster.n1().switch("3.hang-open", "");
     cluster.submit(P2P, TOLD).completes().is("p2p");
 
-    // CUDA's first GPU is the one that hangs, although the first that answers has the job's device file.
+    // CUDA's first GPU is the one that hangs, although the first that answers has the job's device
+    // file.
     let cluster = spec.minors([1, 0, 2, 3]).start();
     cluster.n1().switch("1.hang-open", "");
     cluster

@@ -11,11 +11,6 @@ scenarios![
         an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
         a_failed_restore_always_drains,
         a_broken_helper_drains_nothing,
-        a_refusal_on_a_node_with_no_task_ends_the_job,
-        a_missing_helper_ends_the_job_too,
-        a_refused_salloc_is_told_and_ended,
-        a_refusal_spares_the_rest_of_the_array,
-        a_refused_component_ends_its_heterogeneous_job,
         notices_come_once_and_the_job_runs,
     ],
     one_release: [
@@ -230,86 +225,6 @@ fn a_broken_helper_drains_nothing(release: Release) {
             .completes()
             .is("ran");
     }
-    cluster.assert_clean();
-}
-
-fn a_refusal_on_a_node_with_no_task_ends_the_job(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
-    cluster.node("n2").switch("0.set-error", "3");
-    let job = cluster.submit("-H -N2 --gres=gpu:1 --gpu-mode=p2p", "hold");
-    cluster
-        .root(&format!(
-            "scontrol update JobId={0} AdminComment=site; scontrol release {0}",
-            job.id
-        ))
-        .ok();
-    assert_eq!(job.end(), "CANCELLED");
-    let comment = job.field("admin_comment");
-    assert!(
-        comment.starts_with("site gpu-mode: n2: GPU 0") && comment.contains("NOT_SUPPORTED"),
-        "{comment}"
-    );
-    job.output().has("gpu-mode: n2: GPU 0");
-    cluster.assert_clean();
-}
-
-fn a_missing_helper_ends_the_job_too(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
-    let array = cluster.submit("--array=1-2 -N2 --gres=gpu:4 --gpu-mode=p2p", "hold");
-    let first = cluster.job(array.id + 1).held();
-    cluster
-        .node("n2")
-        .root("mount --bind /dev/null /usr/bin/gpu-mode")
-        .ok();
-    first.go().completes();
-    assert_eq!(array.end(), "CANCELLED");
-    assert!(
-        array
-            .field("admin_comment")
-            .starts_with("gpu-mode: n2: the helper /usr/bin/gpu-mode cannot run")
-    );
-    assert!(!first.field("admin_comment").contains("gpu-mode"));
-    cluster
-        .node("n2")
-        .root("umount /usr/bin/gpu-mode; gpu-mode reconcile")
-        .ok();
-    cluster.assert_clean();
-}
-
-fn a_refused_salloc_is_told_and_ended(release: Release) {
-    let cluster = Spec::new(release).start();
-    let until_cancelled = "bash -c 'while squeue -h -t running | grep -q .; do sleep 0.3; done'";
-    cluster
-        .user(&format!(
-            "salloc --gres=gpu:1 --gpu-mode=prohibited {until_cancelled}"
-        ))
-        .has("gpu-mode: n1: the site does not allow");
-    assert_eq!(cluster.job(1).end(), "CANCELLED");
-    cluster.assert_clean();
-}
-
-fn a_refusal_spares_the_rest_of_the_array(release: Release) {
-    // The last element to start keeps the array's own id. It gets GPU 2, on a node where it starts no task.
-    let cluster = Spec::new(release).two_nodes().start();
-    cluster.node("n2").switch("2.set-error", "3");
-    let array = cluster.submit("--array=1-3 -N2 --gres=gpu:1 --gpu-mode=p2p", "hold");
-    assert_eq!(array.end(), "CANCELLED");
-    for element in [1, 2].map(|offset| cluster.job(array.id + offset).held()) {
-        assert!(!element.field("admin_comment").contains("gpu-mode"));
-        element.go().completes();
-    }
-    cluster.assert_clean();
-}
-
-fn a_refused_component_ends_its_heterogeneous_job(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
-    let script = "#SBATCH -w n1 --gres=gpu:1 --gpu-mode=p2p\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=2\nhold";
-    let job = cluster.submit("", script);
-    assert_eq!([job.end(), cluster.job(job.id + 1).end()], ["CANCELLED"; 2]);
-    assert!(
-        job.field("admin_comment")
-            .contains("n2: the site does not allow prohibited")
-    );
     cluster.assert_clean();
 }
 

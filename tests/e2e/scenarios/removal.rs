@@ -1,4 +1,5 @@
-//! The packages refuse a removal that would stop Slurm or drain the node, however slurm.conf is written.
+//! The packages refuse a removal that would stop Slurm or drain the node, however slurm.conf is
+//! written.
 
 use e2e::{Cluster, Output, Release};
 
@@ -61,14 +62,17 @@ fn a_required_plugin_is_found_wherever_slurm_finds_it(release: Release) {
     let cluster = installed(release);
     let stack = "add site/stack \"$required\"";
     let set_ups = [
-        "add plugstack.conf 'include site/*.conf'; add site/a.conf 'include b'; printf '\\trequired\\tgpu_mode.so' >site/b",
+        "add plugstack.conf 'include site/*.conf'; add site/a.conf 'include b'; printf \
+         '\\trequired\\tgpu_mode.so' >site/b",
         &format!("{stack}; add slurm.conf 'plugstackCONFIG = \"/etc/slurm/site/stack\" # ours'"),
         &format!("{stack}; add slurm.conf 'PlugStackConfig=/etc/slurm/\\' site/stack"),
         &format!("{stack}; add slurm.conf $'PlugStackConfig=/etc/slurm/site/stack\\r'"),
-        "add 'site/a stack' \"$required\"; add slurm.conf 'PlugStackConfig=\"/etc/slurm/site/a stack\"'",
+        "add 'site/a stack' \"$required\"; add slurm.conf 'PlugStackConfig=\"/etc/slurm/site/a \
+         stack\"'",
         "add 'site/#1' \"$required\"; add slurm.conf 'PlugStackConfig=/etc/slurm/site/\\#1'",
         &format!(
-            "{stack}; add slurm.conf 'INCLUDE %c.conf'; add sim.conf PlugStackConfig=$PWD/site/stack"
+            "{stack}; add slurm.conf 'INCLUDE %c.conf'; add sim.conf \
+             PlugStackConfig=$PWD/site/stack"
         ),
         &format!(
             "{stack}; add slurm.conf 'include site/a'; add site/a 'include site/b'
@@ -93,7 +97,8 @@ fn a_required_plugin_is_found_wherever_slurm_finds_it(release: Release) {
     }
 
     // Slurm 22.05 looks beside the including file.
-    let nested = "add slurm.conf 'include site/a'; add site/a 'include b'; add site/b PlugStackConfig=$PWD/site/stack";
+    let nested = "add slurm.conf 'include site/a'; add site/a 'include b'; add site/b \
+                  PlugStackConfig=$PWD/site/stack";
     configure(&cluster, &format!("{stack}; {nested}"));
     assert_refused(
         &cluster,
@@ -119,11 +124,14 @@ fn a_hook_is_found_however_it_is_named(release: Release) {
     let cluster = installed(release);
     let set_ups = [
         "add slurm.conf 'epilog=\"/usr/libexec/gpu-mode/epilog\"'",
-        "add slurm.conf 'include site/hooks'; add site/hooks Prolog=/usr/libexec/gpu-mode/prolog Prolog=/bin/true",
-        "add slurm.conf \"Prolog=$PWD/site/*\"; add site/10 true; ln -s /usr/libexec/gpu-mode/prolog site/20",
+        "add slurm.conf 'include site/hooks'; add site/hooks Prolog=/usr/libexec/gpu-mode/prolog \
+         Prolog=/bin/true",
+        "add slurm.conf \"Prolog=$PWD/site/*\"; add site/10 true; ln -s \
+         /usr/libexec/gpu-mode/prolog site/20",
         "add slurm.conf \"Prolog=\\\"$PWD/site/a b\\\"\"; add 'site/a b' '\"gpu-mode\"  prolog'",
         "add slurm.conf Epilog=$PWD/site/a; add site/a helper=/usr/bin/gpu-mode '$helper epilog'",
-        "add slurm.conf Prolog=$PWD/site/a; add site/a '[ ${#SLURM_JOB_GPUS} = 0 ] || /usr/libexec/gpu-mode/prolog'",
+        "add slurm.conf Prolog=$PWD/site/a; add site/a '[ ${#SLURM_JOB_GPUS} = 0 ] || \
+         /usr/libexec/gpu-mode/prolog'",
         "add slurm.conf Prolog=$PWD/site/a; add site/a hooks=/usr/libexec/gpu-mode '$hooks/prolog'",
         "add slurm.conf Prolog=$PWD/site/a; add site/a \"run-parts $PWD/prolog.d\"
         mkdir prolog.d; add prolog.d/50 /usr/libexec/gpu-mode/prolog",
@@ -194,10 +202,14 @@ fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
 fn what_needs_nothing_of_ours_is_no_obstacle(release: Release) {
     let cluster = installed(release);
     let set_ups = [
-        "add plugstack.conf \"#$required\" 'optional gpu_mode.so' 'required not_gpu_mode.so' 'include none/*.conf'",
-        "add slurm.conf '#Prolog=/usr/libexec/gpu-mode/prolog' 'Epilog=/only/on/compute/nodes' 'Prolog=/bin/true'",
-        "add slurm.conf Prolog=$PWD/site/a; add site/a '# gpu-mode prolog' 'true # gpu-mode prolog' 'echo $SLURM_JOB_GPU_MODE'",
-        "add slurm.conf 'include site/a' 'NodeName=n2 Reason=\"in repair\" \\' ' Features=a,b'; add site/a ''",
+        "add plugstack.conf \"#$required\" 'optional gpu_mode.so' 'required not_gpu_mode.so' \
+         'include none/*.conf'",
+        "add slurm.conf '#Prolog=/usr/libexec/gpu-mode/prolog' 'Epilog=/only/on/compute/nodes' \
+         'Prolog=/bin/true'",
+        "add slurm.conf Prolog=$PWD/site/a; add site/a '# gpu-mode prolog' 'true # gpu-mode \
+         prolog' 'echo $SLURM_JOB_GPU_MODE'",
+        "add slurm.conf 'include site/a' 'NodeName=n2 Reason=\"in repair\" \\' ' Features=a,b'; \
+         add site/a ''",
         "rm slurm.conf",
     ];
     for set_up in set_ups {

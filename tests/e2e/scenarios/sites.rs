@@ -25,7 +25,10 @@ const TWO_TYPES: &str =
 /// Replaces slurm.conf's node lines.
 fn with_nodes(spec: Spec, lines: &str) -> Spec {
     spec.file("/etc/slurm/nodes.conf", &format!("{lines}\n"))
-        .prepare("sed -i '/^NodeName=n[2-9]/d; /^NodeName=n1/c include nodes.conf' /etc/slurm/slurm.conf")
+        .prepare(
+            "sed -i '/^NodeName=n[2-9]/d; /^NodeName=n1/c include nodes.conf' \
+             /etc/slurm/slurm.conf",
+        )
 }
 
 /// Starts the cluster, with this command in place of a plain slurmd on n1.
@@ -47,7 +50,8 @@ fn start_with(spec: &Spec, slurmd: &str) -> Cluster {
     cluster
 }
 
-/// A job gets its mode, `reconcile` spares it and reclaims from one that is over, and doctor is content.
+/// A job gets its mode, `reconcile` spares it and reclaims from one that is over, and doctor is
+/// content.
 #[track_caller]
 fn jobs_and_admins_are_served(cluster: &Cluster, name: &str, modes: &str) {
     let running = cluster.submit(P2P, "hold").held();
@@ -68,10 +72,12 @@ fn jobs_and_admins_are_served(cluster: &Cluster, name: &str, modes: &str) {
     cluster.assert_clean();
 }
 
-/// A future node is matched by its processors, so its line must have this machine's. Only `f2` fits.
+/// A future node is matched by its processors, so its line must have this machine's. Only `f2`
+/// fits.
 fn future_node(release: Release) -> Spec {
-    let lines = "echo \"NodeName=f1 State=FUTURE CPUs=999 Gres=gpu:1\nNodeName=f2 State=FUTURE Gres=gpu:4 \
-                 $(slurmd -C | grep -o 'CPUs=.*ThreadsPerCore=[0-9]*')\" >/work/nodes; mv /work/nodes /etc/slurm/nodes.conf";
+    let lines = "echo \"NodeName=f1 State=FUTURE CPUs=999 Gres=gpu:1\nNodeName=f2 State=FUTURE \
+                 Gres=gpu:4 $(slurmd -C | grep -o 'CPUs=.*ThreadsPerCore=[0-9]*')\" >/work/nodes; \
+                 mv /work/nodes /etc/slurm/nodes.conf";
     let gres_conf =
         "NodeName=f1 Name=gpu File=/dev/nvidia3\nNodeName=f2 Name=gpu File=/dev/nvidia[0-3]";
     let spec = Spec::new(release)
@@ -205,7 +211,8 @@ fn any_node_name_works(release: Release) {
         ("7,n.1", "7", "n.1"),
     ] {
         let line = format!(
-            "NodeName={list} NodeHostname=n[1-2] Port=[6821-6822] CPUs=16 Gres=gpu:a100:2,gpu:v100:2"
+            "NodeName={list} NodeHostname=n[1-2] Port=[6821-6822] CPUs=16 \
+             Gres=gpu:a100:2,gpu:v100:2"
         );
         let cluster = with_nodes(Spec::new(release).two_nodes().gres("", TWO_TYPES), &line).start();
         let both = cluster.submit(&format!("-N2 {P2P}"), "hold").held();
@@ -287,7 +294,8 @@ fn slurm_may_need_its_own_library_path(release: Release) {
     cluster.submit(P2P, "modes").completes().is("DEEE");
     cluster.n1().root("gpu-mode doctor").ok();
 
-    // Slurm itself starts every SPANK prolog without that path, so a library that slurmstepd needs must not be there.
+    // Slurm itself starts every SPANK prolog without that path, so a library that slurmstepd needs
+    // must not be there.
     finds(
         &cluster,
         &move_away("hwloc"),

@@ -1,7 +1,8 @@
-//! What we read of Slurm's files and notations, compared with what the real Slurm makes of the same text.
+//! What we read of Slurm's files and notations, compared with what the real Slurm makes of the same
+//! text.
 
 use e2e::{Cluster, Release, Spec, wait_until};
-use prologd::slurm::hostlist;
+use gpu_mode_shared::hostlist;
 use serde_json::Value;
 
 use crate::doctor::finds;

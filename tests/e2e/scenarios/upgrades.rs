@@ -17,7 +17,8 @@ scenarios![
 const FIRST_RELEASE: &str = "f83dddf";
 const FIRST_RELEASES_RUST: &str = "1.89";
 
-/// The folder with the first release's `source`, and its packages in `first` and `misplaced`. It is kept between runs.
+/// The folder with the first release's `source`, and its packages in `first` and `misplaced`. It is
+/// kept between runs.
 static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
     let out = format!("{}/first-release", target_dir().display());
     if host(&format!("test -e {out}/complete")).code == 0 {
@@ -75,9 +76,15 @@ fn machine_with_the_first_release(release: Release, install: &str) -> Cluster {
 
 const REPORT: &str = "sh -c 'echo $SLURM_JOB_GPU_MODE $(modes)'";
 
-/// Three jobs that each hold a GPU in p2p for a different reason, and run a new step whenever they are let go on.
+/// Three jobs that each hold a GPU in p2p for a different reason, and run a new step whenever they
+/// are let go on.
 fn start_jobs(cluster: &Cluster) -> [Job<'_>; 3] {
-    cluster.root("printf '[[rule]]\\nuser = [\"bob\"]\\ndefault = \"p2p\"\\n' >>/etc/gpu-mode/prologd.toml").ok();
+    cluster
+        .root(
+            "printf '[[rule]]\\nuser = [\"bob\"]\\ndefault = \"p2p\"\\n' \
+             >>/etc/gpu-mode/prologd.toml",
+        )
+        .ok();
     cluster.root("systemctl reload prologd").ok();
     let steps = format!("until hold; [ -e last ]; do srun {REPORT} || exit; done");
     [
@@ -125,7 +132,8 @@ fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'
     assert_ran_in_p2p_on_the_free_gpu(cluster, cluster.submit_as("bob", "--gres=gpu:1", REPORT));
 }
 
-/// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after each.
+/// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after
+/// each.
 fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
     let cluster = machine_with_the_first_release(release, install);
     switch_on_as_in(&format!("{}/source/README.md", first_release()), &cluster);

@@ -36,7 +36,8 @@ const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
 const TWO_TYPES: &str =
     "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
 
-/// Runs a p2p job, and checks the node's modes while it runs and that two of its processes can open its GPUs.
+/// Runs a p2p job, and checks the node's modes while it runs and that two of its processes can open
+/// its GPUs.
 #[track_caller]
 fn expect(cluster: &Cluster, options: &str, modes: &str) {
     let job = cluster
@@ -136,8 +137,8 @@ fn sixteen_gpus_with_no_gpu_env(release: Release) {
     expect(&cluster, "--gres=gpu:16", &"D".repeat(16));
 }
 
-/// Closes to users the GPUs that Slurm does not manage. NVIDIA's library would open them again, unless its module was
-/// loaded with `NVreg_ModifyDeviceFiles=0`.
+/// Closes to users the GPUs that Slurm does not manage. NVIDIA's library would open them again,
+/// unless its module was loaded with `NVreg_ModifyDeviceFiles=0`.
 fn closing(spec: Spec, files: &str) -> Spec {
     spec.prepare("echo 'ModifyDeviceFiles: 0' >/nodes/n1/run/nvml-sim/params")
         .prepare(&format!("chmod 600 {files}"))
@@ -230,7 +231,8 @@ fn without_alloc_a_lost_mode_is_never_silent(release: Release) {
     cluster.user("srun --jobid=1 -N1 -n1 -w n2 true").ok();
     job.go().completes().is("DDEE");
 
-    let script = "#SBATCH -w n1\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=p2p\nsrun --het-group=1 true";
+    let script = "#SBATCH -w n1\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=p2p\nsrun \
+                  --het-group=1 true";
     cluster
         .submit("", script)
         .completes()
@@ -238,7 +240,8 @@ fn without_alloc_a_lost_mode_is_never_silent(release: Release) {
     cluster.assert_clean();
 }
 
-/// gres.conf shares GPUs 2 and 3, though Slurm puts the first share on GPU 0. No share may get the baseline, p2p.
+/// gres.conf shares GPUs 2 and 3, though Slurm puts the first share on GPU 0. No share may get the
+/// baseline, p2p.
 fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str) {
     let gres_conf =
         format!("Name=gpu File=/dev/nvidia[0-3]\nName={name} Count=200 File=/dev/nvidia[2-3]");
@@ -454,7 +457,8 @@ fn an_edited_gres_conf_leaves_no_stale_map(release: Release) {
         .fails()
         .has("edited after slurmd started");
     if release == "22.05" {
-        // This slurmd can reload with no word to its plugins, so there is no telling which list it has.
+        // This slurmd can reload with no word to its plugins, so there is no telling which list it
+        // has.
         cluster
             .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
             .is_refused("restart slurmd");
@@ -514,8 +518,10 @@ fn a_lost_capture_is_made_up_only_if_no_file_changed(release: Release) {
 }
 
 fn only_an_unusual_node_asks_the_controller_and_never_to_restore(release: Release) {
-    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent ] && exec \"/usr/bin/${0##*/}\" \"$@\"\n";
-    let spies = "mkdir -p /spy/bin; for name in scontrol squeue sinfo scancel; do ln -s /usr/local/bin/spy /spy/bin/$name; done";
+    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent ] && exec \
+               \"/usr/bin/${0##*/}\" \"$@\"\n";
+    let spies = "mkdir -p /spy/bin; for name in scontrol squeue sinfo scancel; do ln -s \
+                 /usr/local/bin/spy /spy/bin/$name; done";
     let spec = Spec::new(release)
         .config("slurm_prefix = '/spy'")
         .file("/usr/local/bin/spy", spy)
@@ -555,7 +561,10 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
         .set("PrivateData", "jobs")
         .set("SlurmctldParameters", "enable_configless")
         .set("SlurmctldPidFile", "/work/slurmctld.pid")
-        .prepare("mkdir -p /opt/slurm/{bin,sbin}; mv /usr/bin/{scontrol,squeue,sinfo,scancel} /opt/slurm/bin")
+        .prepare(
+            "mkdir -p /opt/slurm/{bin,sbin}; mv /usr/bin/{scontrol,squeue,sinfo,scancel} \
+             /opt/slurm/bin",
+        )
         .prepare("cp -L /usr/sbin/slurmd /opt/slurm/sbin; rm /usr/sbin/slurmd*")
         .prepare("on n1 mount -t tmpfs -o mode=755 tmpfs /etc/slurm");
     let cluster = spec.boot();
@@ -568,8 +577,10 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
     cluster.wait_until_idle();
 
     expect(&cluster, "--gres=gpu:a100:1,gpu:v100:1", "DEDE");
-    cluster
-        .user("salloc --gres=gpu:1 --gpu-mode=2 bash -c 'while squeue -h -t running | grep -q .; do sleep 0.3; done'");
+    cluster.user(
+        "salloc --gres=gpu:1 --gpu-mode=2 bash -c 'while squeue -h -t running | grep -q .; do \
+         sleep 0.3; done'",
+    );
     assert_eq!(cluster.job(2).end(), "CANCELLED");
     cluster.n1().root("PATH=/usr/bin gpu-mode doctor").ok();
     let damage = "sed -i s/,DeferBatch// /var/spool/slurmd*/conf-cache/slurm.conf";

@@ -220,7 +220,8 @@ impl Cluster {
         fs::write(self.path(inside), text).unwrap();
     }
 
-    /// A command that runs inside the cluster, as root on the login node, once its arguments are added.
+    /// A command that runs inside the cluster, as root on the login node, once its arguments are
+    /// added.
     pub fn enter(&self) -> Command {
         let mut command = Command::new("nsenter");
         command.args([
@@ -242,7 +243,8 @@ impl Cluster {
         command
     }
 
-    /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence the time limit.
+    /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence
+    /// the time limit.
     pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Output {
         let mut command = self.enter();
         command
@@ -315,7 +317,8 @@ impl Cluster {
         });
     }
 
-    /// What must hold after almost any test: nothing drained, every GPU exclusive again, and nothing left on record.
+    /// What must hold after almost any test: nothing drained, every GPU exclusive again, and
+    /// nothing left on record.
     #[track_caller]
     pub fn assert_clean(&self) {
         self.wait_until_idle();
@@ -339,7 +342,8 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() && std::env::var_os("CLUSTER_LOGS").is_some() {
-            let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; squeue -t all; sinfo -R";
+            let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; \
+                        squeue -t all; sinfo -R";
             let journal = "[ ! -d /run/systemd/system ] || journalctl --no-pager -n 80";
             eprintln!(
                 "{}\n{}\n{}",

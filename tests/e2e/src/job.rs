@@ -93,41 +93,17 @@ impl Job<'_> {
         self.output()
     }
 
-    /// Checks that the job failed, with one line that names its node and has `cause`, and that it printed no "ran".
+    /// Checks that the job failed, with one line that names its node and has `cause`, and that it
+    /// printed no "ran".
     #[track_caller]
     pub fn is_refused(&self, cause: &str) -> Output {
-        let state = self.end();
+        let (state, output) = (self.end(), self.output());
+        assert_eq!(state, "FAILED", "{}", output.text);
         assert!(
-            !self.output().text.lines().any(|line| line == "ran"),
-            "{}",
-            self.output().text
-        );
-        // On a busy machine the helper's cancel can come before the script has had its turn to fail.
-        if state == "CANCELLED" {
-            let text = self.field("admin_comment");
-            return Output {
-                command: format!("AdminComment of job {}", self.id),
-                code: 0,
-                text,
-            }
-            .has(cause);
-        }
-        assert_eq!(state, "FAILED", "{}", self.output().text);
-        // The helper's notice, which srun prints as an error, can also reach a job that is slow to fail.
-        let output = self.output();
-        let count = |text: &str| {
-            output
-                .text
-                .lines()
-                .filter(|line| line.contains(text))
-                .count()
-        };
-        let notices = count("error: gpu-mode: n");
-        assert!(
-            notices <= 1 && count("gpu-mode: n") - notices == 1,
+            !output.text.lines().any(|line| line == "ran"),
             "{}",
             output.text
         );
-        output.has(cause)
+        output.has_once("gpu-mode: n").has(cause)
     }
 }

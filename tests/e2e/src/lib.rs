@@ -1,5 +1,6 @@
-//! A throwaway cluster of real slurmctld, slurmd and munge, with gpu-mode as `make install` installs it. NVML is
-//! NVIDIA's own, on a simulated kernel module. `make stage` prepares what it runs.
+//! A throwaway cluster of real slurmctld, slurmd and munge, with gpu-mode as `make install`
+//! installs it. NVML is NVIDIA's own, on a simulated kernel module. `make stage` prepares what it
+//! runs.
 
 mod cluster;
 mod driver;
@@ -25,8 +26,8 @@ pub use spec::{Spec, uuid};
 pub const RELEASES: [Release; 3] = ["22.05", "24.11", "26.05"];
 pub type Release = &'static str;
 
-/// Generous, because many clusters share two cores, and an emulated machine is slower still. Nothing is asserted about
-/// speed.
+/// Generous, because many clusters share two cores, and an emulated machine is slower still.
+/// Nothing is asserted about speed.
 fn patience() -> Duration {
     Duration::from_secs(if machine::is_guest() { 300 } else { 60 })
 }

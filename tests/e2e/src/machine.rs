@@ -1,5 +1,5 @@
-//! Moves a test that needs other cgroups than the host's into a virtual machine. The test program itself runs there, so
-//! a test reads the same in both places.
+//! Moves a test that needs other cgroups than the host's into a virtual machine. The test program
+//! itself runs there, so a test reads the same in both places.
 
 use std::panic::{catch_unwind, resume_unwind};
 use std::path::PathBuf;
@@ -49,7 +49,8 @@ pub fn move_to_v1_machine() {
     }
 }
 
-/// A failure on the host is a panic, and one in a virtual machine is an error with that machine's console.
+/// A failure on the host is a panic, and one in a virtual machine is an error with that machine's
+/// console.
 pub fn run_where_it_can(
     name: &str,
     release: Release,
@@ -95,7 +96,8 @@ struct Parts {
 }
 
 impl Parts {
-    /// `make test-aarch64` names another architecture, and has put its files in folders of that name.
+    /// `make test-aarch64` names another architecture, and has put its files in folders of that
+    /// name.
     fn find() -> Parts {
         let Ok(arch) = std::env::var("GPU_MODE_TEST_ARCH") else {
             let (arch, program) = (

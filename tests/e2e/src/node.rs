@@ -36,7 +36,8 @@ impl Node<'_> {
         self.cluster.write(&self.own(path), text);
     }
 
-    /// The modes by NVIDIA's nvidia-smi, in NVML's order: `DDEE` is two GPUs in DEFAULT and two exclusive.
+    /// The modes by NVIDIA's nvidia-smi, in NVML's order: `DDEE` is two GPUs in DEFAULT and two
+    /// exclusive.
     pub fn modes(&self) -> String {
         self.root("modes").ok().text
     }
@@ -54,7 +55,8 @@ impl Node<'_> {
         .unwrap();
     }
 
-    /// What the daemon's children did in the driver, as (process id, event), where the event starts with `kind`.
+    /// What the daemon's children did in the driver, as (process id, event), where the event starts
+    /// with `kind`.
     pub fn driver_events(&self, kind: &str) -> Vec<(String, String)> {
         let log = self.read("/run/nvml-sim/log");
         let events = log
@@ -81,7 +83,8 @@ impl Node<'_> {
         sets
     }
 
-    /// Sets a `hang` switch, runs `trigger`, and returns the id of the NVML child once it hangs there.
+    /// Sets a `hang` switch, runs `trigger`, and returns the id of the NVML child once it hangs
+    /// there.
     pub fn hang_at(&self, point: &str, trigger: impl FnOnce()) -> String {
         let before = self.driver_events(point).len();
         self.switch(point, "");

@@ -1,4 +1,5 @@
-//! Tests that cannot run: how one says so, the list at the end of a run, and which of them CI accepts.
+//! Tests that cannot run: how one says so, the list at the end of a run, and which of them CI
+//! accepts.
 
 const EXPECTED: &str = include_str!("../expected-skips");
 

@@ -1,4 +1,5 @@
-//! What a cluster looks like. The usual one has a node `n1` with four GPUs in exclusive mode and no device cgroup.
+//! What a cluster looks like. The usual one has a node `n1` with four GPUs in exclusive mode and no
+//! device cgroup.
 
 use std::collections::BTreeMap;
 
@@ -38,12 +39,16 @@ pub struct Spec {
     pub(crate) prepare: String,
 }
 
-const SETTINGS: &str = "\
-    ClusterName=sim SlurmctldHost=ctl SlurmUser=root ProctrackType=proctrack/linuxproc TaskPlugin=task/none \
-    MpiDefault=none SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides \
-    SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1 GresTypes=gpu \
-    PrologFlags=Alloc,DeferBatch StateSaveLocation=/var/spool/slurmctld SlurmdSpoolDir=/var/spool/slurmd-%n \
-    SlurmdPidFile=/run/slurmd.pid SlurmctldPidFile=/run/slurmctld.pid ReturnToService=2 KillWait=2 MailProg=/bin/true";
+const SETTINGS: &str = "ClusterName=sim SlurmctldHost=ctl SlurmUser=root \
+                        ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none \
+                        SelectType=select/cons_tres SelectTypeParameters=CR_CPU \
+                        SlurmdParameters=config_overrides \
+                        SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1 \
+                        GresTypes=gpu PrologFlags=Alloc,DeferBatch \
+                        StateSaveLocation=/var/spool/slurmctld \
+                        SlurmdSpoolDir=/var/spool/slurmd-%n SlurmdPidFile=/run/slurmd.pid \
+                        SlurmctldPidFile=/run/slurmctld.pid ReturnToService=2 KillWait=2 \
+                        MailProg=/bin/true";
 
 impl Spec {
     pub fn new(release: Release) -> Spec {
@@ -74,8 +79,13 @@ impl Spec {
     }
 
     pub fn two_nodes(self) -> Spec {
+        self.nodes(&["n1", "n2"])
+    }
+
+    /// From `n1` to `n4`.
+    pub fn nodes(self, names: &[&'static str]) -> Spec {
         Spec {
-            nodes: vec!["n1", "n2"],
+            nodes: names.to_vec(),
             ..self
         }
     }
@@ -148,8 +158,9 @@ impl Spec {
         }
     }
 
-    /// Open MPI's launcher crashes where loopback is the only network device, so this adds one that leads nowhere. It
-    /// also tells Open MPI not to bind ranks to cores, of which the nodes claim more than the host has.
+    /// Open MPI's launcher crashes where loopback is the only network device, so this adds one that
+    /// leads nowhere. It also tells Open MPI not to bind ranks to cores, of which the nodes claim
+    /// more than the host has.
     pub fn ready_for_open_mpi(self) -> Spec {
         self.prepare("ip link add eth0 type veth peer eth1; ip address add 192.0.2.1/24 dev eth0")
             .prepare("ip link set eth0 up; ip link set eth1 up")
@@ -176,8 +187,9 @@ impl Spec {
         .set("PrologFlags", "")
     }
 
-    /// One virtual machine with systemd, cgroup v2 and `ConstrainDevices=yes`. gpu-mode is installed, and `start`
-    /// switches it on as the README says. A test can have only one such cluster.
+    /// One virtual machine with systemd, cgroup v2 and `ConstrainDevices=yes`. gpu-mode is
+    /// installed, and `start` switches it on as the README says. A test can have only one such
+    /// cluster.
     pub fn cgroup_v2(self) -> Spec {
         Spec {
             platform: Platform::Machine,

@@ -10,7 +10,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let (name, comment) = text.split_once('\0').unwrap_or((text, ""));
     let show = |state: &str, row: &str| {
         format!(
-            "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   NodeList=n[1-2]\n{row}   Comment={comment}\n"
+            "JobId=7 JobName={name}\n   JobState={state} Reason=None\n   \
+             NodeList=n[1-2]\n{row}   Comment={comment}\n"
         )
     };
     if let Ok(gres) = parse(

@@ -1,17 +1,27 @@
-//! A ledger that is accepted gives each GPU at most one owner.
+//! A ledger that is accepted means the same once it is written and read again, and restoring all
+//! that it holds leaves it empty.
 
 #![no_main]
 
+use gpu_mode_shared::gpu::Uuid;
+use gpu_mode_shared::ledger::Ledger;
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(ledger) = gpu_mode_shared::ledger::Ledger::parse(bytes) {
-        for gpu in ledger.holdings.iter().flat_map(|holding| &holding.gpus) {
-            assert!(
-                ledger
-                    .on(&gpu.id.uuid)
-                    .filter(|holding| !holding.guest)
-                    .count()
-                    <= 1
-            );
-        }
+    let Ok(read) = Ledger::parse(bytes) else {
+        return;
+    };
+    let written = serde_json::to_vec(&read).unwrap();
+    assert_eq!(Ledger::parse(&written).as_ref(), Ok(&read));
+
+    // The daemon finds a holding by its owner, so one that it cannot find that way is never
+    // restored.
+    let mut ledger = read.clone();
+    for holding in &read.holdings {
+        assert_eq!(ledger.get(holding.owner.id()), Some(holding));
+        let gpus: Vec<Uuid> = holding.gpus.iter().map(|gpu| gpu.id.uuid.clone()).collect();
+        ledger.change(holding.owner.id(), |holding| {
+            holding.finish_restore(&gpus, &gpus)
+        });
     }
+    assert_eq!(ledger, Ledger::default());
 });

@@ -1,7 +1,8 @@
-//! The C library's functions that we stand in front of. A call that is not for the driver costs one comparison.
+//! The C library's functions that we stand in front of. A call that is not for the driver costs one
+//! comparison.
 //!
-//! `open` and `ioctl` are variadic, which Rust cannot define. On x86_64 and aarch64 Linux their last argument is passed
-//! as a named one is.
+//! `open` and `ioctl` are variadic, which Rust cannot define. On x86_64 and aarch64 Linux their
+//! last argument is passed as a named one is.
 
 use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -48,8 +49,8 @@ fn fail(errno: c_int) -> c_int {
     -1
 }
 
-/// The kernel is asked first, so that permissions, device cgroups and `nodev` mounts keep their effect. Where they let
-/// the caller through, it finds no driver and says ENXIO.
+/// The kernel is asked first, so that permissions, device cgroups and `nodev` mounts keep their
+/// effect. Where they let the caller through, it finds no driver and says ENXIO.
 unsafe fn open_with(real: Open, path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
     let opened = unsafe { real(path, flags, mode) };
     let Some(device) = Device::at(unsafe { bytes(path) }) else {

@@ -38,8 +38,8 @@ impl Request {
 
     /// The error is an errno.
     ///
-    /// # Safety
-    /// `argument` is what the module's interface prescribes for this request, and so is each pointer in it.
+    /// # Safety `argument` is what the module's interface prescribes for this request, and so is
+    /// each pointer in it.
     pub unsafe fn answer(&self, argument: *mut u8) -> Result<(), i32> {
         let mut argument = unsafe { Block::at(argument, self.size) };
         match self.number {

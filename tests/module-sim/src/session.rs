@@ -1,6 +1,8 @@
-//! What the module knows of this process: the GPUs that it has attached, and the objects that it has allocated.
+//! What the module knows of this process: the GPUs that it has attached, and the objects that it
+//! has allocated.
 //!
-//! Nothing waits while it holds the lock, so a GPU that hangs keeps no other thread from another GPU.
+//! Nothing waits while it holds the lock, so a GPU that hangs keeps no other thread from another
+//! GPU.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

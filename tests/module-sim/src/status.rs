@@ -12,7 +12,8 @@ pub enum Status {
 }
 
 impl Status {
-    /// The status that makes NVML return the code that a switch names. Many give UNKNOWN, and a time-out is one.
+    /// The status that makes NVML return the code that a switch names. Many give UNKNOWN, and a
+    /// time-out is one.
     pub fn behind(nvml_code: u32) -> Status {
         match nvml_code {
             code::INVALID_ARGUMENT => Status::InvalidArgument,

@@ -16,7 +16,8 @@ fn is_permitted(gpu: &Gpu) -> bool {
     unsafe { libc::access(file.as_ptr(), libc::R_OK | libc::W_OK) == 0 }
 }
 
-/// The GPUs that `CUDA_VISIBLE_DEVICES` selects, by UUID or by their place among those that can be opened.
+/// The GPUs that `CUDA_VISIBLE_DEVICES` selects, by UUID or by their place among those that can be
+/// opened.
 pub fn devices() -> Vec<Gpu> {
     let all: Vec<Gpu> = Gpu::in_nvmls_order()
         .into_iter()

@@ -61,7 +61,8 @@ fn find(is_it: impl Fn(&Gpu) -> bool) -> Result<Handle, u32> {
     gpu(index + 1).map(|_| index + 1)
 }
 
-/// Like the real library, this attaches every GPU that it can open, one after another, and leaves the others out.
+/// Like the real library, this attaches every GPU that it can open, one after another, and leaves
+/// the others out.
 fn attach_all() -> Vec<Gpu> {
     let mut attached = Vec::new();
     for gpu in Gpu::in_nvmls_order() {

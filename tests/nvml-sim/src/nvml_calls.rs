@@ -1,9 +1,10 @@
-//! Starts whichever NVML is installed, makes the calls that its arguments name, and prints each answer on a line. It
-//! shares no code with gpu-mode or with our simulated library.
+//! Starts whichever NVML is installed, makes the calls that its arguments name, and prints each
+//! answer on a line. It shares no code with gpu-mode or with our simulated library.
 //!
-//! A call is `count`, `version`, `sh:COMMAND`, or `GPU/WHAT`. GPU is an index, a PCI address or a UUID. WHAT is one of
-//! `index`, `minor`, `uuid`, `pci`, `name`, `mode`, `set=MODE`, `persistence`, `mig`, `processes`, `processes-v2` and
-//! `peer=GPU`. A failure reads `error CODE`, or `no handle CODE` if the look-up failed.
+//! A call is `count`, `version`, `sh:COMMAND`, or `GPU/WHAT`. GPU is an index, a PCI address or a
+//! UUID. WHAT is one of `index`, `minor`, `uuid`, `pci`, `name`, `mode`, `set=MODE`, `persistence`,
+//! `mig`, `processes`, `processes-v2` and `peer=GPU`. A failure reads `error CODE`, or `no handle
+//! CODE` if the look-up failed.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::process::{Command, ExitCode};

@@ -15,17 +15,18 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use self::open_changes::OpenChanges;
 use self::search::{Damage, Entry};
 use super::table::{self, Style, or_dash};
-use super::{Outcome, Output, names_gpu, warn};
-use gpu_mode_common::mode::Mode;
+use super::{CommandResult, Output, names_gpu, warn};
+use gpu_mode_common::mode::ComputeMode;
 use gpu_mode_shared::audit::{self, GpuChange, Record};
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::GpuId;
-use gpu_mode_shared::ledger::{Ledger, Phase};
+use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::util::{join, name_of};
 
 #[derive(clap::Args)]
 pub struct Query {
-    /// Audit or syslog files, plain or gzipped, or folders of them [default: this node's log and its rotations]
+    /// Audit or syslog files, plain or gzipped, or folders of them [default: this node's log and
+    /// its rotations]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Only this job
@@ -40,7 +41,8 @@ pub struct Query {
     /// Only this node
     #[arg(long, value_name = "NODE")]
     node: Option<String>,
-    /// From this time on: 2026-12-25, "2026-12-25 10:00" (both local), 2026-12-25T10:00Z, or an age such as 2h or 7d
+    /// From this time on: 2026-12-25, "2026-12-25 10:00" (both local), 2026-12-25T10:00Z, or an age
+    /// such as 2h or 7d
     #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, DateTime::start_of_day))]
     since: Option<Timestamp>,
     /// Up to this time; a date includes that whole day
@@ -49,7 +51,8 @@ pub struct Query {
     /// Only refusals and failures
     #[arg(long)]
     failed: bool,
-    /// List the changes that have no restore, and exit with 1 unless their jobs still run on this node
+    /// List the changes that have no restore, and exit with 1 unless their jobs still run on this
+    /// node
     #[arg(long)]
     check: bool,
     #[command(flatten)]
@@ -122,8 +125,7 @@ const WIDTHS: [usize; 9] = [19, 8, 8, 10, 7, 7, 10, 8, 0];
 /// As in `0,1: exclusive -> p2p`.
 fn changes(gpus: &[GpuChange]) -> impl Iterator<Item = String> {
     let short = |name: &str| {
-        name.parse::<Mode>()
-            .map_or_else(|_| name.to_owned(), |mode| mode.to_string())
+        ComputeMode::named(name).map_or_else(|| name.to_owned(), |mode| mode.to_string())
     };
     gpus.chunk_by(|a, b| (&a.before, &a.after) == (&b.before, &b.after))
         .map(move |alike| {
@@ -216,7 +218,8 @@ fn files_to_search(named: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn std::error
         .collect();
         if found.is_empty() {
             return Err(format!(
-                "no audit log can be read at {template}; run this as root on a GPU node, or name files"
+                "no audit log can be read at {template}; run this as root on a GPU node, or name \
+                 files"
             )
             .into());
         }
@@ -226,7 +229,7 @@ fn files_to_search(named: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn std::error
     Ok(found)
 }
 
-pub fn run(query: &Query) -> Outcome {
+pub fn run(query: &Query) -> CommandResult {
     let paths = files_to_search(&query.paths)?;
     // Logs from many nodes overlap in time, so one for each node is open at once.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
@@ -254,8 +257,8 @@ pub fn run(query: &Query) -> Outcome {
                 let mut held = ledger
                     .holdings
                     .iter()
-                    .filter(|holding| holding.phase == Phase::Held)
-                    .map(|it| &it.job);
+                    .filter(|holding| holding.is_held())
+                    .filter_map(|it| it.owner.job());
                 if held.any(|job| Some(job.id.job_id) == record.job_id && job.node == record.node) {
                     record.reason = Some("the job still holds these GPUs".to_owned());
                 } else {

@@ -1,4 +1,5 @@
-//! Finds the changes in a stream of records that were never undone. It remembers one change for each GPU.
+//! Finds the changes in a stream of records that were never undone. It remembers one change for
+//! each GPU.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,8 @@ impl OpenChanges {
     pub fn follow(&mut self, record: &Record) -> Vec<Record> {
         let mut abandoned = Vec::new();
         let is_restore = matches!(record.event, Event::Restore | Event::Reclaim);
-        // A drift record with no job is an idle GPU going to the baseline, where it is meant to stay.
+        // A drift record with no job is an idle GPU going to the baseline, where it is meant to
+        // stay.
         let is_baseline = record.event == Event::Drift && record.job_id.is_none();
         for gpu in &record.gpus {
             let key = (record.node.clone(), gpu.uuid.clone());

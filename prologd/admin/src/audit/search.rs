@@ -1,4 +1,5 @@
-//! Reads records from audit files and syslog files, plain or gzipped, as one stream in order of time.
+//! Reads records from audit files and syslog files, plain or gzipped, as one stream in order of
+//! time.
 //!
 //! Memory grows with the number of files that overlap in time, and not with their length.
 
@@ -30,7 +31,8 @@ pub enum Damage<'a> {
     File(&'a Path, io::Error),
 }
 
-/// The JSON of a syslog line whose whole message is a record. Other programs log text from users, which may quote one.
+/// The JSON of a syslog line whose whole message is a record. Other programs log text from users,
+/// which may quote one.
 fn in_syslog(line: &str) -> Option<&str> {
     let (header, json) = line.split_once(RECORD_MARK)?;
     let header = header.strip_suffix(": ").unwrap_or(header);
@@ -108,13 +110,15 @@ impl Source {
     }
 }
 
-/// Passes every record of the files to `take`, oldest first. One that is in several files comes once.
+/// Passes every record of the files to `take`, oldest first. One that is in several files comes
+/// once.
 pub fn merge(
     paths: &[PathBuf],
     report: &mut dyn FnMut(Damage<'_>),
     take: &mut dyn FnMut(&Entry) -> io::Result<()>,
 ) -> io::Result<()> {
-    // A file waits in the queue closed, under the time of its first record. A pipe can be opened only once.
+    // A file waits in the queue closed, under the time of its first record. A pipe can be opened
+    // only once.
     let first_time = |path: &Path| {
         Source::open(path)
             .ok()?

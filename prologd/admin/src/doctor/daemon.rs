@@ -9,10 +9,11 @@ use nix::sys::statvfs::FsFlags;
 
 use super::Report;
 use super::site::unit_state;
-use crate::repair;
+use crate::controller;
+use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
 use gpu_mode_shared::config::{self, Config};
-use gpu_mode_shared::ledger::{LEDGER_FILE, Ledger, Phase};
+use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
 use gpu_mode_shared::protocol::Status;
 use gpu_mode_slurm::node::Node;
 
@@ -36,7 +37,8 @@ pub fn check_config(report: &mut Report) -> Config {
 
 pub fn check_running(report: &mut Report) -> Option<Status> {
     let start = "systemctl enable --now prologd; if that fails, see `journalctl -u prologd`";
-    // While systemd holds the sockets, a connection would start the daemon, which may then restore GPUs.
+    // While systemd holds the sockets, a connection would start the daemon, which may then restore
+    // GPUs.
     match (
         unit_state("prologd.socket").as_deref(),
         unit_state("prologd.service").as_deref(),
@@ -112,6 +114,35 @@ pub fn check_audit_log(config: &Config, node: &Node, report: &mut Report) {
     }
 }
 
+/// `running` are the controller's jobs on this node, if it has said.
+fn check_holding(holding: &Holding, running: Option<&[u32]>, report: &mut Report) {
+    let (owner, search) = match holding.owner.id().job_id() {
+        Some(job_id) => (format!("job {job_id}"), format!("--job {job_id}")),
+        None => ("an admin's command".to_owned(), "--failed".to_owned()),
+    };
+    let is_gone = holding
+        .owner
+        .job()
+        .zip(running)
+        .is_some_and(|(job, running)| !running.contains(&job.id.job_id));
+    let is_over = is_gone || holding.is_over(&Jobs::default());
+    if holding.is_stuck() {
+        let fix =
+            format!("see `gpu-mode audit {search}`, reset the GPU, then run `gpu-mode reconcile`");
+        report.error(
+            "ledger",
+            format!("the GPUs of {owner} could not be restored"),
+            fix,
+        );
+    } else if is_over {
+        report.warning(
+            "ledger",
+            format!("{owner} is over but still holds GPUs"),
+            "gpu-mode reconcile",
+        );
+    }
+}
+
 pub fn check_ledger(report: &mut Report) {
     let before = report.findings.len();
     let run_dir = Path::new(RUN_DIR);
@@ -144,28 +175,10 @@ pub fn check_ledger(report: &mut Report) {
     let running = if holdings.is_empty() {
         None
     } else {
-        repair::jobs_here().ok()
+        controller::jobs_here(&ThisNode::default()).ok()
     };
     for holding in &holdings {
-        let job_id = holding.job.id.job_id;
-        let is_gone = !holding.job.id.is_admin()
-            && running.as_ref().is_some_and(|jobs| !jobs.contains(&job_id));
-        if holding.phase == Phase::Stuck {
-            let fix = format!(
-                "see `gpu-mode audit --job {job_id}`, reset the GPU, then run `gpu-mode reconcile`"
-            );
-            report.error(
-                "ledger",
-                format!("the GPUs of job {job_id} could not be restored"),
-                fix,
-            );
-        } else if is_gone || Jobs::default().is_over(job_id, holding.job.id.run) {
-            report.warning(
-                "ledger",
-                format!("job {job_id} is over but still holds GPUs"),
-                "gpu-mode reconcile",
-            );
-        }
+        check_holding(holding, running.as_deref(), report);
     }
     if report.findings.len() == before {
         report.ok(

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Report;
 use crate::say;
 use crate::table::{self, Style, or_dash};
+use gpu_mode_common::cause::Cause;
 use gpu_mode_shared::gpu::{Minor, NvmlIndex, Position, Uuid};
-use gpu_mode_shared::problem::Cause;
 use gpu_mode_shared::protocol::{GpuStatus, Status};
 use gpu_mode_shared::util::join;
 use gpu_mode_slurm::node::Node;
@@ -74,15 +74,9 @@ fn check_map(node: &Node, status: &Status, report: &mut Report) {
     problems.retain(|problem| problem.cause != Cause::NotNvidia);
     problems.dedup();
     for problem in &problems {
-        let (what, fix) = problem
-            .text
-            .split_once("; ")
-            .unwrap_or((&problem.text, "check gres.conf"));
-        report.error(
-            "map",
-            format!("some jobs are refused: {what}"),
-            fix.trim_start_matches("an admin must "),
-        );
+        let what = &problem.what_happened;
+        let fix = problem.what_to_do.as_deref().unwrap_or("check gres.conf");
+        report.error("map", format!("some jobs are refused: {what}"), fix);
     }
     if problems.is_empty() {
         let reading = if node.layout.confined {
@@ -148,7 +142,8 @@ pub fn check(node: &Node, status: &Status, report: &mut Report) {
     }
     if let Some(files) = files(&|gpu| gpu.persistence == Some(false)) {
         let message = format!(
-            "persistence mode is off on {files}: jobs start slowly, and the driver may forget a mode"
+            "persistence mode is off on {files}: jobs start slowly, and the driver may forget a \
+             mode"
         );
         report.warning(
             "persistence",

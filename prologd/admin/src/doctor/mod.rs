@@ -1,4 +1,5 @@
-//! `gpu-mode doctor`: checks a login or compute node, and gives the fix for each finding. It changes nothing.
+//! `gpu-mode doctor`: checks a login or compute node, and gives the fix for each finding. It
+//! changes nothing.
 
 mod daemon;
 mod gpus;
@@ -14,7 +15,7 @@ use gpu_mode_common::text::printable;
 use serde::Serialize;
 
 use super::table::Style;
-use super::{Outcome, Output, print_json, say};
+use super::{CommandResult, Output, print_json, say};
 use site::{Site, SiteError};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -79,7 +80,8 @@ impl Report {
             .count()
     }
 
-    /// A fix that makes Slurm load the plugin. If that would stop Slurm, the advice is to wait with it.
+    /// A fix that makes Slurm load the plugin. If that would stop Slurm, the advice is to wait with
+    /// it.
     fn unless_plugin_is_unusable(&self, fix: &str) -> String {
         let is_unusable = self
             .findings
@@ -173,7 +175,7 @@ fn examine(report: &mut Report) {
     }
 }
 
-pub fn run(output: Output) -> Outcome {
+pub fn run(output: Output) -> CommandResult {
     let mut report = Report::default();
     examine(&mut report);
     if output.json {

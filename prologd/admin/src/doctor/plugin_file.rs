@@ -8,11 +8,12 @@ use elf::{ElfBytes, endian::AnyEndian, symbol::Symbol};
 use super::Report;
 use super::site::Site;
 use gpu_mode_shared::util::join;
-use gpu_mode_slurm::command;
 use gpu_mode_slurm::plugstack::{self, PLUGIN_FILE};
+use gpu_mode_slurm::program;
 use gpu_mode_slurm::release::Release;
 
-/// The name of these findings. While one is an error, slurmd cannot start with the plugin switched on.
+/// The name of these findings. While one is an error, slurmd cannot start with the plugin switched
+/// on.
 pub const CHECK: &str = "release";
 const TRACE_LIMIT: Duration = Duration::from_secs(5);
 /// Where a build that did not know Slurm's folder may have put the plugin.
@@ -34,7 +35,8 @@ fn symbol(elf: &ElfBytes<'_, AnyEndian>, wanted: &str) -> Option<Symbol> {
     })
 }
 
-/// The release in the plugin's `plugin_version`, which is what Slurm compares. Outside Slurm it cannot be loaded.
+/// The release in the plugin's `plugin_version`, which is what Slurm compares. Outside Slurm it
+/// cannot be loaded.
 fn built_for(plugin: &Path) -> Option<Release> {
     let bytes = std::fs::read(plugin).ok()?;
     let elf = ElfBytes::<AnyEndian>::minimal_parse(&bytes).ok()?;
@@ -58,12 +60,13 @@ pub fn exports(plugin: &Path, hook: &str) -> Option<bool> {
     Some(symbol(&elf, hook).is_some())
 }
 
-/// The plugin folder that Slurm was built with, which is also where its programs find their own library.
+/// The plugin folder that Slurm was built with, which is also where its programs find their own
+/// library.
 fn default_folders(site: &Site) -> Option<Vec<PathBuf>> {
     let (commands, _) = site.commands.as_ref().ok()?;
     let mut trace = commands.command("scontrol");
     trace.arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1");
-    let libraries = command::output(trace, TRACE_LIMIT).unwrap_or_default();
+    let libraries = program::output(trace, TRACE_LIMIT).unwrap_or_default();
     if let Some(folder) = libraries
         .split_whitespace()
         .find_map(|word| word.strip_suffix("/libslurmfull.so"))

@@ -1,4 +1,5 @@
-//! Does plugstack.conf switch the plugin on, once, and before any plugin that could keep it from running?
+//! Does plugstack.conf switch the plugin on, once, and before any plugin that could keep it from
+//! running?
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -84,7 +85,8 @@ fn check_arguments(site: &Site, entry: &Entry, report: &mut Report) {
     let (file, args) = (to_edit(&entry.file), entry.args());
     for word in &args.not_understood {
         let fix = format!(
-            "in {file}, use only gpu_cmode=yes, on_node_fault=drain|fail-job, helper=PATH, disabled=yes"
+            "in {file}, use only gpu_cmode=yes, on_node_fault=drain|fail-job, helper=PATH, \
+             disabled=yes"
         );
         report.error(
             CHECK,

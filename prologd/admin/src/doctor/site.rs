@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::verdict::variable;
+use gpu_mode_common::variable;
 
 use gpu_mode_shared::config::Config;
-use gpu_mode_slurm::command;
 use gpu_mode_slurm::conf::Conf;
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::plugstack::Stack;
+use gpu_mode_slurm::program;
 use gpu_mode_slurm::release::Release;
 use gpu_mode_slurm::slurmd::Process;
 
@@ -22,7 +22,8 @@ const USUAL_CONFS: [&str; 3] = [
     "/usr/local/etc/slurm.conf",
     "/run/slurm/conf/slurm.conf",
 ];
-/// Slurm's commands do not tell their release if slurm.conf is broken. It is then read by today's rules, to say where.
+/// Slurm's commands do not tell their release if slurm.conf is broken. It is then read by today's
+/// rules, to say where.
 const LATEST: Release = Release(u32::MAX, 0);
 const SYSTEMCTL_LIMIT: Duration = Duration::from_secs(10);
 /// How long systemd may take to run slurmd, and slurmd to start.
@@ -108,7 +109,7 @@ pub fn unit_state(unit: &str) -> Option<String> {
     Path::new("/run/systemd/system").metadata().ok()?;
     let mut systemctl = Command::new("systemctl");
     systemctl.args(["show", "--property=ActiveState", "--value", unit]);
-    command::output(systemctl, SYSTEMCTL_LIMIT)
+    program::output(systemctl, SYSTEMCTL_LIMIT)
         .ok()
         .map(|state| state.trim().to_owned())
 }

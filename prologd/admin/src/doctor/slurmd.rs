@@ -1,4 +1,5 @@
-//! Has the running slurmd loaded the plugin, and is what was captured of it still what its files say?
+//! Has the running slurmd loaded the plugin, and is what was captured of it still what its files
+//! say?
 
 use super::Report;
 use super::site::{Site, to_edit};
@@ -6,9 +7,10 @@ use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::plugstack::PLUGIN_FILE;
+use gpu_mode_slurm::queries;
 use gpu_mode_slurm::release::Release;
 use gpu_mode_slurm::slurmd::{Loaded, Process, Slurmd};
-use gpu_mode_slurm::{capture, command};
+use gpu_mode_slurm::{capture, program};
 
 const CHECK: &str = "slurmd";
 
@@ -19,9 +21,10 @@ fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
     }
     let name = match site.node.as_ref().and_then(Node::known_name) {
         Some(name) => name.to_owned(),
-        None => {
-            Controller::beside(Some(&slurmd.slurmd), Some(&site.slurm_conf))?.name_of_this_host()?
-        }
+        None => queries::name_of_this_host(&Controller::beside(
+            Some(&slurmd.slurmd),
+            Some(&site.slurm_conf),
+        )?)?,
     };
     capture::read(slurmd, &site.slurm_conf, Some(&name))
 }
@@ -37,8 +40,12 @@ fn check_consumable(site: &Site, node: &Node, report: &mut Report) {
     if node.no_consume {
         report.error(
             "gres",
-            "this node's GPUs are no_consume, so no job's GPUs are certain, and jobs that name a mode are refused",
-            format!("take no_consume out of the node's Gres= in {}", to_edit(&site.slurm_conf)),
+            "this node's GPUs are no_consume, so no job's GPUs are certain, and jobs that name a \
+             mode are refused",
+            format!(
+                "take no_consume out of the node's Gres= in {}",
+                to_edit(&site.slurm_conf)
+            ),
         );
     }
 }
@@ -48,12 +55,13 @@ fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Report) {
     let Some(path) = &slurmd.library_path else {
         return;
     };
-    let release = |path| Release::of(command::new(&slurmd.program, Some(&site.slurm_conf), path));
+    let release = |path| Release::of(program::new(&slurmd.program, Some(&site.slurm_conf), path));
     let needs_it = release(None).is_err() && release(Some(path)).is_ok();
     if needs_it {
         report.error(
             CHECK,
-            "slurmd needs its LD_LIBRARY_PATH, which Slurm does not pass on, so any SPANK prolog drains this node",
+            "slurmd needs its LD_LIBRARY_PATH, which Slurm does not pass on, so any SPANK prolog \
+             drains this node",
             format!("list the folders of {path} in a file in /etc/ld.so.conf.d, and run ldconfig"),
         );
     }

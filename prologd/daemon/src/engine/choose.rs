@@ -1,7 +1,8 @@
-//! Which GPUs NVML has to see for a job, and which of those that it found are the job's. These are pure functions.
+//! Which GPUs NVML has to see for a job, and which of those that it found are the job's. These are
+//! pure functions.
 //!
-//! With a device cgroup, a job has the GPUs of its device files, and no other matters. Without one, it has what CUDA
-//! opens, and CUDA counts: so every GPU that comes before the job's matters too.
+//! With a device cgroup, a job has the GPUs of its device files, and no other matters. Without one,
+//! it has what CUDA opens, and CUDA counts: so every GPU that comes before the job's matters too.
 
 use crate::nvml::{Scan, View};
 use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
@@ -72,9 +73,10 @@ fn check_faults(minors: &[Minor], scan: &Scan) -> Result<(), Problem> {
 
 fn renumbered(lost: Minor) -> Problem {
     uncertain(format!(
-        "{} does not answer, so CUDA may number the others differently; an admin must reset it or reboot the node",
+        "{} does not answer, so CUDA may number the others differently",
         lost.gpu_name()
     ))
+    .advise("an admin must reset it or reboot the node")
 }
 
 /// Where the GPUs that do not answer have known places.
@@ -102,7 +104,8 @@ fn is_uncounted(minor: Minor, scan: &Scan) -> bool {
         .is_some_and(|fault| !fault.is_hang() && !all_left_gaps)
 }
 
-/// Where the GPU `lost` has never answered, so that its place is not known. Device files and CUDA must then agree.
+/// Where the GPU `lost` has never answered, so that its place is not known. Device files and CUDA
+/// must then agree.
 fn choose_by_agreement(
     allocation: &Allocation,
     scan: &Scan,
@@ -119,7 +122,8 @@ fn choose_by_agreement(
     {
         return Err(renumbered(lost));
     }
-    // With shuffled minors they never agree. Any job may then be on the lost GPU, and the node can serve none.
+    // With shuffled minors they never agree. Any job may then be on the lost GPU, and the node can
+    // serve none.
     let is_shuffled = !scan.gpus().is_sorted_by_key(|gpu| gpu.id.minor);
     match (chosen_in(allocation, scan.inventory()), scan.fault_of(lost)) {
         (Ok(chosen), _) => Ok(chosen),
@@ -153,7 +157,8 @@ fn confirms(allocation: &Allocation, scan: &Scan, kept: &Inventory) -> bool {
     scan.fits(kept) && are_there && (are_first || !allocation.uuids.is_empty())
 }
 
-/// The job's GPUs, from a scan with [`view_for`]'s view or with all. `None` if all must be seen to tell.
+/// The job's GPUs, from a scan with [`view_for`]'s view or with all. `None` if all must be seen to
+/// tell.
 pub fn choose(
     allocation: &Allocation,
     view: &View,
@@ -183,14 +188,15 @@ pub fn choose(
 mod tests {
     use super::*;
     use crate::nvml::DriverError;
+    use gpu_mode_common::cause::Cause;
     use gpu_mode_shared::examples::{inventory, job};
     use gpu_mode_shared::gpu::NvmlIndex;
-    use gpu_mode_shared::problem::Cause;
 
     const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
     const STRAIGHT: [u32; 4] = [0, 1, 2, 3];
 
-    /// What NVML finds of `node` in this view, if the GPU with the minor number of `fault` has that fault.
+    /// What NVML finds of `node` in this view, if the GPU with the minor number of `fault` has that
+    /// fault.
     fn scan(node: &Inventory, view: &View, fault: Option<(u32, DriverError)>) -> Scan {
         let mut scan = Scan::default();
         for gpu in node.known().filter(|gpu| view.shows(gpu.id.minor)) {
@@ -229,7 +235,8 @@ mod tests {
     fn no_gpu_is_mistaken_for_one_that_does_not_answer() {
         let lost = |minor| Some((minor, DriverError::Lost("EIO".into())));
         let hung = |minor| Some((minor, DriverError::Hung));
-        // The node's minors, whether it is confined and was seen whole before, the fault, the position, the answer.
+        // The node's minors, whether it is confined and was seen whole before, the fault, the
+        // position, the answer.
         for (minors, confined, seen_before, fault, position, expected) in [
             (SHUFFLED, true, false, lost(1), 1, Err(Cause::GpuLost)),
             (SHUFFLED, true, false, lost(1), 2, Ok(2)),

@@ -3,22 +3,40 @@
 //! A request takes its job first and then all its GPUs at once, so two never wait for each other.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use gpu_mode_common::cause::Cause;
 use gpu_mode_shared::gpu::{GpuId, Uuid};
-use gpu_mode_shared::problem::{Cause, Problem};
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::lock;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Job(u32),
+    /// All admins' commands that hold GPUs.
+    Admin,
     Gpu(Uuid),
-    RootLook,
+    RootSnapshot,
     Metrics,
 }
 
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Key::Job(job_id) => write!(f, "job {job_id}"),
+            Key::Admin => f.write_str("an admin's command"),
+            other => write!(f, "{other:?}"),
+        }
+    }
+}
+
 impl Key {
+    pub fn owner(job_id: Option<u32>) -> Key {
+        job_id.map_or(Key::Admin, Key::Job)
+    }
+
     pub fn gpus<'a>(gpus: impl IntoIterator<Item = &'a GpuId>) -> Vec<Key> {
         gpus.into_iter()
             .map(|gpu| Key::Gpu(gpu.uuid.clone()))
@@ -46,8 +64,11 @@ impl Claims {
             .wait_timeout_while(lock(&self.taken), limit, busy);
         let (mut taken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
-            return Err(Cause::Internal
-                .says("an earlier request on the same GPUs is still at work; try again"));
+            return Err(Problem::new(
+                Cause::Internal,
+                "an earlier request on the same GPUs is still at work",
+            )
+            .advise("try again"));
         }
         taken.extend(keys.iter().cloned());
         Ok(Claim { claims: self, keys })

@@ -1,24 +1,17 @@
-//! Finds GPUs in the driver. The last whole inventory is kept, so that NVML need not see every GPU for each job, but
-//! it is never trusted: each use checks it against what the driver says then.
-
-use std::path::Path;
+//! Finds GPUs in the driver. The last whole inventory is kept, so that NVML need not see every GPU
+//! for each job, but it is never trusted: each use checks it against what the driver says then.
 
 use gpu_mode_common::files;
 
+use super::Engine;
 use super::choose::{self, Chosen};
 use super::claims::{Claim, Key};
-use super::{Engine, Work};
-use crate::nvml::{Answer, Call, DriverError, Reading, View};
+use super::work::Work;
+use crate::nvml::{Answer, Call, Detail, DriverError, Reading, View};
 use gpu_mode_shared::allocation::{Allocation, uncertain};
-use gpu_mode_shared::gpu::{GpuId, Inventory};
+use gpu_mode_shared::gpu::{GpuId, INVENTORY_FILE, Inventory};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::lock;
-
-const INVENTORY_FILE: &str = "gpus.json";
-
-pub fn stored_inventory(run_dir: &Path) -> Option<Inventory> {
-    serde_json::from_slice(&files::read_trusted(&run_dir.join(INVENTORY_FILE)).ok()??).ok()
-}
 
 impl Engine {
     pub(super) fn inventory(&self) -> Option<Inventory> {
@@ -70,7 +63,7 @@ impl<'a> Work<'a> {
     pub(super) fn locate(
         &mut self,
         allocation: &Allocation,
-        processes: bool,
+        detail: Detail,
     ) -> Result<Located<'a>, Problem> {
         let Chosen { gpus, inventory } = self.choose(allocation)?;
         let claim = self.claim(Key::gpus(&gpus))?;
@@ -78,7 +71,7 @@ impl<'a> Work<'a> {
             .iter()
             .map(|gpu| Call::Read {
                 gpu: gpu.clone(),
-                processes,
+                detail,
             })
             .collect();
         let answers = gpus
@@ -92,13 +85,35 @@ impl<'a> Work<'a> {
         })
     }
 
+    /// As [`Work::read`], but fails unless all answer.
+    pub(super) fn read_all(&mut self, gpus: &[&GpuId]) -> Result<Vec<Reading>, Problem> {
+        let answers = gpus.iter().zip(self.read(gpus));
+        answers
+            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)))
+            .collect()
+    }
+
+    /// Asks of each GPU which of the later ones it has no peer path to.
+    pub(super) fn read_peers(&mut self, readings: &[Reading]) -> Result<Vec<Reading>, Problem> {
+        let gpus: Vec<GpuId> = readings.iter().map(|reading| reading.gpu.clone()).collect();
+        let to_later = |at: usize| Call::Peers {
+            gpu: gpus[at - 1].clone(),
+            others: gpus[at..].to_vec(),
+        };
+        let calls: Vec<Call> = (1..gpus.len()).map(to_later).collect();
+        let answers = gpus.iter().zip(self.run(&calls));
+        answers
+            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)))
+            .collect()
+    }
+
     /// Reads GPUs that the ledger names, following any that came back with another minor number.
     pub(super) fn read(&mut self, gpus: &[&GpuId]) -> Vec<Answer> {
         let calls: Vec<Call> = gpus
             .iter()
             .map(|gpu| Call::Read {
                 gpu: (*gpu).clone(),
-                processes: false,
+                detail: Detail::Mode,
             })
             .collect();
         let answers = self.run(&calls);
@@ -116,7 +131,7 @@ impl<'a> Work<'a> {
         };
         let call = |gpu: &&GpuId| Call::Read {
             gpu: as_it_is_now(gpu).unwrap_or((*gpu).clone()),
-            processes: false,
+            detail: Detail::Mode,
         };
         self.run(&gpus.iter().map(call).collect::<Vec<_>>())
     }

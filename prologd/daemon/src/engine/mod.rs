@@ -1,39 +1,55 @@
-//! What the daemon does with a request. [`plan`] decides, in pure functions; the other modules record, set, read
-//! back and audit. The driver and the logs come in as traits, so that tests can crash the engine at any point.
+//! What the daemon does with a request, which comes in at [`requests`].
+//!
+//! `plan`, `choose` and `notices` decide, in pure functions. `apply`, `restore`, `reconcile` and
+//! `selftest` carry out one kind of request each, and change GPUs only through `set` and `undo`.
+//! The driver and the logs come in as traits, so that tests can crash the engine at any point.
 
-mod admin;
+#![forbid(unsafe_code)]
+
 mod apply;
 mod choose;
 mod claims;
 mod drive;
 mod locate;
-mod look;
+mod lost_files;
+mod notices;
 mod plan;
+mod reconcile;
+pub mod requests;
 mod restore;
+mod selftest;
+mod set;
+mod snapshot;
 mod status;
 mod survival;
+mod undo;
+mod work;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::Duration;
 
+use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::verdict::new_run;
-
-use crate::metrics::Metrics;
-use crate::nvml::{Driver, Purpose, Sees, Session, Terms};
-use claims::{Claim, Claims, Key};
 use gpu_mode_shared::audit::{Event, Record};
 use gpu_mode_shared::config::{self, Config};
 use gpu_mode_shared::gpu::Inventory;
-use gpu_mode_shared::ledger::{Job, LEDGER_FILE, Ledger, Phase, RunId};
-use gpu_mode_shared::problem::{Cause, Problem};
-use gpu_mode_shared::protocol;
+use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
+use gpu_mode_shared::node::node_name;
+use gpu_mode_shared::owner::{Admin, Owner, OwnerId};
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::lock;
-pub use look::Look;
+
+use crate::metrics::Metrics;
+use crate::nvml::Driver;
+use claims::{Claims, Key};
+pub use snapshot::Snapshot;
+
+const METRICS_TURN_LIMIT: Duration = Duration::from_secs(1);
 
 /// Where the engine's records go.
 pub trait Sink: Send + Sync {
@@ -41,63 +57,47 @@ pub trait Sink: Send + Sync {
     fn write(&self, record: &Record, audit_path: &str);
 }
 
+/// What an engine works with.
+pub struct Parts {
+    pub driver: Box<dyn Driver>,
+    pub sink: Box<dyn Sink>,
+    /// How long a request waits for another one on the same job or GPU, given the NVML timeout.
+    pub queue_limit: fn(Duration) -> Duration,
+    /// For how many owners one request works side by side, each in a thread.
+    pub owners_at_once: usize,
+}
+
 pub struct Engine {
     run_dir: PathBuf,
     jobs: Jobs,
-    driver: Box<dyn Driver>,
-    sink: Box<dyn Sink>,
+    parts: Parts,
     config: Mutex<Arc<Config>>,
+    /// Why the last reload was turned down.
+    reload_error: Mutex<Option<String>>,
     ledger: Mutex<Ledger>,
     inventory: Mutex<Option<Inventory>>,
     claims: Claims,
     metrics: Mutex<Metrics>,
-    /// Counts the ledger's changes, so that a stored [`Look`] can tell that it is out of date.
+    /// Counts the ledger's changes, so that a [`Snapshot`] can tell that it is out of date.
     changes: AtomicU64,
-}
-
-/// One request's use of the engine.
-struct Work<'a> {
-    engine: &'a Engine,
-    config: Arc<Config>,
-    session: Box<dyn Session + 'a>,
-    started: Instant,
-    /// Who ran the command, if it is an admin's.
-    admin: Option<String>,
-    records: Vec<Record>,
-}
-
-/// The answer to a request, with its NVML session. That ends when this is dropped, which a hook need not wait for.
-pub struct Answered<'a, T> {
-    pub answer: T,
-    session: Box<dyn Session + 'a>,
-}
-
-impl<T> Answered<'_, T> {
-    /// Hands the answer on, and only then ends the session.
-    pub fn tell(self, send: impl FnOnce(T)) {
-        send(self.answer);
-        drop(self.session);
-    }
 }
 
 /// A ledger that cannot be read is all that is known of those changes, so it is kept for the admin.
 fn set_aside(run_dir: &Path, error: &io::Error) -> io::Result<Problem> {
     let kept = run_dir.join(format!("{LEDGER_FILE}.corrupt-{}", new_run()));
     std::fs::rename(run_dir.join(LEDGER_FILE), &kept).map_err(files::at(&kept))?;
-    Ok(Cause::Internal.says(format!(
-        "the ledger is corrupt ({error}) and was kept as {}; `gpu-mode audit --check` lists the GPUs to put back",
+    let what_happened = format!(
+        "the ledger is corrupt ({error}) and was kept as {}",
         kept.display()
-    )))
+    );
+    Ok(Problem::new(Cause::Internal, what_happened)
+        .advise("`gpu-mode audit --check` lists the GPUs to put back"))
 }
 
 impl Engine {
-    /// Takes up the ledger in `run_dir`. [`Engine::recover`] then finishes what an earlier daemon left.
-    pub fn open(
-        run_dir: &Path,
-        config: Config,
-        driver: Box<dyn Driver>,
-        sink: Box<dyn Sink>,
-    ) -> io::Result<Engine> {
+    /// Takes up the ledger in `run_dir`. [`Engine::recover`] then finishes what an earlier daemon
+    /// left.
+    pub fn open(run_dir: &Path, config: Config, parts: Parts) -> io::Result<Engine> {
         let jobs = Jobs::under(run_dir);
         jobs.prepare()?;
         let (mut ledger, damage) = match Ledger::load(run_dir) {
@@ -106,27 +106,25 @@ impl Engine {
             }
             other => (other?, None),
         };
-        // A selftest holds its GPU only as long as its connection lasts.
-        for holding in ledger
-            .holdings
-            .iter_mut()
-            .filter(|holding| holding.job.id.is_admin())
-        {
-            holding.phase = Phase::Restoring;
+        // An admin's command holds a GPU only as long as its connection lasts.
+        for holding in &mut ledger.holdings {
+            if let Owner::Admin(_) = holding.owner {
+                holding.begin_restore();
+            }
         }
         let engine = Engine {
             run_dir: run_dir.to_owned(),
             jobs,
-            driver,
-            sink,
+            parts,
             config: Mutex::new(Arc::new(config)),
+            reload_error: Mutex::new(None),
             ledger: Mutex::new(ledger),
-            inventory: Mutex::new(locate::stored_inventory(run_dir)),
+            inventory: Mutex::new(Inventory::load(run_dir)),
             claims: Claims::default(),
             metrics: Mutex::default(),
             changes: AtomicU64::new(0),
         };
-        let start = Record::new(Event::Start, &engine.admin_job(""), None);
+        let start = Record::new(Event::Start, &Owner::Admin(engine.admin("")), None);
         engine.record(&match damage {
             Some(problem) => start.failed(&problem),
             None => start,
@@ -138,9 +136,13 @@ impl Engine {
         lock(&self.config).clone()
     }
 
-    /// Running jobs are not affected: the ledger has what each was promised.
-    pub fn reconfigure(&self, config: Config) {
-        *lock(&self.config) = Arc::new(config);
+    /// Running jobs are not affected: the ledger has what each was given. After an error, the old
+    /// configuration stays.
+    pub fn reconfigure(&self, loaded: Result<Config, String>) {
+        *lock(&self.reload_error) = loaded.as_ref().err().cloned();
+        if let Ok(config) = loaded {
+            *lock(&self.config) = Arc::new(config);
+        }
     }
 
     /// A copy of the ledger.
@@ -148,75 +150,22 @@ impl Engine {
         lock(&self.ledger).clone()
     }
 
-    pub fn record(&self, record: &Record) {
-        lock(&self.metrics).count(record);
-        self.sink.write(record, &self.config().audit_path);
+    fn holding(&self, id: OwnerId) -> Option<Holding> {
+        lock(&self.ledger).get(id).cloned()
     }
 
-    /// Writes the metrics file, if the site wants one.
-    pub fn publish_metrics(&self) {
-        let Some(template) = &self.config().metrics_path else {
-            return;
-        };
-        // One writer at a time, so that the last file written has the latest counts.
-        let Ok(_turn) = self
-            .claims
-            .take(vec![Key::Metrics], std::time::Duration::from_secs(1))
-        else {
-            return;
-        };
-        let text = lock(&self.metrics).render();
-        if let Err(error) = files::replace(
-            &config::for_node(template, &self.node_name()),
-            text.as_bytes(),
-            0o644,
-        ) {
-            tracing::warn!("cannot write the metrics: {error}");
-        }
+    /// The owners whose holdings pass the test.
+    fn select(&self, test: impl Fn(&Holding) -> bool) -> Vec<OwnerId> {
+        let holdings = self.ledger().holdings;
+        holdings
+            .iter()
+            .filter(|holding| test(holding))
+            .map(|holding| holding.owner.id())
+            .collect()
     }
 
-    fn node_name(&self) -> String {
-        gpu_mode_shared::node::node_name(&self.run_dir)
-    }
-
-    /// Stands where a job would for what an admin, or the daemon itself, does.
-    pub fn admin_job(&self, admin: &str) -> Job {
-        let id = RunId {
-            job_id: RunId::ADMIN_JOB,
-            run: new_run(),
-        };
-        Job {
-            id,
-            user: admin.to_owned(),
-            node: self.node_name(),
-            ..Job::default()
-        }
-    }
-
-    fn work(&self, admin: Option<&str>) -> Work<'_> {
-        self.work_seeing(admin, self.config().nvml_sees)
-    }
-
-    fn work_seeing(&self, admin: Option<&str>, sees: Sees) -> Work<'_> {
-        let config = self.config();
-        let session = self.driver.session(Terms {
-            purpose: Purpose::Change,
-            limit: config.nvml_timeout,
-            sees,
-        });
-        let admin = admin.map(str::to_owned);
-        Work {
-            engine: self,
-            config,
-            session,
-            started: Instant::now(),
-            admin,
-            records: Vec::new(),
-        }
-    }
-
-    /// Records what is about to be done. If that fails, it must not be done.
-    fn promise(
+    /// Writes down a mode that is about to be set. If that fails, it must not be set.
+    fn write_ledger_first(
         &self,
         edit: impl FnOnce(&mut Ledger) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
@@ -229,36 +178,57 @@ impl Engine {
         Ok(())
     }
 
-    /// Records a step back, which goes ahead even if the disk is full.
-    fn note(&self, edit: impl FnOnce(&mut Ledger)) {
+    /// Makes a transition that goes ahead even if the disk is full, such as a step of an undo.
+    fn change_holding(&self, id: OwnerId, transition: impl FnOnce(&mut Holding)) {
         let mut ledger = lock(&self.ledger);
-        edit(&mut ledger);
+        ledger.change(id, transition);
         self.changes.fetch_add(1, Relaxed);
-        if let Err(error) = ledger.store(&self.run_dir) {
-            drop(ledger);
+        let stored = ledger.store(&self.run_dir);
+        drop(ledger);
+        if let Err(error) = stored {
             tracing::error!("cannot write the ledger: {error}");
         }
     }
-}
 
-impl<'a> Work<'a> {
-    fn claim(&self, keys: Vec<Key>) -> Result<Claim<'a>, Problem> {
-        self.engine
-            .claims
-            .take(keys, protocol::queue_limit(self.config.nvml_timeout))
-    }
-
-    fn answer<T>(self, answer: T) -> Answered<'a, T> {
-        Answered {
-            answer,
-            session: self.session,
+    /// Removes the epilogs' marks of jobs that hold nothing any more.
+    fn clear_marks(&self) {
+        let marked = self.jobs.marked();
+        let ledger = lock(&self.ledger);
+        for job_id in marked {
+            if !ledger.has_job(job_id) {
+                self.jobs.clear_mark(job_id);
+            }
         }
     }
 
-    fn audit(&mut self, mut record: Record) {
-        record.duration_ms = self.started.elapsed().as_millis() as u64;
-        record.admin = record.admin.or_else(|| self.admin.clone());
-        self.engine.record(&record);
-        self.records.push(record);
+    fn record(&self, record: &Record) {
+        lock(&self.metrics).count(record);
+        self.parts.sink.write(record, &self.config().audit_path);
+    }
+
+    /// Writes the metrics file, if the site wants one.
+    pub fn publish_metrics(&self) {
+        let Some(template) = &self.config().metrics_path else {
+            return;
+        };
+        // One writer at a time, so that the last file written has the latest counts.
+        let turn = self.claims.take(vec![Key::Metrics], METRICS_TURN_LIMIT);
+        if turn.is_err() {
+            return;
+        }
+        let text = lock(&self.metrics).render();
+        let path = config::for_node(template, &node_name(&self.run_dir));
+        let written = files::replace(&path, text.as_bytes(), 0o644);
+        if let Err(error) = written {
+            tracing::warn!("cannot write the metrics: {error}");
+        }
+    }
+
+    fn admin(&self, name: &str) -> Admin {
+        Admin {
+            run: new_run(),
+            name: name.to_owned(),
+            node: node_name(&self.run_dir),
+        }
     }
 }

@@ -1,204 +1,262 @@
-//! The decisions: from the ledger, the GPUs as they are and a request, to what will be held, or a refusal.
+//! The decisions: what a request comes to, and what will then be held. These are pure functions.
 
-use crate::nvml::Reading;
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_shared::allocation::Part;
 use gpu_mode_shared::gpu::Uuid;
-use gpu_mode_shared::ledger::{HeldGpu, Holding, Job, Ledger, Phase};
-use gpu_mode_shared::policy::{Grant, Source};
-use gpu_mode_shared::problem::{Cause, Problem};
-use gpu_mode_shared::util::join;
+use gpu_mode_shared::ledger::{HeldGpu, Holding, Ledger};
+use gpu_mode_shared::owner::Owner;
+use gpu_mode_shared::policy::{Grant, JobFacts, Policy};
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::protocol::Apply;
 
-/// A job's wish, once the policy has allowed it.
-#[derive(Clone, Copy)]
-pub struct Wish<'a> {
-    pub job: &'a Job,
+use crate::nvml::Reading;
+
+/// What the daemon knows of a job without asking the driver.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Situation {
+    /// What the ledger says that this run has.
+    pub has: Option<Grant>,
+    /// What its verdict says. After a failed step, the ledger only says what should be.
+    pub in_force: Option<JobMode>,
+    /// One of its GPUs is still in the ledger under an earlier owner.
+    pub has_leftovers: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plan {
+    /// The job has no mode, and its GPUs are as they should be.
+    Nothing,
+    /// The job has no mode, and must not get an earlier job's.
+    ReclaimOnly,
+    /// A step names the default that is in force, which only makes it the job's own. That takes no
+    /// NVML session.
+    AdoptDefault(Grant),
+    Set(Grant),
+}
+
+impl Plan {
+    pub fn grant(&self) -> Option<Grant> {
+        match self {
+            Plan::Nothing | Plan::ReclaimOnly => None,
+            Plan::AdoptDefault(grant) | Plan::Set(grant) => Some(*grant),
+        }
+    }
+}
+
+/// The mode that the job is to have, if any.
+fn grant_for(
+    policy: &Policy,
+    request: &Apply,
+    has: Option<Grant>,
+) -> Result<Option<Grant>, Problem> {
+    let allocation = &request.allocation;
+    match (has, request.asked) {
+        (Some(has), Some(asked)) if has.source.is_named() && has.mode != asked.mode => {
+            Err(Problem::step_conflict(has.mode, asked.mode))
+        }
+        (Some(has), asked) if has.source.is_named() || asked.is_none() => Ok(Some(has)),
+        // A default is not for a job that could change nothing.
+        (_, None) if allocation.part.is_some() => Ok(None),
+        (_, asked) => {
+            let facts = JobFacts {
+                job: &request.job,
+                groups: &request.groups,
+                gpus: allocation.positions.len(),
+            };
+            policy.decide(&facts, asked)
+        }
+    }
+}
+
+pub fn for_request(
+    policy: &Policy,
+    request: &Apply,
+    situation: Situation,
+) -> Result<Plan, Problem> {
+    let Some(grant) = grant_for(policy, request, situation.has)? else {
+        return Ok(if situation.has_leftovers {
+            Plan::ReclaimOnly
+        } else {
+            Plan::Nothing
+        });
+    };
+    let has_it_by_default = situation
+        .has
+        .is_some_and(|has| has.mode == grant.mode && has != grant);
+    if has_it_by_default && situation.in_force == Some(grant.mode) {
+        return Ok(Plan::AdoptDefault(grant));
+    }
+    Ok(Plan::Set(grant))
+}
+
+/// Whether the driver shows that a default does not apply after all.
+pub fn skips_default(grant: Grant, readings: &[Reading]) -> bool {
+    !grant.source.is_named() && readings.iter().any(|reading| reading.mig)
+}
+
+/// A mode that is to be set, once the policy has allowed it.
+#[derive(Clone)]
+pub struct SetRequest {
+    pub owner: Owner,
     pub grant: Grant,
     pub part: Option<Part>,
     /// Slurm may have put shards or `gres/mps` jobs on these GPUs too.
-    pub shareable: &'a [Uuid],
-    pub baseline: Option<Mode>,
+    pub shareable: Vec<Uuid>,
+    pub baseline: Option<ComputeMode>,
 }
 
-/// Whether the request is evidence that `other` is over: Slurm gives a whole GPU to one job at a time.
-///
-/// It is none against a guest, because Slurm 22.05 can hand out a whole GPU while a shard of it is in use.
-pub fn displaces(job: &Job, part: Option<Part>, other: &Holding) -> bool {
-    other.job.id != job.id && part.is_none() && !other.guest && !job.id.is_admin()
-}
-
-fn check(ledger: &Ledger, wish: &Wish<'_>, reading: &Reading) -> Result<(), Problem> {
-    let (gpu, mode) = (&reading.gpu, wish.grant.mode);
-    let whole = "drop --gpu-mode or ask for a whole GPU";
-    let mut others = ledger
-        .on(&gpu.uuid)
-        .filter(|other| other.job.id != wish.job.id);
-    let changes = reading.mode != mode;
-
-    if changes && (reading.mig || wish.part == Some(Part::Mig)) {
-        return Err(Cause::Mig.says(format!(
-            "{gpu} is split with MIG and has no compute mode to set; {whole}"
-        )));
+impl SetRequest {
+    /// For GPUs that go back to what is found, or to what the ledger already says.
+    pub fn whole_gpus(owner: Owner, grant: Grant) -> SetRequest {
+        SetRequest {
+            owner,
+            grant,
+            part: None,
+            shareable: Vec::new(),
+            baseline: None,
+        }
     }
-    if let Some(part) = wish.part {
-        let moves = |other: &Holding| {
+}
+
+/// Fails unless this GPU may have the mode.
+fn check(ledger: &Ledger, wanted: &SetRequest, reading: &Reading) -> Result<(), Problem> {
+    let (gpu, mode, id) = (&reading.gpu, wanted.grant.mode, wanted.owner.id());
+    let ask_for_whole = "drop --gpu-mode or ask for a whole GPU";
+    let mut others = ledger.on(&gpu.uuid).filter(|other| other.owner.id() != id);
+    let changes = reading.mode != mode.compute_mode();
+
+    if changes && (reading.mig || wanted.part == Some(Part::Mig)) {
+        let what_happened = format!("{gpu} is split with MIG and has no compute mode to set");
+        return Err(Problem::new(Cause::Mig, what_happened).advise(ask_for_whole));
+    }
+    if let Some(part) = wanted.part {
+        let will_change_it = |other: &Holding| {
             other
                 .gpu(&gpu.uuid)
-                .is_some_and(|held| held.restore_to != mode)
+                .is_some_and(|held| held.restore_to != mode.compute_mode())
         };
-        let kind = if part == Part::Mps {
-            "gres/mps"
-        } else {
-            "shards"
-        };
-        if changes || others.any(moves) {
-            return Err(Cause::SharedGpu.says(format!(
-                "{gpu} is shared as {kind} and cannot be made {mode}; {whole}"
-            )));
+        if changes || others.any(will_change_it) {
+            let kind = if part == Part::Mps {
+                "gres/mps"
+            } else {
+                "shards"
+            };
+            let what_happened = format!("{gpu} is shared as {kind} and cannot be made {mode}");
+            return Err(Problem::new(Cause::SharedGpu, what_happened).advise(ask_for_whole));
         }
         return Ok(());
     }
-    let first_change = changes && ledger.get(wish.job.id).is_none();
-    let in_use = wish.shareable.contains(&gpu.uuid)
-        && first_change
-        && reading
-            .processes
-            .as_ref()
-            .is_some_and(|all| !all.is_empty());
-    if in_use || others.any(|other| !other.guest || changes) {
-        return Err(Cause::SharedGpu.says(format!(
-            "{gpu} is also in use by another job; try again later"
-        )));
+    let is_first_change = changes && ledger.get(id).is_none();
+    let has_processes = reading
+        .processes
+        .as_ref()
+        .is_some_and(|all| !all.is_empty());
+    let is_shared_now = is_first_change && has_processes && wanted.shareable.contains(&gpu.uuid);
+    if is_shared_now || others.any(|other| !other.guest || changes) {
+        return Err(Problem::new(
+            Cause::SharedGpu,
+            format!("{gpu} is also in use by another job"),
+        )
+        .advise("try again later"));
     }
     Ok(())
 }
 
+/// Fails unless an owner that has GPUs already may ask for these.
+fn check_earlier(earlier: &Holding, readings: &[Reading]) -> Result<(), Problem> {
+    if !earlier.is_held() {
+        return Err(Problem::overtaken());
+    }
+    let are_the_same = earlier.gpus.len() == readings.len()
+        && readings
+            .iter()
+            .all(|now| earlier.gpu(&now.gpu.uuid).is_some());
+    if !are_the_same {
+        return Err(Problem::new(
+            Cause::Uncertain,
+            "this job's GPUs are not those that it started with",
+        )
+        .advise("submit it again"));
+    }
+    Ok(())
+}
+
+fn first_hold(wanted: &SetRequest, reading: &Reading) -> HeldGpu {
+    let is_shared =
+        wanted.part.is_some() || reading.mig || wanted.shareable.contains(&reading.gpu.uuid);
+    let restore_to = match wanted.baseline {
+        Some(baseline) if !is_shared => baseline,
+        _ => reading.mode,
+    };
+    HeldGpu {
+        id: reading.gpu.clone(),
+        found: reading.mode,
+        restore_to,
+    }
+}
+
 /// What to write in the ledger before any mode is set.
-pub fn holding(ledger: &Ledger, wish: &Wish<'_>, readings: &[Reading]) -> Result<Holding, Problem> {
-    readings
-        .iter()
-        .try_for_each(|reading| check(ledger, wish, reading))?;
-    let earlier = ledger.get(wish.job.id);
-    let same_gpus = |earlier: &Holding| {
-        earlier.gpus.len() == readings.len()
-            && readings
-                .iter()
-                .all(|now| earlier.gpu(&now.gpu.uuid).is_some())
-    };
-    if earlier.is_some_and(|earlier| !same_gpus(earlier)) {
-        return Err(Cause::Uncertain
-            .says("this job's GPUs are not those that it started with; submit it again"));
+pub fn holding(
+    ledger: &Ledger,
+    wanted: &SetRequest,
+    readings: &[Reading],
+) -> Result<Holding, Problem> {
+    let earlier = ledger.get(wanted.owner.id());
+    if let Some(earlier) = earlier {
+        check_earlier(earlier, readings)?;
     }
-    let hold = |reading: &Reading| {
-        let id = &reading.gpu;
-        let shared = wish.part.is_some() || reading.mig || wish.shareable.contains(&id.uuid);
-        let restore_to = wish.baseline.filter(|_| !shared).unwrap_or(reading.mode);
-        let new = HeldGpu {
-            id: id.clone(),
-            found: reading.mode,
-            restore_to,
-        };
-        earlier
-            .and_then(|earlier| earlier.gpu(&id.uuid))
-            .cloned()
-            .unwrap_or(new)
-    };
-    Ok(Holding {
-        job: wish.job.clone(),
-        grant: wish.grant,
-        guest: wish.part.is_some(),
-        phase: Phase::Applying {
-            previous: earlier.map(|earlier| earlier.grant),
-        },
-        gpus: readings.iter().map(hold).collect(),
-    })
-}
-
-/// Warns of processes that will keep the job off a GPU made exclusive. Setting a mode evicts nobody.
-pub fn strangers(wish: &Wish<'_>, readings: &[Reading]) -> Option<String> {
-    if wish.grant.mode != Mode::Exclusive || wish.part.is_some() {
-        return None;
+    let mut gpus = Vec::new();
+    for reading in readings {
+        check(ledger, wanted, reading)?;
+        let held = earlier.and_then(|earlier| earlier.gpu(&reading.gpu.uuid));
+        gpus.push(held.cloned().unwrap_or_else(|| first_hold(wanted, reading)));
     }
-    // Before a step, the user's own processes are likely the job's.
-    let own = (wish.grant.source == Source::Step).then_some(wish.job.uid);
-    let crowded = |reading: &&Reading| {
-        reading
-            .processes
-            .iter()
-            .flatten()
-            .any(|it| own.is_none() || it.uid != own)
-    };
-    let gpus = join(
-        readings.iter().filter(crowded).map(|reading| &reading.gpu),
-        " and ",
-    );
-    if !gpus.is_empty() {
-        return Some(format!(
-            "a process from outside this job is on {gpus}, so in exclusive mode your program may find it busy; \
-             ask your admin to end that process"
-        ));
-    }
-    let blind =
-        readings.iter().any(|reading| reading.processes.is_none()) && wish.grant.source.is_named();
-    blind.then(|| {
-        "this NVIDIA driver cannot list processes, so nobody checked that the GPUs are free"
-            .to_owned()
-    })
-}
-
-/// Warns that p2p mode cannot help these GPUs reach each other.
-pub fn no_peer_path(readings: &[Reading], peers: &[Reading]) -> Option<String> {
-    let pairs = peers.iter().flat_map(|from| {
-        let cut_off = readings
-            .iter()
-            .filter(|to| from.no_peer_path.contains(&to.gpu.pci));
-        cut_off.map(|to| format!("{} and {}", from.gpu.minor, to.gpu.minor))
-    });
-    let pairs: Vec<String> = pairs.collect();
-    let more = if pairs.len() > 1 {
-        format!(" (and {} more pairs)", pairs.len() - 1)
-    } else {
-        String::new()
-    };
-    Some(format!(
-        "GPUs {}{more} have no peer path, which no compute mode can create; for peer transfers ask for GPUs on one \
-         socket (--gres-flags=enforce-binding) or with NVLink",
-        pairs.first()?
+    Ok(Holding::applying(
+        wanted.owner.clone(),
+        wanted.grant,
+        earlier.map(Holding::grant),
+        wanted.part,
+        gpus,
     ))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use gpu_mode_common::mode::Mode::{Exclusive, P2p};
+    use gpu_mode_common::mode::JobMode::{Exclusive, P2p};
+    use gpu_mode_shared::allocation::Allocation;
     use gpu_mode_shared::examples::inventory;
-    use gpu_mode_shared::ledger::RunId;
+    use gpu_mode_shared::owner::{Job, RunId};
+    use gpu_mode_shared::policy::Source;
 
-    fn job(job_id: u32) -> Job {
-        Job {
-            id: RunId { job_id, run: 1 },
+    use super::*;
+
+    fn run(job_id: u32) -> RunId {
+        RunId { job_id, run: 1 }
+    }
+
+    fn wanted(job_id: u32, mode: JobMode, part: Option<Part>) -> SetRequest {
+        let owner = Owner::Job(Job {
+            id: run(job_id),
             ..Job::default()
-        }
-    }
-
-    fn wish(job: &Job, mode: Mode, part: Option<Part>) -> Wish<'_> {
-        Wish {
-            job,
-            grant: Grant {
-                mode,
-                source: Source::Option,
-            },
+        });
+        SetRequest {
             part,
-            shareable: &[],
-            baseline: None,
+            ..SetRequest::whole_gpus(
+                owner,
+                Grant {
+                    mode,
+                    source: Source::Option,
+                },
+            )
         }
     }
 
-    fn gpu(mode: Mode) -> [Reading; 1] {
+    fn gpu(mode: JobMode) -> [Reading; 1] {
         let gpu = inventory(&[0]).0.remove(0).unwrap().id;
         [Reading {
             gpu,
-            mode,
+            mode: mode.compute_mode(),
             mig: false,
             persistent: true,
             processes: None,
@@ -206,10 +264,96 @@ mod tests {
         }]
     }
 
+    fn ledger_with(wanted: &SetRequest, readings: &[Reading]) -> Ledger {
+        let mut ledger = Ledger::default();
+        let mut held = holding(&ledger, wanted, readings).unwrap();
+        held.finish_apply();
+        ledger.put(held);
+        ledger
+    }
+
+    #[test]
+    fn a_request_comes_to_one_of_four_plans_or_a_refusal() {
+        let step = |mode| Grant {
+            mode,
+            source: Source::Step,
+        };
+        let default = Grant {
+            mode: Exclusive,
+            source: Source::Baseline,
+        };
+        let has = |grant: Grant, in_force| Situation {
+            has: Some(grant),
+            in_force,
+            has_leftovers: false,
+        };
+        let fresh = Situation::default();
+        let leftovers = Situation {
+            has_leftovers: true,
+            ..fresh
+        };
+        for (baseline, situation, asked, expected) in [
+            (None, fresh, None, Ok(Plan::Nothing)),
+            (None, leftovers, None, Ok(Plan::ReclaimOnly)),
+            (Some(Exclusive), leftovers, None, Ok(Plan::Set(default))),
+            (None, fresh, Some(step(P2p)), Ok(Plan::Set(step(P2p)))),
+            (
+                None,
+                fresh,
+                Some(step(JobMode::Prohibited)),
+                Err(Cause::Policy),
+            ),
+            (
+                None,
+                has(default, Some(Exclusive)),
+                None,
+                Ok(Plan::Set(default)),
+            ),
+            (
+                None,
+                has(default, None),
+                Some(step(P2p)),
+                Ok(Plan::Set(step(P2p))),
+            ),
+            (
+                None,
+                has(default, Some(Exclusive)),
+                Some(step(Exclusive)),
+                Ok(Plan::AdoptDefault(step(Exclusive))),
+            ),
+            (
+                None,
+                has(default, None),
+                Some(step(Exclusive)),
+                Ok(Plan::Set(step(Exclusive))),
+            ),
+            (
+                None,
+                has(step(P2p), Some(P2p)),
+                Some(step(Exclusive)),
+                Err(Cause::StepConflict),
+            ),
+        ] {
+            let policy = Policy {
+                baseline,
+                rules: Vec::new(),
+            };
+            let request = Apply {
+                job: Job::default(),
+                groups: Vec::new(),
+                asked,
+                allocation: Allocation::default(),
+                request: None,
+            };
+            let plan = for_request(&policy, &request, situation).map_err(|problem| problem.cause);
+            assert_eq!(plan, expected, "{situation:?} {asked:?}");
+        }
+    }
+
     #[test]
     fn two_jobs_want_one_gpu() {
         let (whole, shard) = (None, Some(Part::Shard));
-        // The GPU starts exclusive. The first job gets its wish; then the second asks.
+        // The GPU starts exclusive. The first job gets its mode; then the second asks.
         for (first, second, displaced, granted) in [
             ((P2p, whole), (Exclusive, whole), true, false),
             ((P2p, whole), (P2p, shard), false, false),
@@ -219,36 +363,28 @@ mod tests {
             ((Exclusive, shard), (Exclusive, whole), false, true),
             ((Exclusive, shard), (P2p, whole), false, false),
         ] {
-            let mut ledger = Ledger::default();
-            let held = holding(&ledger, &wish(&job(1), first.0, first.1), &gpu(Exclusive)).unwrap();
-            ledger.put(held.clone());
+            let ledger = ledger_with(&wanted(1, first.0, first.1), &gpu(Exclusive));
             assert_eq!(
-                displaces(&job(2), second.1, &held),
+                ledger.holdings[0].is_displaced_by(run(2), second.1),
                 displaced,
                 "{first:?} {second:?}"
             );
-            assert!(!displaces(&job(RunId::ADMIN_JOB), second.1, &held));
-            let planned = holding(&ledger, &wish(&job(2), second.0, second.1), &gpu(first.0));
+            let planned = holding(&ledger, &wanted(2, second.0, second.1), &gpu(first.0));
             assert_eq!(planned.is_ok(), granted, "{first:?} {second:?}");
         }
     }
 
     #[test]
     fn a_second_request_keeps_what_the_first_found() {
-        let (job, mut ledger) = (job(1), Ledger::default());
-        ledger.put(holding(&ledger, &wish(&job, P2p, None), &gpu(Exclusive)).unwrap());
-        let again = holding(
-            &ledger,
-            &Wish {
-                baseline: Some(P2p),
-                ..wish(&job, P2p, None)
-            },
-            &gpu(P2p),
-        )
-        .unwrap();
+        let ledger = ledger_with(&wanted(1, P2p, None), &gpu(Exclusive));
+        let again = SetRequest {
+            baseline: Some(ComputeMode::Default),
+            ..wanted(1, P2p, None)
+        };
+        let held = &holding(&ledger, &again, &gpu(P2p)).unwrap().gpus[0];
         assert_eq!(
-            (again.gpus[0].found, again.gpus[0].restore_to),
-            (Exclusive, Exclusive)
+            [held.found, held.restore_to],
+            [ComputeMode::ExclusiveProcess; 2]
         );
     }
 
@@ -259,14 +395,14 @@ mod tests {
             (Some(Part::Mps), false, P2p),
             (None, true, P2p),
         ] {
-            let (job, readings) = (job(1), gpu(P2p).map(|reading| Reading { mig, ..reading }));
-            let wish = Wish {
-                baseline: Some(Exclusive),
-                ..wish(&job, P2p, part)
+            let readings = gpu(P2p).map(|reading| Reading { mig, ..reading });
+            let wanted = SetRequest {
+                baseline: Some(ComputeMode::ExclusiveProcess),
+                ..wanted(1, P2p, part)
             };
             assert_eq!(
-                holding(&Ledger::default(), &wish, &readings).unwrap().gpus[0].restore_to,
-                expected
+                ledger_with(&wanted, &readings).holdings[0].gpus[0].restore_to,
+                expected.compute_mode()
             );
         }
     }

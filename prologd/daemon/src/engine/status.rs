@@ -1,11 +1,14 @@
 //! What `gpu-mode status` shows, and what it keeps from whom.
 
 use super::Engine;
-use super::look::{Look, Seen};
+use super::snapshot::{Seen, Snapshot};
 use crate::nvml::DriverError;
+use gpu_mode_common::mode::ComputeMode;
+use gpu_mode_common::verdict::Known;
 use gpu_mode_shared::gpu::{Inventory, NvmlIndex, Uuid};
-use gpu_mode_shared::ledger::Job;
-use gpu_mode_shared::node::StoredNode;
+use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_shared::node::{StoredNode, node_name};
+use gpu_mode_shared::owner::Owner;
 use gpu_mode_shared::protocol::{GpuStatus, Status};
 
 /// What is wrong with a GPU that was not read.
@@ -15,92 +18,111 @@ fn fault_of(seen: &Seen) -> Option<String> {
         Some(minor) if *error != DriverError::InHand => minor.gpu_name(),
         _ => "it".to_owned(),
     };
-    Some(error.about(subject).text)
+    Some(error.about(subject).to_string())
+}
+
+/// Somebody who has a GPU, whole or in part.
+struct User {
+    gpu: Uuid,
+    owner: Owner,
+    returns_to: Option<ComputeMode>,
+}
+
+fn users_in(ledger: Ledger) -> Vec<User> {
+    let mut users = Vec::new();
+    for holding in ledger.holdings {
+        for gpu in &holding.gpus {
+            users.push(User {
+                gpu: gpu.id.uuid.clone(),
+                owner: holding.owner.clone(),
+                returns_to: Some(gpu.restore_to),
+            });
+        }
+    }
+    users
+}
+
+/// One GPU as `viewer` may see it. To anyone but root, another user's GPU is only in use.
+fn describe(seen: &Seen, index: Option<NvmlIndex>, all_users: &[User], viewer: u32) -> GpuStatus {
+    let row = GpuStatus {
+        index,
+        minor: seen.minor,
+        error: fault_of(seen),
+        ..GpuStatus::default()
+    };
+    let Some(gpu) = &seen.gpu else { return row };
+    let reading = seen.answer.as_ref().ok();
+    let users: Vec<&User> = all_users
+        .iter()
+        .filter(|user| user.gpu == gpu.id.uuid)
+        .collect();
+    let own = users.iter().find(|user| user.owner.uid() == viewer);
+    let shown = own.or(users.first().filter(|_| viewer == 0));
+    let processes = reading.and_then(|reading| reading.processes.as_ref());
+    GpuStatus {
+        uuid: Some(gpu.id.uuid.clone()),
+        pci: Some(gpu.id.pci.clone()),
+        model: Some(gpu.model.clone()),
+        mode: reading
+            .map(|reading| reading.mode)
+            .filter(|_| users.is_empty() || shown.is_some()),
+        in_use: !users.is_empty(),
+        yours: own.is_some(),
+        job_id: shown.and_then(|user| user.owner.id().job_id()),
+        user: shown.map(|user| user.owner.user().to_owned()),
+        returns_to: shown.and_then(|user| user.returns_to),
+        mig: reading.map(|reading| reading.mig),
+        persistence: reading.map(|reading| reading.persistent),
+        processes: processes.map(Vec::len).filter(|_| viewer == 0),
+        ..row
+    }
 }
 
 impl Engine {
-    /// The GPUs of jobs that have no mode, and so are not in the ledger, as far as their prologs knew them.
-    fn plain_users(&self, inventory: &Inventory) -> Vec<(Uuid, Job)> {
+    /// Every job's GPUs as far as its prolog knew them. Jobs that have no mode are not in the
+    /// ledger.
+    fn users_by_verdict(&self, inventory: &Inventory) -> Vec<User> {
         let Some(node) = StoredNode::load(&self.run_dir) else {
             return Vec::new();
         };
         let mut users = Vec::new();
-        for verdict in self.jobs.live().iter().filter(|verdict| verdict.exact) {
-            let gpus = node
-                .layout
-                .allocation_of(verdict)
-                .and_then(|allocation| allocation.resolve(inventory));
-            users.extend(
-                gpus.into_iter()
-                    .flatten()
-                    .map(|gpu| (gpu.id.uuid.clone(), Job::from(verdict))),
-            );
+        for verdict in self
+            .jobs
+            .live()
+            .iter()
+            .filter(|verdict| verdict.gpus().known == Known::Exactly)
+        {
+            let allocation = node.layout.allocation_of(verdict.gpus());
+            for gpu in allocation
+                .and_then(|it| it.resolve(inventory))
+                .unwrap_or_default()
+            {
+                users.push(User {
+                    gpu: gpu.id.uuid.clone(),
+                    owner: Owner::Job(verdict.facts().into()),
+                    returns_to: None,
+                });
+            }
         }
         users
     }
 
-    /// The status as `viewer` may see it. To anyone but root, another user's GPU is only in use.
-    pub fn status(&self, look: &Look, viewer: u32) -> Status {
-        let ledger = self.ledger();
-        let plain = self.plain_users(&look.inventory());
-        let describe = |(place, seen): (usize, &Seen)| {
-            let reading = seen.answer.as_ref().ok();
+    pub fn status(&self, snapshot: &Snapshot, viewer: u32) -> Status {
+        let mut users = users_in(self.ledger());
+        users.extend(self.users_by_verdict(&snapshot.inventory()));
+        let mut gpus = Vec::new();
+        for (place, seen) in snapshot.gpus.iter().enumerate() {
             // A GPU that NVML does not count, and that was never seen, has no index.
-            let index = Some(NvmlIndex(place as u32)).filter(|_| place < look.numbered);
-            let row = GpuStatus {
-                index,
-                minor: seen.minor,
-                error: fault_of(seen),
-                ..GpuStatus::default()
-            };
-            let Some(gpu) = &seen.gpu else { return row };
-            let uuid = &gpu.id.uuid;
-            let held = ledger
-                .on(uuid)
-                .map(|holding| (&holding.job, holding.gpu(uuid).map(|gpu| gpu.restore_to)));
-            let users: Vec<_> = held
-                .chain(
-                    plain
-                        .iter()
-                        .filter(|(its, _)| its == uuid)
-                        .map(|(_, job)| (job, None)),
-                )
-                .collect();
-            let own = users.iter().find(|(job, _)| job.uid == viewer);
-            let shown = own.or(users.first().filter(|_| viewer == 0));
-            GpuStatus {
-                uuid: Some(uuid.clone()),
-                pci: Some(gpu.id.pci.clone()),
-                model: Some(gpu.model.clone()),
-                mode: reading
-                    .map(|reading| reading.mode)
-                    .filter(|_| users.is_empty() || shown.is_some()),
-                in_use: !users.is_empty(),
-                yours: own.is_some(),
-                job_id: shown
-                    .filter(|(job, _)| !job.id.is_admin())
-                    .map(|(job, _)| job.id.job_id),
-                user: shown.map(|(job, _)| job.user.clone()),
-                returns_to: shown.and_then(|(_, returns_to)| *returns_to),
-                mig: reading.map(|reading| reading.mig),
-                persistence: reading.map(|reading| reading.persistent),
-                processes: reading
-                    .and_then(|it| it.processes.as_ref())
-                    .map(Vec::len)
-                    .filter(|_| viewer == 0),
-                ..row
-            }
-        };
+            let index = Some(NvmlIndex(place as u32)).filter(|_| place < snapshot.numbered);
+            gpus.push(describe(seen, index, &users, viewer));
+        }
+        let error = snapshot.driver.as_ref().err();
         Status {
-            node: self.node_name(),
+            node: node_name(&self.run_dir),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            driver: look.driver.clone().ok(),
-            error: look
-                .driver
-                .as_ref()
-                .err()
-                .map(|error| error.about("the GPUs").text),
-            gpus: look.gpus.iter().enumerate().map(describe).collect(),
+            driver: snapshot.driver.clone().ok(),
+            error: error.map(|error| error.about("the GPUs").to_string()),
+            gpus,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The NVML child. It runs as `prologd --nvml-child`, with a socket to the daemon as standard input.
+//! The NVML child. It runs as `prologd --nvml-child`, with a socket to the daemon as standard
+//! input.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -22,13 +23,14 @@ use gpu_mode_shared::util::{lock, run_path, try_lock_file};
 
 /// Holds one lock file for each GPU and purpose.
 pub const BUSY_DIR: &str = "busy";
-/// A look waits this long for another look, and a change for a killed child to be gone.
+/// A snapshot waits this long for another snapshot, and a change for a killed child to be gone.
 const LOCK_LIMIT: Duration = Duration::from_secs(1);
 const SLOW_BATCH: Duration = Duration::from_millis(2);
 /// The daemon ends a child much sooner. This is for a daemon that is itself stuck.
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
-/// The kernel keeps this lock for as long as a call cannot be killed, whatever becomes of the daemon.
+/// The kernel keeps this lock for as long as a call cannot be killed, whatever becomes of the
+/// daemon.
 fn occupy(purpose: Purpose, call: &Call) -> Result<Flock<File>, DriverError> {
     let path = run_path(BUSY_DIR).join(format!("{purpose:?}-{}", call.gpu().pci));
     let deadline = Instant::now() + LOCK_LIMIT;
@@ -47,8 +49,9 @@ fn perform(library: &Library<'_>, purpose: Purpose, call: &Call) -> Answer {
     library.perform(call)
 }
 
-/// Does `work` for each number below `count`. Most calls take less time than starting a thread does, so they are made
-/// one after another, until one is slow: then each that is left gets a thread, and none waits for a GPU that hangs.
+/// Does `work` for each number below `count`. Most calls take less time than starting a thread
+/// does, so they are made one after another, until one is slow: then each that is left gets a
+/// thread, and none waits for a GPU that hangs.
 fn side_by_side(count: usize, work: impl Fn(usize) + Sync) {
     let next = AtomicUsize::new(0);
     let work_off = || {
@@ -80,8 +83,8 @@ fn report_no_start(channel: &mut Channel, error: DriverError) -> io::Result<()> 
     channel.send(&Err::<Scan, _>(error))
 }
 
-/// Learns which GPUs to leave alone, and reports what NVML found of the others. Then answers batches of calls, each as
-/// soon as it is done, until the daemon hangs up.
+/// Learns which GPUs to leave alone, and reports what NVML found of the others. Then answers
+/// batches of calls, each as soon as it is done, until the daemon hangs up.
 pub fn serve(daemon_pid: u32) -> io::Result<()> {
     // Otherwise a call that a dead daemon had queued could land after its successor's.
     prctl::set_pdeathsig(Signal::SIGKILL)?;

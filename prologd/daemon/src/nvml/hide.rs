@@ -1,7 +1,9 @@
-//! Keeps an NVML child from the GPUs that its request is not about, as a container is kept from them.
+//! Keeps an NVML child from the GPUs that its request is not about, as a container is kept from
+//! them.
 //!
-//! NVML attaches every GPU that it can open, one after another, as soon as it starts. It passes over a GPU whose device
-//! file it may not open. The file has to stay where it is, since NVML would make a missing one anew.
+//! NVML attaches every GPU that it can open, one after another, as soon as it starts. It passes
+//! over a GPU whose device file it may not open. The file has to stay where it is, since NVML would
+//! make a missing one anew.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +15,8 @@ use gpu_mode_shared::gpu::Minor;
 
 const NONE: Option<&str> = None;
 
-/// Makes these GPUs' device files unusable for this process alone. It must not have started a thread yet.
+/// Makes these GPUs' device files unusable for this process alone. It must not have started a
+/// thread yet.
 pub fn hide(minors: &BTreeSet<Minor>) -> nix::Result<()> {
     if minors.is_empty() {
         return Ok(());

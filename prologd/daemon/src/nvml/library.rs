@@ -9,17 +9,20 @@ use std::time::Duration;
 
 use gpu_mode_common::device_check::device_file;
 use nix::errno::Errno;
-use nvml_wrapper::enum_wrappers::device::{ComputeMode, P2pCapabilitiesIndex, P2pStatus};
+use nvml_wrapper::enum_wrappers::device::{
+    ComputeMode as NvmlMode, P2pCapabilitiesIndex, P2pStatus,
+};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Answer, Call, DriverError, Process, Reading, Scan};
-use gpu_mode_common::mode::Mode;
+use super::{Answer, Call, Detail, DriverError, Process, Reading, Scan};
+use gpu_mode_common::mode::ComputeMode;
 use gpu_mode_shared::devices;
 use gpu_mode_shared::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
 use gpu_mode_shared::util::lock;
 
-/// A lost GPU often answers UNKNOWN, but so does a kernel that timed out or was short of memory for a moment.
+/// A lost GPU often answers UNKNOWN, but so does a kernel that timed out or was short of memory for
+/// a moment.
 const ATTEMPTS_ON_UNKNOWN: u32 = 3;
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(200);
 
@@ -72,7 +75,8 @@ fn identify(nvml: &Nvml, index: u32) -> Result<(Gpu, Device<'_>), NvmlError> {
 /// A GPU at one index, with its handle.
 type Found<'a> = Result<(Gpu, Device<'a>), NvmlError>;
 
-/// NVML's own list. Driver 550 sleeps for 5 ms whenever it is asked for a handle, so all are asked for at once.
+/// NVML's own list. Driver 550 sleeps for 5 ms whenever it is asked for a handle, so all are asked
+/// for at once.
 fn identify_all(nvml: &Nvml) -> Result<Vec<Found<'_>>, NvmlError> {
     let count = patiently(|| nvml.device_count())?;
     Ok(std::thread::scope(|scope| {
@@ -89,39 +93,42 @@ pub fn start() -> Result<Nvml, DriverError> {
     Ok(patiently(Nvml::init)?)
 }
 
-/// Why NVML does not list the GPU of a device file. `None` if the file is only left over, and there is no such GPU.
+/// Why NVML does not list the GPU of a device file. `None` if the file is only left over, and there
+/// is no such GPU.
 fn why_unlisted(minor: Minor, listed: &[Result<Gpu, DriverError>]) -> Option<DriverError> {
     let opened = OpenOptions::new()
         .read(true)
         .write(true)
         .open(device_file(minor.0));
     match opened.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0))) {
-        // It is one of those that NVML counts and cannot name, or else NVML dropped it as it started.
+        // It is one of those that NVML counts and cannot name, or else NVML dropped it as it
+        // started.
         Ok(_) => Some(
             listed
                 .iter()
                 .find_map(|gpu| gpu.clone().err())
                 .unwrap_or(DriverError::Dropped),
         ),
-        // The last two are a device cgroup around the daemon, which keeps the GPU from us on purpose.
+        // The last two are a device cgroup around the daemon, which keeps the GPU from us on
+        // purpose.
         Err(Errno::ENODEV | Errno::ENXIO | Errno::ENOENT | Errno::EPERM | Errno::EACCES) => None,
         Err(errno) => Some(DriverError::Lost(format!("opening it gives {errno}"))),
     }
 }
 
-fn mode_of(device: &Device<'_>) -> Result<Mode, NvmlError> {
+fn mode_of(device: &Device<'_>) -> Result<ComputeMode, NvmlError> {
     Ok(match patiently(|| device.compute_mode())? {
-        ComputeMode::Default => Mode::P2p,
-        ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread => Mode::Exclusive,
-        ComputeMode::Prohibited => Mode::Prohibited,
+        NvmlMode::Default => ComputeMode::Default,
+        NvmlMode::ExclusiveProcess | NvmlMode::ExclusiveThread => ComputeMode::ExclusiveProcess,
+        NvmlMode::Prohibited => ComputeMode::Prohibited,
     })
 }
 
-fn nvml_mode(mode: Mode) -> ComputeMode {
+fn nvml_mode(mode: ComputeMode) -> NvmlMode {
     match mode {
-        Mode::P2p => ComputeMode::Default,
-        Mode::Exclusive => ComputeMode::ExclusiveProcess,
-        Mode::Prohibited => ComputeMode::Prohibited,
+        ComputeMode::Default => NvmlMode::Default,
+        ComputeMode::ExclusiveProcess => NvmlMode::ExclusiveProcess,
+        ComputeMode::Prohibited => NvmlMode::Prohibited,
     }
 }
 
@@ -231,9 +238,12 @@ impl<'a> Library<'a> {
     pub fn perform(&self, call: &Call) -> Answer {
         let (gpu, handle) = self.find(call.gpu())?;
         match call {
-            Call::Read { processes, .. } => {
+            Call::Read { detail, .. } => {
                 let device = shared(handle);
-                let processes = processes.then(|| list_processes(&device)).flatten();
+                let processes = match detail {
+                    Detail::Mode => None,
+                    Detail::Processes => list_processes(&device),
+                };
                 Ok(Reading {
                     processes,
                     ..self.read(&device, gpu)?

@@ -1,5 +1,6 @@
-//! The NVIDIA driver as the engine sees it. NVML itself runs only in a short-lived [`child`], because a call can
-//! hang for good and an open handle blocks GPU resets; [`session`] is the daemon's end of that child.
+//! The NVIDIA driver as the engine sees it. NVML itself runs only in a short-lived [`child`],
+//! because a call can hang for good and an open handle blocks GPU resets; [`session`] is the
+//! daemon's end of that child.
 
 pub mod child;
 mod hide;
@@ -11,19 +12,29 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::mode::ComputeMode;
+use gpu_mode_shared::by_name;
 pub use gpu_mode_shared::config::Sees;
 use gpu_mode_shared::gpu::{GpuId, Minor, Pci};
-use gpu_mode_shared::problem::{Cause, Problem};
-use gpu_mode_shared::util::by_name;
+use gpu_mode_shared::problem::Problem;
 pub use scan::{Scan, View};
 
-/// Whom a session works for. Each purpose has its own locks, so a look never stands in the way of a change.
+/// Whom a session works for. Each purpose has its own locks, so a snapshot never stands in the way
+/// of a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     Change,
-    RootLook,
-    UserLook,
+    RootSnapshot,
+    UserSnapshot,
+}
+
+/// How much is read of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Detail {
+    Mode,
+    /// The mode, and the processes that are on the GPU.
+    Processes,
 }
 
 /// Something to do on one GPU.
@@ -31,13 +42,13 @@ pub enum Purpose {
 pub enum Call {
     Read {
         gpu: GpuId,
-        processes: bool,
+        detail: Detail,
     },
     /// Sets the mode, and reads it back.
     Set {
         gpu: GpuId,
         #[serde(with = "by_name")]
-        mode: Mode,
+        mode: ComputeMode,
     },
     /// Reads the GPU, and which of the others it has no peer path to.
     Peers {
@@ -75,7 +86,7 @@ pub struct Process {
 pub struct Reading {
     pub gpu: GpuId,
     #[serde(with = "by_name")]
-    pub mode: Mode,
+    pub mode: ComputeMode,
     pub mig: bool,
     pub persistent: bool,
     /// `None` unless they were asked for and the driver can list them.
@@ -100,7 +111,7 @@ pub enum DriverError {
     Hung,
     /// An earlier child is still in a call on this GPU.
     Busy,
-    /// A look did not read the GPU, because a request is working on it.
+    /// A snapshot did not read the GPU, because a request is working on it.
     InHand,
     /// The child could not be run, which is our failure and not the driver's.
     Child(String),
@@ -115,39 +126,82 @@ impl DriverError {
     pub fn about(&self, subject: impl std::fmt::Display) -> Problem {
         let reset = "an admin must reset it or reboot the node";
         match self {
-            Self::NoLibrary => Cause::Driver.says("libnvidia-ml.so.1 cannot be loaded; install the NVIDIA driver"),
-            Self::NotLoaded => Cause::Driver.says("the NVIDIA kernel driver is not loaded; an admin must load it"),
-            Self::VersionMismatch => Cause::Driver
-                .says("the NVIDIA library and kernel driver differ in version; an admin must reboot the node"),
-            Self::NoStart(why) => Cause::Driver.says(format!("the NVIDIA driver does not start ({why}); check dmesg")),
-            Self::MissingFunction(name) => {
-                Cause::NotSupported.says(format!("the NVIDIA driver is too old ({name}); an admin must upgrade it"))
+            Self::NoLibrary => Problem::new(Cause::Driver, "libnvidia-ml.so.1 cannot be loaded")
+                .advise("install the NVIDIA driver"),
+            Self::NotLoaded => {
+                Problem::new(Cause::Driver, "the NVIDIA kernel driver is not loaded")
+                    .advise("an admin must load it")
             }
-            Self::NoPermission => {
-                Cause::Internal.says(format!("the driver denies prologd access to {subject}; it needs CAP_SYS_ADMIN"))
+            Self::VersionMismatch => Problem::new(
+                Cause::Driver,
+                "the NVIDIA library and kernel driver differ in version",
+            )
+            .advise("an admin must reboot the node"),
+            Self::NoStart(why) => Problem::new(
+                Cause::Driver,
+                format!("the NVIDIA driver does not start ({why})"),
+            )
+            .advise("check dmesg"),
+            Self::MissingFunction(name) => Problem::new(
+                Cause::NotSupported,
+                format!("the NVIDIA driver is too old ({name})"),
+            )
+            .advise("an admin must upgrade it"),
+            Self::NoPermission => Problem::new(
+                Cause::Internal,
+                format!("the driver denies prologd access to {subject}"),
+            )
+            .advise("it needs CAP_SYS_ADMIN"),
+            Self::NotSupported => Problem::new(
+                Cause::NotSupported,
+                format!("{subject} does not support this compute mode (NOT_SUPPORTED)"),
+            )
+            .advise("drop --gpu-mode"),
+            Self::NotFound => {
+                Problem::new(Cause::GpuLost, format!("{subject} is gone")).advise(reset)
             }
-            Self::NotSupported => Cause::NotSupported
-                .says(format!("{subject} does not support this compute mode (NOT_SUPPORTED); drop --gpu-mode")),
-            Self::NotFound => Cause::GpuLost.says(format!("{subject} is gone; {reset}")),
-            Self::Lost(why) => Cause::GpuLost.says(format!("{subject} is lost ({why}); {reset}")),
-            Self::Dropped => Cause::GpuLost.says(format!("{subject} is lost (NVML does not list it); {reset}")),
-            Self::InHand => Cause::Internal.says(format!("{subject} is being changed, or hangs")),
-            Self::Hung => Cause::GpuHung.says(format!("{subject} hangs: the driver did not answer in time; {reset}")),
-            Self::Busy => Cause::GpuHung.says(format!("{subject} still hangs in an earlier call; {reset}")),
-            Self::Child(why) => Cause::Internal.says(format!("prologd's NVML child failed ({why}); tell your admin")),
+            Self::Lost(why) => {
+                Problem::new(Cause::GpuLost, format!("{subject} is lost ({why})")).advise(reset)
+            }
+            Self::Dropped => Problem::new(
+                Cause::GpuLost,
+                format!("{subject} is lost (NVML does not list it)"),
+            )
+            .advise(reset),
+            Self::InHand => Problem::new(
+                Cause::Internal,
+                format!("{subject} is being changed, or hangs"),
+            ),
+            Self::Hung => Problem::new(
+                Cause::GpuHung,
+                format!("{subject} hangs: the driver did not answer in time"),
+            )
+            .advise(reset),
+            Self::Busy => Problem::new(
+                Cause::GpuHung,
+                format!("{subject} still hangs in an earlier call"),
+            )
+            .advise(reset),
+            Self::Child(why) => Problem::new(
+                Cause::Internal,
+                format!("prologd's NVML child failed ({why})"),
+            )
+            .advise("tell your admin"),
         }
     }
 }
 
 pub type Answer = Result<Reading, DriverError>;
 
-/// One use of the driver. NVML starts with the first call and ends when the session is closed or dropped.
+/// One use of the driver. NVML starts with the first call and ends when the session is closed or
+/// dropped.
 pub trait Session {
     /// Lists the GPUs in this view.
     fn scan(&mut self, view: &View) -> Result<Scan, DriverError>;
     /// What NVML found when it was last started, by a scan or for a call.
     fn last_scan(&self) -> Option<&Scan>;
-    /// Makes the calls side by side, and answers them in order. NVML is started again if it cannot see their GPUs.
+    /// Makes the calls side by side, and answers them in order. NVML is started again if it cannot
+    /// see their GPUs.
     fn run(&mut self, calls: &[Call]) -> Vec<Answer>;
     /// Lets go of the driver. A later call starts it afresh.
     fn close(&mut self);

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::DriverError;
 use gpu_mode_shared::gpu::{Gpu, Inventory, Minor, NvmlIndex, Pci};
 
-/// The GPUs that a request needs. A child may see more: where the site says so, or where it cannot be kept from them.
+/// The GPUs that a request needs. A child may see more: where the site says so, or where it cannot
+/// be kept from them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum View {
     All,
@@ -34,11 +35,14 @@ impl View {
 pub struct Scan {
     /// The driver's version.
     pub driver: String,
-    /// In NVML's order. It counts only what it sees, so an index is the node's only if no earlier GPU was hidden.
+    /// In NVML's order. It counts only what it sees, so an index is the node's only if no earlier
+    /// GPU was hidden.
     pub listed: Vec<Result<Gpu, DriverError>>,
-    /// The GPUs that exist and that NVML does not name. One that cannot be opened leaves no gap in its list.
+    /// The GPUs that exist and that NVML does not name. One that cannot be opened leaves no gap in
+    /// its list.
     pub unlisted: Vec<(Minor, DriverError)>,
-    /// If the GPUs had to be found one by one: how many come before the first that is unlisted, and so have sure indices.
+    /// If the GPUs had to be found one by one: how many come before the first that is unlisted, and
+    /// so have sure indices.
     pub sure_indices: Option<usize>,
     /// Why the child could not be kept from other GPUs.
     pub hiding_error: Option<String>,
@@ -86,7 +90,8 @@ impl Scan {
         self.unlisted.is_empty() && self.gaps() == 0
     }
 
-    /// Whether an earlier inventory has every GPU of this scan, and so tells where the unlisted ones belong.
+    /// Whether an earlier inventory has every GPU of this scan, and so tells where the unlisted
+    /// ones belong.
     pub fn fits(&self, earlier: &Inventory) -> bool {
         self.gpus()
             .all(|gpu| earlier.known().any(|known| known.id == gpu.id))
@@ -118,8 +123,8 @@ impl Scan {
         }
     }
 
-    /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses. `all` are
-    /// the addresses of the node's GPUs, those that hang included.
+    /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses.
+    /// `all` are the addresses of the node's GPUs, those that hang included.
     pub(super) fn number_by_address(&mut self, all: &[Pci]) {
         self.listed
             .sort_by_key(|gpu| gpu.as_ref().ok().map(|gpu| gpu.id.pci.clone()));

@@ -1,4 +1,5 @@
-//! The daemon's end of an NVML child: starts it on the GPUs that are needed, holds it to its deadline, and gets rid of it.
+//! The daemon's end of an NVML child: starts it on the GPUs that are needed, holds it to its
+//! deadline, and gets rid of it.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
@@ -15,8 +16,8 @@ use gpu_mode_shared::gpu::Minor;
 use gpu_mode_shared::protocol::Channel;
 use gpu_mode_shared::util::{exits_within, lock};
 
-/// How many children of one purpose may be stuck on the same GPUs, outside any GPU's call, before no more are started
-/// on them. Those stuck in a GPU's call are bounded by that GPU's lock.
+/// How many children of one purpose may be stuck on the same GPUs, outside any GPU's call, before
+/// no more are started on them. Those stuck in a GPU's call are bounded by that GPU's lock.
 pub const MAX_STUCK: usize = 2;
 /// How long a child gets to shut NVML down, and then to die.
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
@@ -122,7 +123,8 @@ impl Starter<'_> {
         }
     }
 
-    /// The children that are stuck on some of these GPUs and no others, where a new one would get stuck too.
+    /// The children that are stuck on some of these GPUs and no others, where a new one would get
+    /// stuck too.
     fn stuck_within(&self, visible: &BTreeSet<Minor>) -> usize {
         let mut stragglers = lock(&self.children.stragglers);
         stragglers.retain_mut(|straggler| matches!(straggler.child.try_wait(), Ok(None)));
@@ -134,7 +136,8 @@ impl Starter<'_> {
             .count()
     }
 
-    /// A start that hangs is [`DriverError::Hung`], or [`DriverError::Busy`] if earlier ones still do.
+    /// A start that hangs is [`DriverError::Hung`], or [`DriverError::Busy`] if earlier ones still
+    /// do.
     fn start_once(&self, files: &Files) -> Result<Running, DriverError> {
         let stuck = self.stuck_within(&files.visible);
         if stuck >= MAX_STUCK {
@@ -161,7 +164,8 @@ impl Starter<'_> {
         Err(error)
     }
 
-    /// A child that dies as it starts is replaced once, and so is one whose NVML dropped a GPU that can be opened.
+    /// A child that dies as it starts is replaced once, and so is one whose NVML dropped a GPU that
+    /// can be opened.
     fn start(&self, files: &Files) -> Result<Running, DriverError> {
         match self.start_once(files) {
             Err(DriverError::Child(_)) => self.start_once(files),
@@ -186,7 +190,8 @@ impl Starter<'_> {
         Ok(scan)
     }
 
-    /// Fails if NVML hangs with no GPU in sight too, since then no GPU is to blame. Returns the driver's version.
+    /// Fails if NVML hangs with no GPU in sight too, since then no GPU is to blame. Returns the
+    /// driver's version.
     fn check_driver_itself(&self) -> Result<String, DriverError> {
         match self.scan_and_end(&View::only([])) {
             Err(hang) if hang.is_hang() => Err(driver_hangs(&hang)),
@@ -214,7 +219,8 @@ impl Starter<'_> {
         });
     }
 
-    /// After a start on `files` has ended in `hang`, finds out which GPUs hang by starting NVML on each alone.
+    /// After a start on `files` has ended in `hang`, finds out which GPUs hang by starting NVML on
+    /// each alone.
     fn scan_apart(&self, files: &Files, hang: DriverError) -> Result<Scan, DriverError> {
         if self.terms.sees == Sees::All {
             return Err(driver_hangs(&hang));
@@ -253,7 +259,8 @@ struct ChildSession<'a> {
 }
 
 impl ChildSession<'_> {
-    /// Replaces the running child by one that has this view. If NVML hangs as it starts, none runs afterwards.
+    /// Replaces the running child by one that has this view. If NVML hangs as it starts, none runs
+    /// afterwards.
     fn start(&mut self, view: &View) -> Result<Scan, DriverError> {
         self.close();
         let files = self.starter.files_for(view);
@@ -272,7 +279,8 @@ impl ChildSession<'_> {
         Ok(self.last_scan.insert(scan).clone())
     }
 
-    /// Has a child run that can make these calls. Returns the GPUs that had to be left out, because they hang.
+    /// Has a child run that can make these calls. Returns the GPUs that had to be left out, because
+    /// they hang.
     fn start_for(&mut self, calls: &[&Call]) -> Result<Vec<(Minor, DriverError)>, DriverError> {
         let mut needed: BTreeSet<Minor> = calls.iter().flat_map(|call| call.minors()).collect();
         if self
@@ -301,7 +309,8 @@ impl ChildSession<'_> {
         Ok(hanging)
     }
 
-    /// Fills in the answers that are missing. An error is the answer to all that are still missing then.
+    /// Fills in the answers that are missing. An error is the answer to all that are still missing
+    /// then.
     fn exchange(
         &mut self,
         calls: &[Call],

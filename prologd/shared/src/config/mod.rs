@@ -1,5 +1,6 @@
 //! `/etc/gpu-mode/prologd.toml`.
 
+pub mod deadlines;
 mod parse;
 
 use std::path::{Path, PathBuf};

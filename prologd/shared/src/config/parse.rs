@@ -12,7 +12,7 @@ use toml::de::{DeTable, DeValue};
 use super::Config;
 use crate::config::Sees;
 use crate::policy::{Rule, USUALLY_ALLOWED};
-use gpu_mode_common::mode::Mode;
+use gpu_mode_common::mode::JobMode;
 
 pub const KEYS: [&str; 7] = [
     "baseline",
@@ -51,7 +51,8 @@ impl Mistake {
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-/// The text, however an editor saved it. Bytes that are not UTF-8 are harmless in a comment; [`string`] rejects them.
+/// The text, however an editor saved it. Bytes that are not UTF-8 are harmless in a comment;
+/// [`string`] rejects them.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(
@@ -103,11 +104,11 @@ fn path(value: &DeValue<'_>) -> Result<String, String> {
         .ok_or("must be an absolute path".to_owned())
 }
 
-fn mode(value: &DeValue<'_>) -> Result<Mode, String> {
+fn mode(value: &DeValue<'_>) -> Result<JobMode, String> {
     string(value)?.parse().map_err(|bad| format!("{bad}"))
 }
 
-fn baseline(value: &DeValue<'_>) -> Result<Option<Mode>, String> {
+fn baseline(value: &DeValue<'_>) -> Result<Option<JobMode>, String> {
     let text = string(value)?;
     match text.parse() {
         Ok(mode) if USUALLY_ALLOWED.contains(&mode) => Ok(Some(mode)),
@@ -243,7 +244,8 @@ impl Reader<'_> {
             "this rule can never apply: no job with a GPU fits min_gpus and max_gpus".to_owned()
         } else if let Some((line, _)) = earlier.iter().find(|(_, first)| first.covers(&rule)) {
             format!(
-                "this rule can never apply: the rule on line {line} takes all its jobs; put this one first"
+                "this rule can never apply: the rule on line {line} takes all its jobs; put this \
+                 one first"
             )
         } else if let Some(default) = rule.default.filter(|default| !rule.allow.contains(default)) {
             format!("this rule's default, {default}, is missing from its allow list")

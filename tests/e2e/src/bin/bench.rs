@@ -1,4 +1,5 @@
-//! `make bench`: each figure is a ratio of things measured side by side in this run. docs/performance.md has the method.
+//! `make bench`: each figure is a ratio of things measured side by side in this run.
+//! docs/performance.md has the method.
 
 use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
@@ -28,7 +29,8 @@ fn row(measure: &str, seen: String, figure: f64, goal: Option<f64>) {
     println!("| {measure} | {seen} | {figure:.2} | {verdict} |");
 }
 
-/// The median milliseconds of each command. They take turns, in alternating order, after one round to warm up.
+/// The median milliseconds of each command. They take turns, in alternating order, after one round
+/// to warm up.
 fn race<const N: usize>(
     node: Node<'_>,
     setup: &str,
@@ -37,7 +39,8 @@ fn race<const N: usize>(
 ) -> [f64; N] {
     let timed = |(at, command): (usize, &&str)| {
         format!(
-            "t=$EPOCHREALTIME; {command} >/dev/null || exit; echo {at} $((${{EPOCHREALTIME/./}} - ${{t/./}}))\n"
+            "t=$EPOCHREALTIME; {command} >/dev/null || exit; echo {at} $((${{EPOCHREALTIME/./}} \
+             - ${{t/./}}))\n"
         )
     };
     let (forth, back): (String, String) = (
@@ -172,7 +175,8 @@ fn slow_attaches(release: Release) {
 
 fn daemon_status(node: Node<'_>, field: &str, files: &str) -> f64 {
     let sum = format!(
-        "cat /proc/$(</run/prologd.started)/{files} | awk '/{field}/ {{ sum += $2 }} END {{ print sum }}'"
+        "cat /proc/$(</run/prologd.started)/{files} | awk '/{field}/ {{ sum += $2 }} END {{ \
+         print sum }}'"
     );
     node.root(&sum).ok().text.parse().unwrap()
 }
@@ -228,8 +232,10 @@ fn jobs(release: Release) {
     cluster.root("scancel -u root").ok();
     cluster.wait_until_idle();
 
-    // Configurations that differ only in the plugin. The third is the least that any plugin can cost.
-    let empty = "const char plugin_name[] = \"e\", plugin_type[] = \"spank\"; int slurm_spank_init() { return 0; }";
+    // Configurations that differ only in the plugin. The third is the least that any plugin can
+    // cost.
+    let empty = "const char plugin_name[] = \"e\", plugin_type[] = \"spank\"; int \
+                 slurm_spank_init() { return 0; }";
     let version = format!(
         "{}/usr/include/slurm/slurm_version.h",
         root(release).display()
@@ -292,7 +298,8 @@ fn jobs(release: Release) {
     );
 }
 
-/// n1 has no plugin. Without Alloc, srun waits for the prolog itself instead of polling for its end.
+/// n1 has no plugin. Without Alloc, srun waits for the prolog itself instead of polling for its
+/// end.
 fn slurms_own_charge(release: Release) {
     let spec = Spec::new(release).two_nodes().set("PrologFlags", "");
     let cluster = spec
@@ -382,7 +389,8 @@ fn search(release: Release, records: u32) -> (f64, f64) {
 fn main() {
     let release = release_argument();
     println!(
-        "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | Seen | Figure | Goal |\n|---|---|---|---|"
+        "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | Seen | \
+         Figure | Goal |\n|---|---|---|---|"
     );
     let parts: [Part; 5] = [
         ("free", free_attaches),

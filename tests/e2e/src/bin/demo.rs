@@ -57,9 +57,9 @@ fn main() {
             ),
         );
         println!(
-            "\nYou are root on the login node; `exit` ends the cluster. Try:\n    \
-             sbatch --ntasks=2 --gres=gpu:2 --gpu-mode=p2p job.sh; sleep 3; cat slurm-*.out\n    \
-             ssh n1 gpu-mode status\n    ssh n1 gpu-mode audit\n    ssh n1 gpu-mode doctor\n"
+            "\nYou are root on the login node; `exit` ends the cluster. Try:\n    sbatch \
+             --ntasks=2 --gres=gpu:2 --gpu-mode=p2p job.sh; sleep 3; cat slurm-*.out\n    ssh n1 \
+             gpu-mode status\n    ssh n1 gpu-mode audit\n    ssh n1 gpu-mode doctor\n"
         );
         let mut shell = cluster.enter();
         shell

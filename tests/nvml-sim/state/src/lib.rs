@@ -1,4 +1,5 @@
-//! The simulated node, in `/run/nvml-sim`. The simulated kernel module and the simulated library both work on it.
+//! The simulated node, in `/run/nvml-sim`. The simulated kernel module and the simulated library
+//! both work on it.
 //!
 //! - `gpus`: a line for each GPU, with minor number, UUID, PCI bus id and model.
 //! - `UUID.mode`: NVML's number for its compute mode.

@@ -1,18 +1,21 @@
-//! A look at all of the node's GPUs, for `status` and `reconcile`.
+//! A snapshot of all of the node's GPUs, for `status` and `reconcile`.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::claims::Key;
 use super::{Engine, choose};
-use crate::nvml::{Answer, Call, DriverError, Purpose, Reading, Scan, Session, Terms, View};
-use gpu_mode_shared::gpu::{Gpu, Inventory, Minor};
+use crate::nvml::{
+    Answer, Call, Detail, DriverError, Purpose, Reading, Scan, Session, Terms, View,
+};
+use gpu_mode_common::mode::ComputeMode;
+use gpu_mode_shared::gpu::{Gpu, GpuId, Inventory, Minor};
 use gpu_mode_shared::node::StoredNode;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::lock;
 
-/// A look gives up on a GPU sooner than a change does, since nothing depends on it.
-const LOOK_LIMIT: Duration = Duration::from_secs(10);
+/// A snapshot gives up on a GPU sooner than a change does, since nothing depends on it.
+const SNAPSHOT_LIMIT: Duration = Duration::from_secs(10);
 
 /// One GPU. Of one that does not answer, less may be known.
 pub struct Seen {
@@ -22,7 +25,7 @@ pub struct Seen {
 }
 
 /// All GPUs as one NVML session saw them.
-pub struct Look {
+pub struct Snapshot {
     /// The driver's version.
     pub(super) driver: Result<String, DriverError>,
     /// In NVML's order, as far as that is known.
@@ -33,7 +36,21 @@ pub struct Look {
     changes: u64,
 }
 
-impl Look {
+impl Snapshot {
+    /// Fails if NVML did not start.
+    pub(super) fn with_driver(self) -> Result<Snapshot, Problem> {
+        match &self.driver {
+            Ok(_) => Ok(self),
+            Err(error) => Err(error.about("the GPUs")),
+        }
+    }
+
+    /// Whether this GPU was read, has a mode, and it is not `mode`.
+    pub(super) fn shows_other_mode(&self, gpu: &GpuId, mode: ComputeMode) -> bool {
+        self.readings()
+            .any(|seen| seen.gpu.uuid == gpu.uuid && seen.mode != mode && !seen.mig)
+    }
+
     pub(super) fn readings(&self) -> impl Iterator<Item = &Reading> {
         self.gpus
             .iter()
@@ -58,7 +75,8 @@ fn not_read_yet(gpu: &Gpu, scan: &Scan) -> Seen {
     }
 }
 
-/// Each GPU in its place. Those that do not answer keep theirs if an earlier inventory has it, and else come last.
+/// Each GPU in its place. Those that do not answer keep theirs if an earlier inventory has it, and
+/// else come last.
 fn arrange(scan: &Scan, kept: Option<&Inventory>) -> Vec<Seen> {
     if let Some(kept) =
         kept.filter(|kept| kept.is_complete() && !scan.is_whole() && scan.fits(kept))
@@ -93,8 +111,13 @@ fn arrange(scan: &Scan, kept: Option<&Inventory>) -> Vec<Seen> {
 }
 
 impl Engine {
-    /// A GPU that a request is working on is not read: that request may hang, or wait for the driver to let go.
+    /// A GPU that a request is working on is not read: that request may hang, or wait for the
+    /// driver to let go.
     fn read_free_gpus(&self, session: &mut dyn Session, purpose: Purpose, gpus: &mut [Seen]) {
+        let detail = match purpose {
+            Purpose::RootSnapshot => Detail::Processes,
+            _ => Detail::Mode,
+        };
         let mut free: Vec<(Call, &mut Answer)> = Vec::new();
         for Seen { gpu, answer, .. } in gpus
             .iter_mut()
@@ -109,7 +132,7 @@ impl Engine {
             free.push((
                 Call::Read {
                     gpu: gpu.id.clone(),
-                    processes: purpose == Purpose::RootLook,
+                    detail,
                 },
                 answer,
             ));
@@ -125,15 +148,15 @@ impl Engine {
         }
     }
 
-    pub fn look(&self, purpose: Purpose) -> Look {
+    pub fn snapshot(&self, purpose: Purpose) -> Snapshot {
         let changes = self.changes.load(Relaxed);
         let config = self.config();
         let terms = Terms {
             purpose,
-            limit: config.nvml_timeout.min(LOOK_LIMIT),
+            limit: config.nvml_timeout.min(SNAPSHOT_LIMIT),
             sees: config.nvml_sees,
         };
-        let mut session = self.driver.session(terms);
+        let mut session = self.parts.driver.session(terms);
         let mut scan = session.scan(&View::All);
         let kept = self.inventory();
         let node = StoredNode::load(&self.run_dir);
@@ -155,7 +178,7 @@ impl Engine {
         }
         let listed = scan.as_ref().map_or(0, |scan| scan.listed.len());
         let numbered = listed.max(gpus.iter().filter(|seen| seen.gpu.is_some()).count());
-        let look = Look {
+        let snapshot = Snapshot {
             driver: scan.map(|scan| scan.driver),
             gpus,
             numbered,
@@ -163,18 +186,21 @@ impl Engine {
             changes,
         };
         let mut metrics = lock(&self.metrics);
-        look.readings()
+        snapshot
+            .readings()
             .for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
-        look
+        snapshot
     }
 
-    pub fn root_look(&self) -> Result<Look, Problem> {
-        let _turn = self.claims.take(vec![Key::RootLook], LOOK_LIMIT * 4)?;
-        Ok(self.look(Purpose::RootLook))
+    pub fn snapshot_for_root(&self) -> Result<Snapshot, Problem> {
+        let queue_limit = (self.parts.queue_limit)(self.config().nvml_timeout);
+        let limit = queue_limit.min(SNAPSHOT_LIMIT * 4);
+        let _turn = self.claims.take(vec![Key::RootSnapshot], limit)?;
+        Ok(self.snapshot(Purpose::RootSnapshot))
     }
 
-    /// Whether a look is younger than `age`, and the daemon has changed nothing since.
-    pub fn is_current(&self, look: &Look, age: Duration) -> bool {
-        look.taken.elapsed() < age && look.changes == self.changes.load(Relaxed)
+    /// Whether a snapshot is younger than `age`, and the daemon has changed nothing since.
+    pub fn is_current(&self, snapshot: &Snapshot, age: Duration) -> bool {
+        snapshot.taken.elapsed() < age && snapshot.changes == self.changes.load(Relaxed)
     }
 }

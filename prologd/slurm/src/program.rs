@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use crate::commands::Finished;
 use gpu_mode_common::files;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -44,8 +45,8 @@ fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
     }
 }
 
-/// What the program wrote on both its outputs, if it succeeded.
-pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
+/// Collects both its outputs as one.
+pub fn run(mut command: Command, limit: Duration) -> io::Result<Finished> {
     let program = Path::new(command.get_program()).to_owned();
     let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
     let spawned = command
@@ -60,12 +61,16 @@ pub fn output(mut command: Command, limit: Duration) -> io::Result<String> {
         let _ = child.kill();
         files::at(&program)(error)
     })?;
-    let text = String::from_utf8_lossy(&bytes).into_owned();
-    if child.wait()?.success() {
-        return Ok(text);
-    }
-    Err(files::at(&program)(io::Error::other(format!(
-        "{:.200}",
-        text.lines().last().unwrap_or("failed").trim()
-    ))))
+    Ok(Finished {
+        succeeded: child.wait()?.success(),
+        output: String::from_utf8_lossy(&bytes).into_owned(),
+    })
+}
+
+/// What the program wrote, if it succeeded.
+pub fn output(command: Command, limit: Duration) -> io::Result<String> {
+    let program = Path::new(command.get_program()).to_owned();
+    run(command, limit)?
+        .into_output()
+        .map_err(files::at(&program))
 }

@@ -1,0 +1,86 @@
+//! What the admin commands ask the controller about this node, which the daemon cannot.
+
+use std::io;
+use std::time::Duration;
+
+use gpu_mode_common::verdict::Known;
+use gpu_mode_helper::{NodeFor, Surroundings};
+use gpu_mode_shared::allocation::Allocation;
+use gpu_mode_shared::gpu::Position;
+use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::job_gres::JobGres;
+use gpu_mode_slurm::node::Node;
+use gpu_mode_slurm::queries;
+
+fn stored_node(on: &dyn Surroundings) -> io::Result<Node> {
+    on.stored_node().ok_or_else(|| {
+        io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`")
+    })
+}
+
+/// The stored node, with Slurm's name for it.
+pub fn named_node(on: &dyn Surroundings) -> io::Result<Node> {
+    on.current_node(NodeFor::Name(&stored_node(on)?))
+        .map_err(io::Error::other)
+}
+
+/// The jobs that the controller has on this node.
+pub fn jobs_here(on: &dyn Surroundings) -> io::Result<Vec<u32>> {
+    let node = named_node(on)?;
+    queries::jobs_on(&*on.slurm("", Duration::ZERO)?, &node.name)
+}
+
+/// `None` if the job may be on any GPU: it has a share, is just starting or ending, or its text
+/// hides its GPUs.
+fn positions_of(
+    on: &dyn Surroundings,
+    slurm: &dyn Commands,
+    node: &Node,
+    job_id: u32,
+) -> io::Result<Option<Vec<Position>>> {
+    if let Some(verdict) = on.jobs().read(job_id) {
+        let is_known = match verdict.gpus().known {
+            Known::Exactly => true,
+            Known::FromProlog => node.is_ordinary(),
+            Known::NotAtAll => false,
+        };
+        if is_known {
+            let allocation = node
+                .allocation_of(verdict.gpus())
+                .map_err(io::Error::other)?;
+            return Ok(Some(allocation.positions));
+        }
+    }
+    Ok(match queries::job_gres(slurm, job_id, &node.name) {
+        Ok(JobGres {
+            gpus, part: None, ..
+        }) => Some(gpus),
+        Ok(_) | Err(_) => None,
+    })
+}
+
+/// The whole GPUs that no job has, even in part.
+pub fn idle_here(on: &dyn Surroundings) -> io::Result<Allocation> {
+    let node = on
+        .current_node(NodeFor::Admin(&stored_node(on)?))
+        .map_err(io::Error::other)?;
+    let slurm = on.slurm("", Duration::ZERO)?;
+    // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no
+    // positions.
+    let jobs = queries::jobs_on(&*slurm, &node.name)?;
+    if node.no_consume && !jobs.is_empty() {
+        return Ok(Allocation::default());
+    }
+    let mut positions = node.layout.whole_positions();
+    for job_id in jobs {
+        let Some(taken) = positions_of(on, &*slurm, &node, job_id)? else {
+            return Ok(Allocation::default());
+        };
+        positions.retain(|position| !taken.contains(position));
+    }
+    Ok(Allocation {
+        layout: node.layout,
+        positions,
+        ..Allocation::default()
+    })
+}

@@ -1,0 +1,157 @@
+//! `gpu-mode reconcile`: stops refused jobs that are still here, has the daemon see to the GPUs,
+//! and drains the node if that fails.
+
+use std::io;
+
+use gpu_mode_common::consequence::Asker;
+use gpu_mode_helper::{NodeFor, Surroundings, ThisNode, tell_slurm};
+use gpu_mode_shared::allocation::Allocation;
+use gpu_mode_shared::owner::RunId;
+use gpu_mode_shared::protocol::{Reconcile, Request};
+use gpu_mode_slurm::stop::Action;
+
+use crate::repairs::Repairs;
+use crate::{CommandResult, Output, admin_name, controller};
+
+pub fn run(output: Output) -> CommandResult {
+    let repairs = reconcile(&ThisNode::default(), &admin_name()?)?;
+    repairs.print(output, "nothing to do")
+}
+
+pub fn reconcile(on: &dyn Surroundings, admin: &str) -> io::Result<Repairs> {
+    let mut repairs = Repairs::default();
+    complete_capture(on, &mut repairs);
+    let (running, over) = sort_runs(on, &mut repairs)?;
+    stop_refused_jobs(on, &running, &mut repairs);
+
+    let greeting = match on.greeting() {
+        Ok(greeting) => greeting,
+        Err(problem) => {
+            repairs.add(problem.into());
+            return Ok(repairs);
+        }
+    };
+    let idle = if greeting.has_baseline {
+        idle_gpus(on, &mut repairs)
+    } else {
+        Allocation::default()
+    };
+    repairs.add(on.have_done(&Request::Reconcile(Reconcile {
+        admin: admin.to_owned(),
+        over,
+        idle,
+    })));
+    // What fails here has no hook that could fail.
+    let drained = drain_if_called_for(on, &repairs);
+    if let Err(error) = drained {
+        repairs
+            .failures
+            .push(format!("cannot drain this node: {error}"));
+    }
+    Ok(repairs)
+}
+
+/// Finishes the capture of a `slurmd -F` before its first job, so that no later edit of Slurm's
+/// files is in the way.
+fn complete_capture(on: &dyn Surroundings, repairs: &mut Repairs) {
+    let Some(stored) = on.stored_node().filter(|node| node.known_name().is_none()) else {
+        return;
+    };
+    let completed = on.current_node(NodeFor::Admin(&stored));
+    if let Err(problem) = completed {
+        repairs.remarks.push(problem.to_string());
+    }
+}
+
+/// The runs that this node knows of: those that the controller has here, and those that are over.
+fn sort_runs(on: &dyn Surroundings, repairs: &mut Repairs) -> io::Result<(Vec<RunId>, Vec<RunId>)> {
+    // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken
+    // for one that is over.
+    let mut runs: Vec<RunId> = on
+        .jobs()
+        .live()
+        .iter()
+        .map(|verdict| verdict.facts().into())
+        .collect();
+    runs.extend(
+        on.ledger()?
+            .holdings
+            .iter()
+            .filter_map(|holding| holding.owner.job())
+            .map(|job| job.id),
+    );
+    if runs.is_empty() {
+        return Ok((Vec::new(), Vec::new()));
+    }
+    match controller::jobs_here(on) {
+        Ok(here) => Ok(runs.into_iter().partition(|run| here.contains(&run.job_id))),
+        Err(error) => {
+            repairs.failures.push(format!(
+                "no job is taken to be over, since the controller cannot be asked: {error}"
+            ));
+            Ok((Vec::new(), Vec::new()))
+        }
+    }
+}
+
+fn stop_refused_jobs(on: &dyn Surroundings, running: &[RunId], repairs: &mut Repairs) {
+    let jobs = on.jobs();
+    // While any prolog is at work, a pending verdict may be that prolog's.
+    let verdicts = jobs.live_between_prologs().unwrap_or_else(|| {
+        let mut verdicts = jobs.live();
+        verdicts.retain(|verdict| !verdict.status().awaits_mode());
+        verdicts
+    });
+    for verdict in verdicts
+        .iter()
+        .filter(|verdict| running.contains(&verdict.facts().into()))
+    {
+        let job_id = verdict.facts().job_id;
+        match tell_slurm::stop_if_refused(on, verdict) {
+            Ok(Action::Cancel) => repairs.remarks.push(format!(
+                "job {job_id} was refused and still ran, so it was cancelled"
+            )),
+            Ok(Action::Requeue) => repairs
+                .remarks
+                .push(format!("job {job_id} was refused here, so it was requeued")),
+            Ok(
+                Action::Nothing
+                | Action::LeaveToBatchStep
+                | Action::LeaveToTask
+                | Action::LeaveToSlurm,
+            ) => {}
+            Err(error) => repairs.failures.push(format!(
+                "job {job_id} was refused, and cannot be stopped yet: {error}"
+            )),
+        }
+    }
+}
+
+/// The GPUs that go to the baseline.
+fn idle_gpus(on: &dyn Surroundings, repairs: &mut Repairs) -> Allocation {
+    match controller::idle_here(on) {
+        Ok(mut idle) => {
+            idle.positions
+                .retain(|position| !idle.layout.shareable.contains(position));
+            idle
+        }
+        Err(error) => {
+            repairs.failures.push(format!(
+                "no GPU is taken to be idle, since the controller cannot be asked: {error}"
+            ));
+            Allocation::default()
+        }
+    }
+}
+
+fn drain_if_called_for(on: &dyn Surroundings, repairs: &Repairs) -> io::Result<()> {
+    let setting = on
+        .stored_node()
+        .map(|node| node.on_node_fault())
+        .unwrap_or_default();
+    let Some(reason) = tell_slurm::reason_to_drain(&repairs.records, Asker::Reconcile, setting)
+    else {
+        return Ok(());
+    };
+    tell_slurm::drain(on, "", &controller::named_node(on)?.name, reason)
+}

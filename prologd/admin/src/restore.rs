@@ -1,0 +1,76 @@
+//! `gpu-mode restore`.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use gpu_mode_helper::{Surroundings, ThisNode};
+use gpu_mode_shared::ledger::Holding;
+use gpu_mode_shared::owner::NO_JOB;
+use gpu_mode_shared::protocol::Request;
+
+use crate::repairs::Repairs;
+use crate::{CommandResult, Output, admin_name, controller};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub struct Restore {
+    /// The job whose GPUs go back
+    #[arg(long, value_name = "ID", group = "which")]
+    pub job: Option<u32>,
+    /// Every job in the ledger
+    #[arg(long, group = "which")]
+    pub all: bool,
+    /// Even if the job still runs, or the controller cannot say
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+fn job_id_of(holding: &Holding) -> u32 {
+    holding.owner.id().job_id().unwrap_or(NO_JOB)
+}
+
+/// Why the GPUs of a job whose epilog has not run may not go back.
+fn objection(job_id: u32, running: &io::Result<Vec<u32>>) -> Option<String> {
+    match running {
+        Ok(running) if running.contains(&job_id) => Some(format!(
+            "job {job_id} is still running; cancel it, or add --force to change its GPUs under it"
+        )),
+        Ok(_) => None,
+        Err(error) => Some(format!(
+            "job {job_id} may still be running ({error}); add --force if not"
+        )),
+    }
+}
+
+pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Result<Repairs> {
+    let mut holdings = on.ledger()?.holdings;
+    holdings.retain(|holding| which.all || which.job == Some(job_id_of(holding)));
+    let running = if which.force || holdings.is_empty() {
+        Ok(Vec::new())
+    } else {
+        controller::jobs_here(on)
+    };
+
+    let (jobs, mut repairs) = (on.jobs(), Repairs::default());
+    for job_id in holdings.iter().map(job_id_of).collect::<BTreeSet<u32>>() {
+        let mut runs = holdings
+            .iter()
+            .filter(|holding| job_id_of(holding) == job_id);
+        let is_over = runs.all(|holding| holding.is_over(&jobs));
+        match objection(job_id, &running).filter(|_| !is_over) {
+            Some(objection) => repairs.failures.push(objection),
+            None => repairs.add(on.have_done(&Request::Restore {
+                job_id,
+                admin: Some(admin.to_owned()),
+            })),
+        }
+    }
+    Ok(repairs)
+}
+
+pub fn run(which: &Restore) -> CommandResult {
+    let repairs = restore(&ThisNode::default(), &admin_name()?, which)?;
+    repairs.print(which.output, "nothing was restored")
+}

@@ -1,0 +1,113 @@
+//! Why a job did not get its mode, or a GPU did not go back.
+
+/// The causes, as the audit log and the metrics name them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    BadValue,
+    Policy,
+    StepConflict,
+    Mig,
+    SharedGpu,
+    NotNvidia,
+    NotSupported,
+    /// With persistence mode off, the driver dropped the mode.
+    Forgotten,
+    /// It is not certain which GPUs are the job's.
+    Uncertain,
+    PrologSkipped,
+    GpuLost,
+    GpuHung,
+    ReadBack,
+    RestoreFailed,
+    Driver,
+    Daemon,
+    /// A failure of our own, or a cause that a later version added.
+    Internal,
+}
+
+/// Whose trouble a cause is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Any node would refuse this job.
+    JobsRefusal,
+    /// Another node might serve it.
+    NodesRefusal,
+    /// The driver or the daemon does not answer.
+    NoAnswer,
+    /// A GPU is lost, hangs, or does not do as it says.
+    GpuFault,
+    FailedRestore,
+}
+
+impl Cause {
+    pub const ALL: [Cause; 17] = [
+        Cause::BadValue,
+        Cause::Policy,
+        Cause::StepConflict,
+        Cause::Mig,
+        Cause::SharedGpu,
+        Cause::NotNvidia,
+        Cause::NotSupported,
+        Cause::Forgotten,
+        Cause::Uncertain,
+        Cause::PrologSkipped,
+        Cause::GpuLost,
+        Cause::GpuHung,
+        Cause::ReadBack,
+        Cause::RestoreFailed,
+        Cause::Driver,
+        Cause::Daemon,
+        Cause::Internal,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Cause::BadValue => "bad_value",
+            Cause::Policy => "policy",
+            Cause::StepConflict => "step_conflict",
+            Cause::Mig => "mig",
+            Cause::SharedGpu => "shared_gpu",
+            Cause::NotNvidia => "not_nvidia",
+            Cause::NotSupported => "not_supported",
+            Cause::Forgotten => "forgotten",
+            Cause::Uncertain => "uncertain",
+            Cause::PrologSkipped => "prolog_skipped",
+            Cause::GpuLost => "gpu_lost",
+            Cause::GpuHung => "gpu_hung",
+            Cause::ReadBack => "read_back",
+            Cause::RestoreFailed => "restore_failed",
+            Cause::Driver => "driver",
+            Cause::Daemon => "daemon",
+            Cause::Internal => "internal",
+        }
+    }
+
+    pub fn named(name: &str) -> Cause {
+        let known = Cause::ALL.into_iter().find(|cause| cause.name() == name);
+        known.unwrap_or(Cause::Internal)
+    }
+
+    pub fn kind(self) -> Kind {
+        match self {
+            Cause::BadValue
+            | Cause::Policy
+            | Cause::StepConflict
+            | Cause::Mig
+            | Cause::SharedGpu
+            | Cause::NotNvidia => Kind::JobsRefusal,
+            Cause::NotSupported
+            | Cause::Forgotten
+            | Cause::Uncertain
+            | Cause::PrologSkipped
+            | Cause::Internal => Kind::NodesRefusal,
+            Cause::Driver | Cause::Daemon => Kind::NoAnswer,
+            Cause::GpuLost | Cause::GpuHung | Cause::ReadBack => Kind::GpuFault,
+            Cause::RestoreFailed => Kind::FailedRestore,
+        }
+    }
+
+    /// Whether the audit log calls this `refused`, rather than `failed`.
+    pub fn is_refusal(self) -> bool {
+        matches!(self.kind(), Kind::JobsRefusal | Kind::NodesRefusal)
+    }
+}

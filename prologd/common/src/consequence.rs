@@ -1,0 +1,112 @@
+//! The one table that says what follows from a problem: a job runs, fails or is requeued, or the
+//! node drains.
+
+use crate::cause::{Cause, Kind};
+
+/// Who met the problem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asker {
+    JobWithMode,
+    /// A job that named no mode, and may have a site default.
+    JobWithoutMode,
+    /// A step that names a mode. It runs inside the job, where the user can stop or starve it.
+    Step,
+    Epilog,
+    Reconcile,
+}
+
+/// The site's setting `on_node_fault`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnNodeFault {
+    #[default]
+    Drain,
+    FailJob,
+}
+
+impl OnNodeFault {
+    pub fn name(self) -> &'static str {
+        match self {
+            OnNodeFault::Drain => "drain",
+            OnNodeFault::FailJob => "fail-job",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<OnNodeFault> {
+        let all = [OnNodeFault::Drain, OnNodeFault::FailJob];
+        all.into_iter().find(|setting| setting.name() == name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Consequence {
+    /// The problem is told and logged, and nothing is stopped.
+    GoOn,
+    FailStep,
+    FailJob,
+    /// A batch job is requeued without this node if that is possible. Otherwise the job fails.
+    Requeue,
+    Drain,
+}
+
+pub fn consequence(cause: Cause, asker: Asker, setting: OnNodeFault) -> Consequence {
+    let drain_or = |instead| match setting {
+        OnNodeFault::Drain => Consequence::Drain,
+        OnNodeFault::FailJob => instead,
+    };
+    match (asker, cause.kind()) {
+        (Asker::Step, _) => Consequence::FailStep,
+        (_, Kind::FailedRestore) => Consequence::Drain,
+
+        (Asker::JobWithMode, Kind::JobsRefusal) => Consequence::FailJob,
+        (Asker::JobWithMode, Kind::NodesRefusal) => Consequence::Requeue,
+        (Asker::JobWithMode, Kind::NoAnswer | Kind::GpuFault) => drain_or(Consequence::Requeue),
+
+        (Asker::JobWithoutMode | Asker::Reconcile, Kind::GpuFault) => drain_or(Consequence::GoOn),
+        // `reconcile` sets only a mode that this GPU has taken before.
+        (Asker::Reconcile, _) if cause == Cause::NotSupported => drain_or(Consequence::GoOn),
+
+        // After an epilog, the daemon restores at its next chance.
+        (Asker::JobWithoutMode | Asker::Reconcile | Asker::Epilog, _) => Consequence::GoOn,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Consequence::{Drain, FailJob, FailStep, GoOn, Requeue};
+    use super::*;
+
+    const ASKERS: [Asker; 5] = [
+        Asker::JobWithMode,
+        Asker::JobWithoutMode,
+        Asker::Step,
+        Asker::Epilog,
+        Asker::Reconcile,
+    ];
+
+    fn row(cause: Cause, setting: OnNodeFault) -> [Consequence; 5] {
+        ASKERS.map(|asker| consequence(cause, asker, setting))
+    }
+
+    #[test]
+    fn each_kind_of_cause_has_its_consequences() {
+        for (cause, expected) in [
+            (Cause::Policy, [FailJob, GoOn, FailStep, GoOn, GoOn]),
+            (Cause::Forgotten, [Requeue, GoOn, FailStep, GoOn, GoOn]),
+            (Cause::Internal, [Requeue, GoOn, FailStep, GoOn, GoOn]),
+            (Cause::NotSupported, [Requeue, GoOn, FailStep, GoOn, Drain]),
+            (Cause::Daemon, [Drain, GoOn, FailStep, GoOn, GoOn]),
+            (Cause::GpuLost, [Drain, Drain, FailStep, GoOn, Drain]),
+            (Cause::RestoreFailed, [Drain, Drain, FailStep, Drain, Drain]),
+        ] {
+            assert_eq!(row(cause, OnNodeFault::Drain), expected, "{cause:?}");
+        }
+    }
+
+    #[test]
+    fn with_fail_job_only_a_failed_restore_drains() {
+        for cause in Cause::ALL {
+            let drains = row(cause, OnNodeFault::FailJob).contains(&Drain);
+            assert_eq!(drains, cause == Cause::RestoreFailed, "{cause:?}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The arguments with which the plugin has a refused job stopped.
+
+/// The program that does that when the helper cannot. It is installed beside the plugin.
+pub const SPARE_PROGRAM: &str = "gpu-mode-stop-job";
+
+/// Who wants Slurm told what a verdict owes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Prolog,
+    /// The task hook of the batch step, which is about to fail.
+    BatchStep,
+    /// The task hook of any other step, which is about to fail.
+    Step,
+    /// The epilog or `reconcile`.
+    Other,
+}
+
+impl Caller {
+    pub fn name(self) -> &'static str {
+        match self {
+            Caller::Prolog => "prolog",
+            Caller::BatchStep => "batch-step",
+            Caller::Step => "step",
+            Caller::Other => "other",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Caller, &'static str> {
+        let all = [
+            Caller::Prolog,
+            Caller::BatchStep,
+            Caller::Step,
+            Caller::Other,
+        ];
+        all.into_iter()
+            .find(|caller| caller.name() == name)
+            .ok_or("not a caller")
+    }
+}
+
+/// What a batch step asks the controller before its script starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Question {
+    /// An earlier run may have left its reason in the job's `AdminComment`.
+    EarlierRefusal,
+    /// Another component of a heterogeneous job may have named a mode, which its leader cannot
+    /// know.
+    OtherComponents,
+    /// The script may start only if no other node has refused the job.
+    OtherNodes,
+}
+
+impl Question {
+    pub fn name(self) -> &'static str {
+        match self {
+            Question::EarlierRefusal => "earlier-refusal",
+            Question::OtherComponents => "other-components",
+            Question::OtherNodes => "other-nodes",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Question, &'static str> {
+        let all = [
+            Question::EarlierRefusal,
+            Question::OtherComponents,
+            Question::OtherNodes,
+        ];
+        all.into_iter()
+            .find(|question| question.name() == name)
+            .ok_or("not a question")
+    }
+}

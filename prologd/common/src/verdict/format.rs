@@ -1,0 +1,241 @@
+//! The verdict's file: `key=value` lines. The keys are the first release's, and keys that are not
+//! known are kept, so a plugin and a helper of different versions agree.
+
+use std::fmt::{Display, Write};
+
+use super::{Facts, Gpus, Known, Owed, Refusal, RefusedStep, State, Status, Verdict};
+use crate::device_check::DeviceCheck;
+use crate::text::printable;
+
+const HEADER: &str = "gpu-mode verdict 1";
+
+fn put(file: &mut String, key: &str, value: &dyn Display) {
+    let _ = writeln!(file, "{key}={}", printable(&value.to_string()));
+}
+
+fn put_if_any(file: &mut String, key: &str, value: Option<impl Display>) {
+    if let Some(value) = value {
+        put(file, key, &value);
+    }
+}
+
+fn name_of(owed: Owed) -> &'static str {
+    match owed {
+        Owed::Fail => "fail",
+        Owed::Requeue => "requeue",
+        Owed::Drain => "drain",
+    }
+}
+
+/// Whatever else a later version owes, the job must not run.
+fn parse_owed(name: &str) -> Owed {
+    match name {
+        "requeue" => Owed::Requeue,
+        "drain" => Owed::Drain,
+        _ => Owed::Fail,
+    }
+}
+
+fn parse_state(text: &str, owed: Option<Owed>) -> Option<State> {
+    Some(match text {
+        "pending" => State::Pending,
+        "run" => State::Running,
+        _ => State::Refused(Refusal {
+            text: text.strip_prefix("refused ")?.to_owned(),
+            owed,
+        }),
+    })
+}
+
+fn parse_refused_step(text: &str) -> Option<RefusedStep> {
+    let (step_id, text) = text.split_once(' ')?;
+    Some(RefusedStep {
+        step_id: step_id.parse().ok()?,
+        text: text.to_owned(),
+    })
+}
+
+impl Verdict {
+    pub fn render(&self) -> String {
+        let Verdict {
+            facts,
+            gpus,
+            status,
+            unknown_lines,
+        } = self;
+        let mut text = format!("{HEADER}\n");
+        let file = &mut text;
+        put(file, "job_id", &facts.job_id);
+        put(file, "run", &facts.run);
+        put(file, "launch", &facts.launch);
+        put(file, "uid", &facts.uid);
+        put(file, "gid", &facts.gid);
+        put(file, "user", &facts.user);
+        put(file, "account", &facts.account);
+        put(file, "partition", &facts.partition);
+        put(file, "cluster", &facts.cluster);
+        put(file, "node", &facts.node);
+        put(file, "slurm_conf", &facts.slurm_conf);
+        put(file, "positions", &gpus.positions);
+        put(file, "exact", &(gpus.known == Known::Exactly));
+        put(file, "cuda_devices", &gpus.cuda_devices);
+        put(file, "hearsay", &gpus.without_alloc);
+        put(file, "held", &status.daemon_may_hold);
+        if gpus.known == Known::NotAtAll {
+            put(file, "prolog", &"missed");
+        }
+        put_if_any(file, "spank_prolog", facts.spank_prolog);
+        put_if_any(
+            file,
+            "restarts",
+            Some(facts.restarts).filter(|count| *count != 0),
+        );
+        put_if_any(file, "het_leader", facts.het_leader);
+        put_if_any(
+            file,
+            "request",
+            Some(status.request).filter(|number| *number != 0),
+        );
+        put_if_any(file, "named", status.named);
+        put_if_any(file, "in_force", status.in_force);
+        put_if_any(file, "device_check", status.device_check.as_ref());
+        for notice in &status.notices {
+            put(file, "notice", notice);
+        }
+        for RefusedStep { step_id, text } in &status.refused_steps {
+            put(file, "refused_step", &format_args!("{step_id} {text}"));
+        }
+        for line in unknown_lines {
+            let _ = writeln!(file, "{line}");
+        }
+        put_if_any(file, "owed", status.owed().map(name_of));
+        match &status.state {
+            State::Pending => put(file, "outcome", &"pending"),
+            State::Running => put(file, "outcome", &"run"),
+            State::Refused(refusal) => {
+                put(file, "outcome", &format_args!("refused {}", refusal.text))
+            }
+        }
+        text
+    }
+
+    /// Reads what [`Verdict::render`] wrote. The outcome is written last, so a file cut short is
+    /// `None`.
+    pub fn parse(bytes: &[u8]) -> Option<Verdict> {
+        let text = std::str::from_utf8(bytes).ok()?.strip_suffix('\n')?;
+        let lines = text.strip_prefix(HEADER)?.strip_prefix('\n')?;
+        let (mut facts, mut gpus, mut status) =
+            (Facts::default(), Gpus::default(), Status::default());
+        let (mut outcome, mut owed, mut unknown_lines) = (None, None, Vec::new());
+        for line in lines.split('\n') {
+            let (key, value) = line.split_once('=')?;
+            let text = printable(value);
+            match key {
+                "job_id" => facts.job_id = value.parse().ok()?,
+                "run" => facts.run = value.parse().ok()?,
+                "launch" => facts.launch = text,
+                "spank_prolog" => facts.spank_prolog = Some(value.parse().ok()?),
+                "restarts" => facts.restarts = value.parse().ok()?,
+                "uid" => facts.uid = value.parse().ok()?,
+                "gid" => facts.gid = value.parse().ok()?,
+                "user" => facts.user = text,
+                "account" => facts.account = text,
+                "partition" => facts.partition = text,
+                "cluster" => facts.cluster = text,
+                "node" => facts.node = text,
+                "slurm_conf" => facts.slurm_conf = text,
+                "het_leader" => facts.het_leader = Some(value.parse().ok()?),
+                "positions" => gpus.positions = text,
+                "cuda_devices" => gpus.cuda_devices = text,
+                "exact" if value == "true" => gpus.known = Known::Exactly,
+                "exact" => {}
+                "prolog" => gpus.known = Known::NotAtAll,
+                "hearsay" => gpus.without_alloc = value.parse().ok()?,
+                "held" => status.daemon_may_hold = value.parse().ok()?,
+                "request" => status.request = value.parse().ok()?,
+                "named" => status.named = Some(value.parse().ok()?),
+                "in_force" => status.in_force = Some(value.parse().ok()?),
+                "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
+                "notice" => status.notices.push(text),
+                "refused_step" => status.refused_steps.push(parse_refused_step(&text)?),
+                "owed" => owed = Some(parse_owed(value)),
+                "outcome" => outcome = Some(text),
+                _ => unknown_lines.push(line.to_owned()),
+            }
+        }
+        status.state = parse_state(&outcome?, owed)?;
+        Some(Verdict {
+            facts,
+            gpus,
+            status,
+            unknown_lines,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mode::JobMode;
+    use crate::verdict::Answer;
+
+    fn running() -> Verdict {
+        let facts = Facts {
+            het_leader: Some(6),
+            spank_prolog: Some(99),
+            restarts: 2,
+            ..Facts::default()
+        };
+        let mut verdict = Verdict::without_prolog(facts, Some(JobMode::P2p));
+        let answer = Answer {
+            named: None,
+            in_force: Some(JobMode::P2p),
+            device_check: DeviceCheck::parse("0,1//3"),
+            notices: vec!["a=b".into(), "c".into()],
+        };
+        verdict.grant(0, &answer).unwrap();
+        verdict.refuse_step(3, "no, not here");
+        verdict.refuse_step(4, "nor here");
+        verdict
+    }
+
+    #[test]
+    fn a_verdict_survives_the_file() {
+        let mut verdicts = vec![running()];
+        for owed in [Owed::Fail, Owed::Requeue, Owed::Drain] {
+            let mut refused = running();
+            refused.refuse_job("why", owed);
+            verdicts.push(refused);
+        }
+        for verdict in verdicts {
+            assert_eq!(Verdict::parse(verdict.render().as_bytes()), Some(verdict));
+        }
+    }
+
+    #[test]
+    fn text_cannot_add_a_line() {
+        let facts = Facts {
+            account: "x\nin_force=p2p".into(),
+            ..Facts::default()
+        };
+        let file = Verdict::without_prolog(facts, None).render();
+        assert_eq!(
+            Verdict::parse(file.as_bytes()).unwrap().status.in_force,
+            None
+        );
+    }
+
+    #[test]
+    fn a_file_cut_anywhere_is_no_verdict() {
+        let file = running().render();
+        assert!((0..file.len()).all(|end| Verdict::parse(&file.as_bytes()[..end]).is_none()));
+    }
+
+    #[test]
+    fn keys_of_a_later_version_outlast_a_change() {
+        let file = running().render().replace("\nuid", "\nnew=1\nuid");
+        let mut verdict = Verdict::parse(file.as_bytes()).unwrap();
+        verdict.revoke("put back");
+        assert!(verdict.render().contains("\nnew=1\n"));
+    }
+}

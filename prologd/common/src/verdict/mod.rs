@@ -1,0 +1,137 @@
+//! The verdict: what the prolog learned of a job on this node, and whether its tasks may start.
+//!
+//! Its parts can be read by anyone. They change only by the methods in `transitions.rs`, and a
+//! stored verdict only through [`Jobs::change`](crate::jobs::Jobs::change).
+
+mod facts;
+mod format;
+mod transitions;
+
+pub use facts::{Facts, PROLOG_VARIABLES, new_run, requested_mode};
+pub use transitions::{Answer, Superseded};
+
+use crate::device_check::DeviceCheck;
+use crate::mode::JobMode;
+
+/// One run of one job on this node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    facts: Facts,
+    gpus: Gpus,
+    status: Status,
+    /// The lines that a later version wrote. They are written back as they were.
+    unknown_lines: Vec<String>,
+}
+
+impl Verdict {
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn gpus(&self) -> &Gpus {
+        &self.gpus
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+}
+
+/// What Slurm has said of the job's GPUs on this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Gpus {
+    /// Positions in slurmd's GRES list, with commas.
+    pub positions: String,
+    /// The prolog's `CUDA_VISIBLE_DEVICES`.
+    pub cuda_devices: String,
+    pub known: Known,
+    /// The node has no `PrologFlags=Alloc`, so a step's launch may have started the prolog. A step
+    /// from outside the job does not know the job's mode.
+    pub without_alloc: bool,
+}
+
+/// How far [`Gpus::positions`] can be believed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Known {
+    /// They are the prolog's environment, which on some nodes is wrong.
+    #[default]
+    FromProlog,
+    /// They are exactly the job's GPUs, and whole ones.
+    Exactly,
+    /// No prolog wrote this verdict.
+    NotAtAll,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub state: State,
+    /// The mode that the job, or one of its steps, asked for.
+    pub named: Option<JobMode>,
+    /// The mode that the job's GPUs were verified to be in.
+    pub in_force: Option<JobMode>,
+    /// What each task checks before it starts. The first release wrote none.
+    pub device_check: Option<DeviceCheck>,
+    /// Goes up with each request to the daemon and whatever overtakes one. An answer counts only
+    /// under the number of its request.
+    pub request: u32,
+    /// The daemon may hold GPUs for this job id, so the epilog must tell it.
+    pub daemon_may_hold: bool,
+    pub notices: Vec<String>,
+    /// The latest steps that were refused their mode. Their other tasks need not ask again.
+    pub refused_steps: Vec<RefusedStep>,
+}
+
+/// Whether the job's tasks may start.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    /// The prolog has not finished.
+    #[default]
+    Pending,
+    Running,
+    Refused(Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// What happened, and what to do.
+    pub text: String,
+    /// `None` if the job goes on, and only its later steps are refused.
+    pub owed: Option<Owed>,
+}
+
+/// What Slurm has to be told to do. It stays owed until the job's epilog removes the verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owed {
+    Fail,
+    Requeue,
+    Drain,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RefusedStep {
+    pub step_id: u32,
+    pub text: String,
+}
+
+impl Status {
+    pub fn refusal(&self) -> Option<&Refusal> {
+        match &self.state {
+            State::Refused(refusal) => Some(refusal),
+            State::Pending | State::Running => None,
+        }
+    }
+
+    pub fn owed(&self) -> Option<Owed> {
+        self.refusal()?.owed
+    }
+
+    /// Whether the job named a mode, and no prolog has said yet if it has it.
+    pub fn awaits_mode(&self) -> bool {
+        self.state == State::Pending && self.named.is_some()
+    }
+}
+
+/// The notice for a job that runs without the mode that the site would have given it.
+pub fn default_missed(cause: &str) -> String {
+    format!("the site's default mode was not set: {cause}")
+}

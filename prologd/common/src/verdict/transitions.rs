@@ -1,0 +1,243 @@
+//! Every way in which a verdict can change. docs/architecture.md says who makes each.
+
+use super::{Gpus, Owed, Refusal, RefusedStep, State, Verdict, default_missed};
+use crate::consequence::Consequence;
+use crate::device_check::DeviceCheck;
+use crate::mode::JobMode;
+
+/// Far more than a job has steps starting at once on one node. Each task reads them all.
+const REFUSED_STEPS_KEPT: usize = 128;
+
+/// What a job has been given.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Answer {
+    /// The mode that was asked for, if any.
+    pub named: Option<JobMode>,
+    pub in_force: Option<JobMode>,
+    pub device_check: Option<DeviceCheck>,
+    pub notices: Vec<String>,
+}
+
+/// The job was refused, or its GPUs were put back, while an answer was on its way.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Superseded;
+
+impl Owed {
+    /// `None` if the consequence does not stop the job.
+    pub fn after(consequence: Consequence) -> Option<Owed> {
+        match consequence {
+            Consequence::GoOn | Consequence::FailStep => None,
+            Consequence::FailJob => Some(Owed::Fail),
+            Consequence::Requeue => Some(Owed::Requeue),
+            Consequence::Drain => Some(Owed::Drain),
+        }
+    }
+}
+
+impl Verdict {
+    fn overtake_requests(&mut self) {
+        self.status.request = self.status.request.wrapping_add(1);
+    }
+
+    fn withdraw_mode(&mut self) {
+        self.status.in_force = None;
+        self.status.device_check = None;
+    }
+
+    /// Whether the answer to this request would still count.
+    pub fn awaits(&self, request: u32) -> bool {
+        self.status.request == request && self.status.refusal().is_none()
+    }
+
+    /// The daemon still has GPUs of an earlier run with this job id, or may have.
+    pub fn inherit_holding(&mut self) {
+        self.status.daemon_may_hold = true;
+    }
+
+    /// The helper has found out which GPUs are the job's.
+    pub fn learn_gpus(&mut self, gpus: Gpus) {
+        self.gpus = gpus;
+    }
+
+    /// The helper is about to ask the daemon. If that may change the mode, no task is told of one
+    /// meanwhile.
+    pub fn begin_request(&mut self, asked: Option<JobMode>) {
+        self.overtake_requests();
+        self.status.daemon_may_hold = true;
+        if asked.is_some() && asked != self.status.in_force {
+            self.withdraw_mode();
+        }
+    }
+
+    /// The daemon has answered that its ledger has nothing under this job id.
+    pub fn nothing_is_held(&mut self, request: u32) {
+        if self.awaits(request) {
+            self.status.daemon_may_hold = false;
+        }
+    }
+
+    /// Lets tasks start with the answer to a request.
+    pub fn grant(&mut self, request: u32, answer: &Answer) -> Result<(), Superseded> {
+        if !self.awaits(request) {
+            return Err(Superseded);
+        }
+        self.status.state = State::Running;
+        self.status.named = answer.named.or(self.status.named);
+        self.status.in_force = answer.in_force;
+        self.status.device_check = answer.device_check.clone();
+        self.status.notices = answer.notices.clone();
+        Ok(())
+    }
+
+    /// A step's request was turned down, and the daemon says that the GPUs are as they were
+    /// `before` it.
+    pub fn keep_mode(&mut self, request: u32, before: &Verdict) {
+        if self.awaits(request) && request == before.status.request.wrapping_add(1) {
+            self.status.in_force = before.status.in_force;
+            self.status.device_check = before.status.device_check.clone();
+        }
+    }
+
+    /// Lets a job that named no mode run with none.
+    pub fn run_without_mode(&mut self, notice: Option<String>) {
+        if self.status.named.is_some() || self.status.refusal().is_some() {
+            return;
+        }
+        self.overtake_requests();
+        self.withdraw_mode();
+        self.status.state = State::Running;
+        self.status.notices = notice.into_iter().collect();
+    }
+
+    /// Stops the job. The first cause is kept, since it explains the others, but a drain is never
+    /// lost.
+    pub fn refuse_job(&mut self, text: &str, owed: Owed) {
+        self.overtake_requests();
+        self.withdraw_mode();
+        let keeps_first = match self.status.owed() {
+            None => false,
+            Some(first) => first == Owed::Drain || owed != Owed::Drain,
+        };
+        if !keeps_first {
+            self.status.state = State::Refused(Refusal {
+                text: text.to_owned(),
+                owed: Some(owed),
+            });
+        }
+    }
+
+    /// Stops one step. The job goes on.
+    pub fn refuse_step(&mut self, step_id: u32, text: &str) {
+        self.overtake_requests();
+        let steps = &mut self.status.refused_steps;
+        if steps.len() >= REFUSED_STEPS_KEPT {
+            steps.remove(0);
+        }
+        steps.push(RefusedStep {
+            step_id,
+            text: text.to_owned(),
+        });
+    }
+
+    /// A step was given its mode on the wrong GPUs. The job is again one that named none.
+    pub fn take_back_steps_mode(&mut self, step_id: u32, text: &str) {
+        self.status.named = None;
+        self.run_without_mode(None);
+        self.refuse_step(step_id, text);
+    }
+
+    /// The GPUs are losing the job's mode. The job goes on, but its later steps are refused if it
+    /// named that mode, and are otherwise told of none.
+    pub fn revoke(&mut self, what_happened: &str) {
+        let had_mode = self.status.in_force.is_some();
+        self.overtake_requests();
+        self.withdraw_mode();
+        if self.status.refusal().is_some() {
+            return;
+        }
+        if self.status.named.is_some() {
+            let text = format!("{what_happened}; submit it again");
+            self.status.state = State::Refused(Refusal { text, owed: None });
+        } else if had_mode {
+            self.status.notices = vec![default_missed(what_happened)];
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verdict::Facts;
+
+    const P2P: Option<JobMode> = Some(JobMode::P2p);
+    const EXCLUSIVE: Option<JobMode> = Some(JobMode::Exclusive);
+
+    fn answer(in_force: Option<JobMode>) -> Answer {
+        Answer {
+            in_force,
+            ..Answer::default()
+        }
+    }
+
+    fn with_default() -> Verdict {
+        let mut verdict = Verdict::without_prolog(Facts::default(), None);
+        verdict.grant(0, &answer(EXCLUSIVE)).unwrap();
+        verdict
+    }
+
+    #[test]
+    fn an_answer_that_a_restore_has_overtaken_does_not_count() {
+        for named in [None, P2P] {
+            let mut verdict = Verdict::without_prolog(Facts::default(), named);
+            verdict.begin_request(P2P);
+            let request = verdict.status.request;
+            verdict.revoke("put back");
+            assert_eq!(verdict.grant(request, &answer(P2P)), Err(Superseded));
+            assert_eq!(verdict.status.in_force, None);
+        }
+    }
+
+    #[test]
+    fn no_mode_is_told_while_a_step_changes_it() {
+        let before = with_default();
+        let mut verdict = before.clone();
+        verdict.begin_request(P2P);
+        let request = verdict.status.request;
+        assert_eq!(verdict.status.in_force, None);
+
+        let mut revoked = verdict.clone();
+        revoked.revoke("put back");
+        revoked.keep_mode(request, &before);
+        assert_eq!(revoked.status.in_force, None);
+
+        verdict.keep_mode(request, &before);
+        assert_eq!(verdict.status.in_force, EXCLUSIVE);
+    }
+
+    #[test]
+    fn the_first_refusal_stands_unless_a_drain_follows() {
+        let mut verdict = with_default();
+        for (text, owed, expected) in [
+            ("a", Owed::Requeue, "a"),
+            ("b", Owed::Fail, "a"),
+            ("c", Owed::Drain, "c"),
+            ("d", Owed::Drain, "c"),
+        ] {
+            verdict.refuse_job(text, owed);
+            verdict.revoke("put back");
+            verdict.run_without_mode(None);
+            assert_eq!(verdict.status.refusal().unwrap().text, expected);
+        }
+    }
+
+    #[test]
+    fn only_the_latest_refused_steps_are_kept() {
+        let mut verdict = with_default();
+        (0..1000).for_each(|step_id| verdict.refuse_step(step_id, "no"));
+        let steps = &verdict.status.refused_steps;
+        assert_eq!(
+            (steps.len(), steps.last().unwrap().step_id),
+            (REFUSED_STEPS_KEPT, 999)
+        );
+    }
+}

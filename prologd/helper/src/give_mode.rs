@@ -1,0 +1,307 @@
+//! What the prolog and a step have in common: find the job's GPUs, ask the daemon, and store its
+//! answer in the verdict.
+
+use std::time::Duration;
+
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::device_check::DeviceCheck;
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::verdict::{Answer, Gpus, Superseded, Verdict};
+use gpu_mode_shared::allocation::{Allocation, Device};
+use gpu_mode_shared::audit::Record;
+use gpu_mode_shared::client;
+use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::owner::Owner;
+use gpu_mode_shared::policy::{Grant, Source};
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::protocol::{Applied, Apply, Reply, Request};
+use gpu_mode_slurm::node::Node;
+
+use crate::find_gpus;
+use crate::surroundings::{NodeFor, Surroundings};
+
+/// How long a job that named a mode waits for a daemon that is restarting, before that counts as a
+/// node fault.
+const RESTART_GRACE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Why a job did not get its mode.
+pub enum Denial {
+    /// The helper's own finding, which is not on record yet.
+    Helpers(Problem),
+    /// The daemon's answer, which it has put on record.
+    Daemons {
+        problem: Problem,
+        request: u32,
+        gpus_are_unchanged: bool,
+    },
+}
+
+impl Denial {
+    pub fn problem(&self) -> &Problem {
+        match self {
+            Denial::Helpers(problem) | Denial::Daemons { problem, .. } => problem,
+        }
+    }
+}
+
+impl<P: Into<Problem>> From<P> for Denial {
+    fn from(problem: P) -> Denial {
+        Denial::Helpers(problem.into())
+    }
+}
+
+/// One request of a job or a step for a mode.
+pub struct ModeRequest<'a> {
+    on: &'a dyn Surroundings,
+    asked: Option<Grant>,
+    /// As this process last read or changed it.
+    pub verdict: Verdict,
+    /// The job's GPUs, once they have been found.
+    pub allocation: Option<Allocation>,
+}
+
+/// What a job is told that has no NVIDIA GPU here. `None` if it has one.
+fn without_nvidia(
+    allocation: &Allocation,
+    asked: Option<JobMode>,
+) -> Option<Result<Vec<String>, Problem>> {
+    let is_foreign = |at: &_| allocation.layout.device(*at) == Ok(Device::Foreign);
+    if !allocation.positions.iter().all(is_foreign) {
+        return None;
+    }
+    Some(match asked {
+        None => Ok(Vec::new()),
+        Some(mode) if allocation.positions.is_empty() => Ok(vec![format!(
+            "--gpu-mode={mode} has no effect, as the job has no GPU on this node; ask for some \
+             with --gpus-per-node=N"
+        )]),
+        Some(JobMode::P2p) => Ok(vec![
+            "the job's GPUs are not NVIDIA's and have no compute mode, so none was set".to_owned(),
+        ]),
+        Some(mode) => Err(Problem::new(
+            Cause::NotNvidia,
+            format!("the job's GPUs are not NVIDIA's and have no {mode} mode"),
+        )
+        .advise("drop --gpu-mode")),
+    })
+}
+
+/// Sends a refusal to the daemon's audit log, or failing that to the system log.
+pub fn put_on_record(
+    on: &dyn Surroundings,
+    verdict: &Verdict,
+    asked: Option<Grant>,
+    problem: &Problem,
+) {
+    let record = Record::denial(&Owner::Job(verdict.facts().into()), asked, problem);
+    let sent = match problem.cause {
+        Cause::Daemon => Err(problem.clone()),
+        _ => on.ask_daemon(&Request::Record(record.clone())),
+    };
+    if sent.is_err() {
+        on.log_record(&record);
+    }
+}
+
+impl<'a> ModeRequest<'a> {
+    pub fn new(
+        on: &'a dyn Surroundings,
+        verdict: Verdict,
+        asked: Option<Grant>,
+    ) -> ModeRequest<'a> {
+        ModeRequest {
+            on,
+            asked,
+            verdict,
+            allocation: None,
+        }
+    }
+
+    /// On success, the verdict lets the job's tasks start.
+    pub fn run(&mut self) -> Result<(), Denial> {
+        let node = self.node()?;
+        let mut answer = Answer {
+            named: self.asked.map(|asked| asked.mode),
+            ..Answer::default()
+        };
+        let notice = find_gpus::check_heterogeneous(&node, &self.verdict)?;
+        answer
+            .notices
+            .extend(notice.filter(|_| !self.is_for_step()));
+        let (allocation, gpus) = match self.find_gpus(&node)? {
+            Found::Gpus(allocation, gpus) => (allocation, gpus),
+            Found::NoNeed(gpus) => return self.grant_without_daemon(gpus, answer),
+        };
+        self.allocation = Some(allocation.clone());
+
+        if let Some(notices) = without_nvidia(&allocation, answer.named) {
+            answer.notices.extend(notices?);
+            answer.device_check = answer.named.map(|_| self.device_check(&node, &[]));
+            return self.grant_without_daemon(gpus, answer);
+        }
+        let (request, applied) = self.ask_daemon(gpus, allocation)?;
+        answer.in_force = applied.grant.map(|grant| grant.mode);
+        answer.device_check = applied
+            .minors
+            .as_ref()
+            .map(|minors| self.device_check(&node, minors));
+        answer.notices.extend(applied.notices);
+        self.leave_out_what_was_told(&mut answer);
+        let granted = self.change(|verdict| {
+            if !applied.held {
+                verdict.nothing_is_held(request);
+            }
+            verdict.grant(request, &answer)
+        })?;
+        granted.map_err(|Superseded| Problem::overtaken().into())
+    }
+
+    fn is_for_step(&self) -> bool {
+        self.asked.is_some_and(|asked| asked.source == Source::Step)
+    }
+
+    fn node(&self) -> Result<Node, Problem> {
+        let job = self.verdict.facts();
+        let purpose = if self.is_for_step() {
+            NodeFor::Step(job)
+        } else {
+            NodeFor::Prolog(job)
+        };
+        let node = self.on.current_node(purpose)?;
+        node.check_consumable()?;
+        Ok(node)
+    }
+
+    fn find_gpus(&self, node: &Node) -> Result<Found, Problem> {
+        let gpus = find_gpus::as_told(node, &self.verdict);
+        if !find_gpus::needs_controller(node, &gpus) {
+            return Ok(Found::Gpus(node.allocation_of(&gpus)?, gpus));
+        }
+        if self.asked.is_none() {
+            let has_default = self.on.greeting()?.has_default;
+            let has_leftovers = has_ended_holdings(self.on);
+            if !has_default && !has_leftovers {
+                return Ok(Found::NoNeed(gpus));
+            }
+        }
+        let (allocation, gpus) =
+            find_gpus::ask_controller(self.on, node, self.verdict.facts(), gpus)?;
+        Ok(Found::Gpus(allocation, gpus))
+    }
+
+    /// Returns the request's number in the verdict, and what was granted.
+    fn ask_daemon(&mut self, gpus: Gpus, allocation: Allocation) -> Result<(u32, Applied), Denial> {
+        let (on, asked) = (self.on, self.asked);
+        // This is stored even if the daemon does not answer, since it tells `status` and
+        // `reconcile` whose GPUs these are.
+        let greeting = self.through_restart(|| on.greeting());
+        let is_asking = greeting.is_ok();
+        self.change(|verdict| {
+            verdict.learn_gpus(gpus);
+            if is_asking {
+                verdict.begin_request(asked.map(|asked| asked.mode));
+            }
+        })?;
+        let job = self.verdict.facts();
+        let groups = if greeting?.needs_groups {
+            on.groups_of(job)
+        } else {
+            Vec::new()
+        };
+        let request = self.verdict.status().request;
+        let apply = Request::Apply(Apply {
+            job: job.into(),
+            groups,
+            asked,
+            allocation,
+            request: Some(request),
+        });
+        let Reply::Applied(applied) = self.through_restart(|| on.ask_daemon(&apply))? else {
+            return Err(client::unexpected().into());
+        };
+        match applied.problem {
+            None => Ok((request, applied)),
+            Some(problem) if applied.unrecorded => Err(Denial::Helpers(problem)),
+            Some(problem) => {
+                if !applied.held {
+                    let _ = self.change(|verdict| verdict.nothing_is_held(request));
+                }
+                Err(Denial::Daemons {
+                    problem,
+                    request,
+                    gpus_are_unchanged: applied.unchanged,
+                })
+            }
+        }
+    }
+
+    /// Tries again for a while after the first failure to reach the daemon, if the job has named a
+    /// mode.
+    fn through_restart<T>(&self, attempt: impl Fn() -> Result<T, Problem>) -> Result<T, Problem> {
+        let mut result = attempt();
+        let grace = if self.asked.is_some() {
+            RESTART_GRACE
+        } else {
+            Duration::ZERO
+        };
+        let deadline = self.on.now() + grace;
+        loop {
+            let is_away = result
+                .as_ref()
+                .is_err_and(|problem| problem.cause == Cause::Daemon);
+            let has_time = self.on.now() + RETRY_PAUSE < deadline;
+            if !is_away || !has_time {
+                return result;
+            }
+            self.on.sleep(RETRY_PAUSE);
+            result = attempt();
+        }
+    }
+
+    fn grant_without_daemon(&mut self, gpus: Gpus, mut answer: Answer) -> Result<(), Denial> {
+        let request = self.verdict.status().request;
+        self.leave_out_what_was_told(&mut answer);
+        let granted = self.change(|verdict| {
+            verdict.learn_gpus(gpus);
+            verdict.grant(request, &answer)
+        })?;
+        granted.map_err(|Superseded| Problem::overtaken().into())
+    }
+
+    /// A notice of the prolog's that still holds for a step is not shown twice.
+    fn leave_out_what_was_told(&self, answer: &mut Answer) {
+        let was_told = self.is_for_step() && self.on.jobs().was_told(self.verdict.facts().job_id);
+        if was_told {
+            answer
+                .notices
+                .retain(|notice| !self.verdict.status().notices.contains(notice));
+        }
+    }
+
+    fn device_check(&self, node: &Node, set: &[Minor]) -> DeviceCheck {
+        node.device_check(set, &self.on.present_gpus())
+    }
+
+    fn change<T>(&mut self, transition: impl FnOnce(&mut Verdict) -> T) -> Result<T, Problem> {
+        let job = self.verdict.facts();
+        let (verdict, result) = self.on.jobs().change(job.job_id, job.run, transition)?;
+        self.verdict = verdict;
+        Ok(result)
+    }
+}
+
+enum Found {
+    Gpus(Allocation, Gpus),
+    /// It would take a call to the controller, and the job has no use for the answer.
+    NoNeed(Gpus),
+}
+
+/// Whether any GPU of this node is still in the mode of a job that is over.
+pub fn has_ended_holdings(on: &dyn Surroundings) -> bool {
+    let (ledger, jobs) = (on.ledger().unwrap_or_default(), on.jobs());
+    ledger
+        .holdings
+        .iter()
+        .any(|holding| !holding.guest && holding.is_over(&jobs))
+}

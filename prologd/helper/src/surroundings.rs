@@ -1,0 +1,74 @@
+//! What the helper and the repair commands need of the node around them. The property test puts a
+//! model behind this.
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::verdict::Facts;
+use gpu_mode_shared::audit::Record;
+use gpu_mode_shared::client;
+use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
+use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::node::Node;
+
+/// Who wants to know the node. That decides how far what is stored may be read afresh.
+#[derive(Clone, Copy)]
+pub enum NodeFor<'a> {
+    Prolog(&'a Facts),
+    Step(&'a Facts),
+    /// An admin's command that needs only the node's name.
+    Name(&'a Node),
+    /// An admin's command that may change GPUs.
+    Admin(&'a Node),
+}
+
+pub trait Surroundings {
+    fn run_dir(&self) -> &Path;
+    /// A variable of this process.
+    fn variable(&self, name: &str) -> Option<String>;
+    fn now(&self) -> Instant;
+    fn sleep(&self, length: Duration);
+    /// How long this process has been running.
+    fn age(&self) -> Duration;
+
+    /// What was captured of slurmd, as it is stored.
+    fn stored_node(&self) -> Option<Node>;
+    /// The node as slurmd has it now.
+    fn current_node(&self, purpose: NodeFor<'_>) -> Result<Node, Problem>;
+    /// Slurm's commands, which wait for a controller that is away for at most `wait_limit`. An
+    /// empty `slurm_conf` stands for slurmd's.
+    fn slurm(&self, slurm_conf: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>>;
+
+    fn greeting(&self) -> Result<Greeting, Problem>;
+    fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem>;
+    /// Whether the configuration on disk gives any job a default.
+    fn site_has_default(&self) -> bool;
+
+    fn user_name(&self, uid: u32) -> String;
+    /// By name and number.
+    fn groups_of(&self, job: &Facts) -> Vec<String>;
+    /// The GPUs that have a device file.
+    fn present_gpus(&self) -> Vec<Minor>;
+
+    /// These two write to the system log alone.
+    fn log_record(&self, record: &Record);
+    fn log_error(&self, job_id: u32, text: &str);
+
+    fn jobs(&self) -> Jobs {
+        Jobs::under(self.run_dir())
+    }
+
+    fn ledger(&self) -> io::Result<Ledger> {
+        Ledger::load(self.run_dir())
+    }
+
+    /// Asks the daemon for work whose result is audit records.
+    fn have_done(&self, request: &Request) -> Report {
+        client::report_in(self.ask_daemon(request))
+    }
+}

@@ -1,0 +1,125 @@
+//! The real surroundings: slurmd, the controller, the daemon's socket and the name service.
+
+use std::ffi::CString;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::RUN_DIR;
+use gpu_mode_common::verdict::Facts;
+use gpu_mode_shared::audit::Record;
+use gpu_mode_shared::client::Control;
+use gpu_mode_shared::config::Config;
+use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::protocol::{Greeting, Reply, Request};
+use gpu_mode_shared::{devices, logging};
+use gpu_mode_slurm::capture;
+use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::controller::Controller;
+use gpu_mode_slurm::node::Node;
+use gpu_mode_slurm::slurmd::Slurmd;
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
+
+use crate::surroundings::{NodeFor, Surroundings};
+
+pub struct ThisNode {
+    started: Instant,
+}
+
+impl Default for ThisNode {
+    fn default() -> ThisNode {
+        ThisNode {
+            started: Instant::now(),
+        }
+    }
+}
+
+impl Surroundings for ThisNode {
+    fn run_dir(&self) -> &Path {
+        Path::new(RUN_DIR)
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        gpu_mode_common::variable(name)
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn sleep(&self, length: Duration) {
+        std::thread::sleep(length);
+    }
+
+    fn age(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn stored_node(&self) -> Option<Node> {
+        Node::stored()
+    }
+
+    fn current_node(&self, purpose: NodeFor<'_>) -> Result<Node, Problem> {
+        match purpose {
+            NodeFor::Prolog(job) => capture::for_prolog(Path::new(&job.slurm_conf), &job.node),
+            NodeFor::Step(job) => capture::for_step(&job.node),
+            NodeFor::Name(stored) => capture::completed(stored),
+            NodeFor::Admin(stored) => capture::for_admin(stored),
+        }
+    }
+
+    fn slurm(&self, slurm_conf: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>> {
+        let node = Node::stored();
+        let jobs_conf = Some(Path::new(slurm_conf)).filter(|path| path.is_absolute());
+        let slurmds_conf = node.as_ref().map(|node| node.slurm_conf.as_path());
+        // With no capture, the program that started this one shows where Slurm is.
+        let slurmd = node
+            .as_ref()
+            .map_or_else(Slurmd::beside_parent, |node| node.slurmd.clone());
+        let controller = Controller::beside(Some(&slurmd), jobs_conf.or(slurmds_conf))?;
+        Ok(Box::new(controller.waiting_for(wait_limit)))
+    }
+
+    fn greeting(&self) -> Result<Greeting, Problem> {
+        Control::open()?.greeting()
+    }
+
+    fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem> {
+        Control::open()?.ask(request)
+    }
+
+    fn site_has_default(&self) -> bool {
+        Config::load().is_ok_and(|config| config.policy.has_default())
+    }
+
+    fn user_name(&self, uid: u32) -> String {
+        let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+        user.map(|user| user.name).unwrap_or_default()
+    }
+
+    fn groups_of(&self, job: &Facts) -> Vec<String> {
+        let primary = Gid::from_raw(job.gid);
+        let user = CString::new(job.user.as_str()).unwrap_or_default();
+        let mut groups = Vec::new();
+        for gid in getgrouplist(&user, primary).unwrap_or_else(|_| vec![primary]) {
+            groups.extend(Group::from_gid(gid).ok().flatten().map(|group| group.name));
+            groups.push(gid.to_string());
+        }
+        groups
+    }
+
+    fn present_gpus(&self) -> Vec<Minor> {
+        devices::present()
+    }
+
+    fn log_record(&self, record: &Record) {
+        logging::init(logging::To::SystemLog);
+        logging::record(record);
+    }
+
+    fn log_error(&self, job_id: u32, text: &str) {
+        logging::init(logging::To::SystemLog);
+        tracing::error!(job_id, "job {job_id}: {text}");
+    }
+}

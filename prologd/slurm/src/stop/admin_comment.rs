@@ -1,0 +1,141 @@
+//! Our line in a job's `AdminComment`, beside whatever the site has there.
+//!
+//! The line ends in `[run N]`, so that a later run does not take it for its own. If we requeue the
+//! job, it ends in `[run N, requeue M]`, which counts our requeues.
+
+const START: &str = "gpu-mode: ";
+const RUN: &str = " [run ";
+const REQUEUE: &str = ", requeue ";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Line {
+    /// As the user is told it, from `gpu-mode: ` on.
+    pub message: String,
+    /// Counted from 1. The first release wrote none, which reads as 0.
+    pub run: u32,
+    /// 0 if the job was not requeued after this run.
+    pub requeue: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AdminComment {
+    pub sites_text: String,
+    pub ours: Option<Line>,
+}
+
+/// Returns our line, and what the site has written after it.
+fn parse_line(text: &str) -> Option<(Line, &str)> {
+    let (message, rest) = text.split_once(RUN)?;
+    let (numbers, after) = rest.split_once(']')?;
+    let (run, requeue) = numbers.split_once(REQUEUE).unwrap_or((numbers, "0"));
+    let line = Line {
+        message: message.to_owned(),
+        run: run.parse().ok()?,
+        requeue: requeue.parse().ok()?,
+    };
+    Some((line, after))
+}
+
+impl AdminComment {
+    pub fn parse(text: &str) -> AdminComment {
+        let text = if text == "(null)" { "" } else { text };
+        let Some(start) = text.find(START) else {
+            return AdminComment {
+                sites_text: text.to_owned(),
+                ours: None,
+            };
+        };
+        let (before, rest) = text.split_at(start);
+        let unnumbered = Line {
+            message: rest.to_owned(),
+            ..Line::default()
+        };
+        let (line, after) = parse_line(rest).unwrap_or((unnumbered, ""));
+        let before = before.strip_suffix(' ').unwrap_or(before);
+        let after = if before.is_empty() {
+            after.trim_start()
+        } else {
+            after
+        };
+        AdminComment {
+            sites_text: format!("{before}{after}"),
+            ours: Some(line),
+        }
+    }
+
+    /// The whole comment, with this line in place of any earlier one of ours.
+    pub fn with(&self, line: &Line) -> String {
+        let space = if self.sites_text.is_empty() { "" } else { " " };
+        let message = line.message.replace(RUN, " (run ");
+        let requeue = match line.requeue {
+            0 => String::new(),
+            number => format!("{REQUEUE}{number}"),
+        };
+        format!(
+            "{}{space}{message}{RUN}{}{requeue}]",
+            self.sites_text, line.run
+        )
+    }
+
+    /// Our line, if it is about this run.
+    pub fn line_of(&self, run: u32) -> Option<&Line> {
+        self.ours.as_ref().filter(|line| line.run == run)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(message: &str, run: u32, requeue: u32) -> Line {
+        Line {
+            message: message.into(),
+            run,
+            requeue,
+        }
+    }
+
+    #[test]
+    fn the_sites_text_stays_on_either_side_of_ours() {
+        for (comment, sites_text, ours) in [
+            ("(null)", "", None),
+            ("gpu-mode=p2p", "gpu-mode=p2p", None),
+            (
+                "a gpu-mode: n1: no [run 1]",
+                "a",
+                Some(line("gpu-mode: n1: no", 1, 0)),
+            ),
+            (
+                "a gpu-mode: n1: no [run 2, requeue 1]; b",
+                "a; b",
+                Some(line("gpu-mode: n1: no", 2, 1)),
+            ),
+            (
+                "gpu-mode: n1: no [run 1] b",
+                "b",
+                Some(line("gpu-mode: n1: no", 1, 0)),
+            ),
+            (
+                "a gpu-mode: n1: old",
+                "a",
+                Some(line("gpu-mode: n1: old", 0, 0)),
+            ),
+        ] {
+            assert_eq!(
+                AdminComment::parse(comment),
+                AdminComment {
+                    sites_text: sites_text.into(),
+                    ours
+                }
+            );
+        }
+    }
+
+    #[test]
+    fn a_message_cannot_imitate_the_numbers() {
+        let written = AdminComment::parse("site").with(&line("gpu-mode: n1: x [run 9] y", 2, 1));
+        let read = AdminComment::parse(&written);
+        assert_eq!(read.sites_text, "site");
+        assert_eq!(read.line_of(2).unwrap().requeue, 1);
+    }
+}

@@ -1,0 +1,127 @@
+//! What the controller says of a job, from one call of `squeue`.
+
+use std::io;
+
+use gpu_mode_common::verdict::Facts;
+
+use crate::commands::{Commands, output};
+use crate::stop::admin_comment::AdminComment;
+
+/// In any other state, one that we do not know included, a job may still be on its nodes.
+pub const ENDED_STATES: [&str; 13] = [
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PENDING",
+    "PREEMPTED",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "SPECIAL_EXIT",
+    "TIMEOUT",
+];
+
+/// Only the last field is free text.
+const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,admin_comment:0";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Job {
+    pub id: u32,
+    /// How to name exactly this job. One element of an array, and the leader of a heterogeneous
+    /// job, have an id that also names all their siblings.
+    pub address: String,
+    pub is_running: bool,
+    /// One of its nodes has not finished the prolog that `PrologFlags=Alloc` starts.
+    pub is_in_prolog: bool,
+    /// The node of the batch script, if it is a batch job.
+    pub batch_host: Option<String>,
+    /// Counted from 1.
+    pub run: u32,
+    pub has_one_node: bool,
+    pub may_be_requeued: bool,
+    pub comment: AdminComment,
+}
+
+/// The job that a verdict is about.
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    pub own: Job,
+    /// The job that has the batch script and our comment: the leader of a heterogeneous job, or
+    /// else `own`.
+    pub leader: Job,
+    /// Of any component.
+    pub has_prolog_running: bool,
+}
+
+fn parse_row(row: &str) -> Option<Job> {
+    let mut fields = row.splitn(10, '|');
+    // Warnings can come before the first row.
+    let id = fields.next()?.lines().last()?.parse().ok()?;
+    let [
+        address,
+        state,
+        reason,
+        is_batch,
+        batch_host,
+        restarts,
+        requeue,
+        nodes,
+        comment,
+    ] = std::array::from_fn(|_| fields.next().unwrap_or_default());
+    let is_one_job = address
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte));
+    if !is_one_job {
+        return None;
+    }
+    Some(Job {
+        id,
+        address: address.to_owned(),
+        is_running: state != "COMPLETING" && !ENDED_STATES.contains(&state),
+        is_in_prolog: reason == "Prolog",
+        batch_host: (is_batch != "0").then(|| batch_host.to_owned()),
+        run: restarts.parse::<u32>().ok()?.checked_add(1)?,
+        has_one_node: nodes == "1",
+        may_be_requeued: requeue != "0",
+        comment: AdminComment::parse(comment),
+    })
+}
+
+impl Listing {
+    pub fn fetch(slurm: &dyn Commands, facts: &Facts) -> io::Result<Listing> {
+        let leader_id = facts.het_leader.unwrap_or(facts.job_id);
+        // A comment can have any text in it, but its author does not know this number.
+        let row_end = format!("|{}|", facts.run);
+        let format = format!("--Format={FIELDS}{row_end}");
+        let jobs = format!("--jobs={leader_id}");
+        let text = output(
+            slurm,
+            "squeue",
+            &["--noheader", "--all", "--states=all", &format, &jobs],
+        )?;
+        let rows: Vec<Job> = text.split(&row_end).filter_map(parse_row).collect();
+        let find = |id: u32| match rows.iter().find(|job| job.id == id) {
+            Some(job) => Ok(job.clone()),
+            None => Err(io::Error::other(format!("job {id} is not known"))),
+        };
+        let is_component = |job: &&Job| facts.het_leader.is_some() || job.id == facts.job_id;
+        Ok(Listing {
+            own: find(facts.job_id)?,
+            leader: find(leader_id)?,
+            has_prolog_running: rows
+                .iter()
+                .filter(is_component)
+                .any(|job| job.is_running && job.is_in_prolog),
+        })
+    }
+}
+
+impl Job {
+    pub fn update(&self, slurm: &dyn Commands, key: &str, value: &str) -> io::Result<()> {
+        let (job, setting) = (format!("JobId={}", self.address), format!("{key}={value}"));
+        output(slurm, "scontrol", &["update", &job, &setting]).map(drop)
+    }
+}

@@ -1,0 +1,304 @@
+//! The promises, as they can be seen from outside.
+
+use gpu_mode_admin::audit::open_changes::OpenChanges;
+use gpu_mode_common::consequence::OnNodeFault;
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_node::task::{Decision, Task, decide};
+use gpu_mode_shared::audit::{Event, Outcome};
+use gpu_mode_shared::ledger::{Holding, Ledger};
+use gpu_mode_shared::owner::OwnerId;
+
+use crate::driver::gpu_id;
+use crate::world::{Controller, Fault, Hook, Job, JobState, NODES, State, World};
+
+/// The verdict of the job's present run.
+fn verdict_of(world: &World, job: &Job, node: usize) -> Option<Verdict> {
+    let verdict = world.jobs(node).read(job.id)?;
+    let start_time = verdict.facts().launch.split('/').nth(2)?;
+    (start_time == job.start_time.to_string()).then_some(verdict)
+}
+
+fn running_on(state: &State, node: usize) -> impl Iterator<Item = &Job> {
+    state
+        .jobs
+        .values()
+        .filter(move |job| job.state == JobState::Running && job.on(node).is_some())
+}
+
+#[track_caller]
+fn assert_gpus_have(state: &State, job: &Job, node: usize, mode: JobMode) {
+    for minor in &job.on(node).unwrap().gpus {
+        let gpu = &state.nodes[node].gpus[*minor];
+        let has_it = gpu.mode == mode.compute_mode() || gpu.has_drifted;
+        assert!(
+            has_it,
+            "job {} is told of {mode}, and GPU {minor} of n{node} is {}",
+            job.id, gpu.mode
+        );
+    }
+}
+
+/// A task can start at any moment, so this holds for the verdicts at every point.
+pub fn no_task_would_get_a_wrong_mode(world: &World, node: usize) {
+    let state = world.state();
+    for job in running_on(&state, node) {
+        let Some(verdict) = verdict_of(world, job, node) else {
+            continue;
+        };
+        let task = Task {
+            job_mode: job.named.map(|mode| mode.to_string()),
+            ..Task::default()
+        };
+        if decide(Some(&verdict), &task) != Decision::Run {
+            continue;
+        }
+        let told = verdict.status().in_force;
+        assert!(
+            job.named.is_none() || told == job.named,
+            "job {} would run without its mode on n{node}",
+            job.id
+        );
+        if let Some(mode) = told {
+            assert_gpus_have(&state, job, node, mode);
+        }
+    }
+}
+
+pub fn the_task_has_what_it_asked_for(
+    world: &World,
+    job: &Job,
+    node: usize,
+    task: &Task,
+    told: Option<JobMode>,
+) {
+    let asked = task.step_mode.as_ref().map(|mode| mode.parse().unwrap());
+    for mode in asked.into_iter().chain(job.named) {
+        assert_eq!(
+            told,
+            Some(mode),
+            "a task of job {} runs without its mode",
+            job.id
+        );
+    }
+    if let Some(mode) = told {
+        assert_gpus_have(&world.state(), job, node, mode);
+        if job.on(node).unwrap().is_shard {
+            world.count("a share was granted");
+        }
+    }
+}
+
+/// A job with no mode has not been left in an earlier job's without a word.
+pub fn a_leftover_mode_is_told(
+    world: &World,
+    job: &Job,
+    node: usize,
+    told: Option<JobMode>,
+    lines: &[String],
+) {
+    if lines
+        .iter()
+        .any(|line| line.contains("an earlier job's mode"))
+    {
+        world.count("a job was told of an earlier job's mode");
+    }
+    let Some(verdict) = verdict_of(world, job, node) else {
+        return;
+    };
+    let place = job.on(node).unwrap();
+    // With no helper there is only the system log, and a share changes nothing.
+    if told.is_some()
+        || place.is_shard
+        || place.lacked_helper
+        || crate::world::is_mig(node, place.gpus[0])
+    {
+        return;
+    }
+    let own = OwnerId::Job(verdict.facts().into());
+    let is_leftover = |holding: &&Holding| {
+        holding.owner.id() != own && holding.owner.job().is_some() && !holding.guest
+    };
+    let ledger = world.ledger(node);
+    let has_leftovers = place
+        .gpus
+        .iter()
+        .any(|gpu| ledger.on(&gpu_id(*gpu).uuid).any(|it| is_leftover(&it)));
+    assert!(
+        !has_leftovers || !verdict.status().notices.is_empty(),
+        "job {} runs in an earlier job's mode with no notice",
+        job.id
+    );
+}
+
+/// When a prolog returns, a job that it has refused can no longer start.
+pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
+    let job = world.state().jobs[&job_id].clone();
+    let Some(owed) = verdict_of(world, &job, node).and_then(|verdict| verdict.status().owed())
+    else {
+        return;
+    };
+    if job.state == JobState::Running {
+        assert_ne!(
+            owed,
+            Owed::Drain,
+            "the prolog of job {job_id} has not failed"
+        );
+        let is_left_to_batch_step =
+            job.is_batch && job.comment.contains(&format!("[run {}", job.restarts + 1));
+        assert!(
+            is_left_to_batch_step || job.is_excused,
+            "Slurm does not know that job {job_id} is refused"
+        );
+    }
+}
+
+pub fn every_node_gave_its_mode(world: &World, job_id: u32) {
+    let job = world.state().jobs[&job_id].clone();
+    if job.is_excused || job.named.is_none() {
+        return;
+    }
+    for place in &job.places {
+        let verdict = verdict_of(world, &job, place.node).unwrap();
+        // A refusal that owes nothing is a mode that an admin, or a fault, took away after the
+        // prolog.
+        let was_given = verdict.status().owed().is_none() && !verdict.status().awaits_mode();
+        assert!(
+            was_given,
+            "job {job_id} starts although n{} has refused it",
+            place.node
+        );
+    }
+    if job.places.len() > 1 {
+        world.count("a job with a mode started on several nodes");
+    }
+}
+
+pub fn what_an_epilog_left_is_logged(
+    world: &World,
+    job_id: u32,
+    node: usize,
+    logged_before: usize,
+) {
+    let state = world.state();
+    let here = &state.nodes[node];
+    let is_left = world
+        .ledger(node)
+        .holdings
+        .iter()
+        .any(|holding| holding.owner.id().job_id() == Some(job_id) && !holding.guest);
+    if state.is_calm && here.engine.is_none() && here.has_helper && is_left {
+        let is_logged = here.system_log[logged_before..]
+            .iter()
+            .any(|record| record.event == Event::Restore);
+        assert!(
+            is_logged,
+            "no log says that job {job_id} has left GPUs changed"
+        );
+    }
+}
+
+pub fn every_change_is_held_and_on_record(world: &World, node: usize) {
+    let (state, ledger) = (world.state(), world.ledger(node));
+    let baseline = world.0.config.policy.baseline.map(JobMode::compute_mode);
+    for (minor, gpu) in state.nodes[node].gpus.iter().enumerate() {
+        let uuid = gpu_id(minor).uuid;
+        let holding = ledger.on(&uuid).find(|holding| !holding.guest);
+        let is_at_rest = gpu.mode == gpu.found || Some(gpu.mode) == baseline;
+        assert!(
+            is_at_rest || holding.is_some(),
+            "GPU {minor} of n{node} is left in {}, and is not in the ledger",
+            gpu.mode
+        );
+        // The log tells each GPU's mode, unless the ledger shows a change that is still to be
+        // settled.
+        let is_unsettled = holding.is_some_and(|holding| !holding.is_held());
+        let is_as_logged = gpu
+            .logged
+            .as_ref()
+            .is_none_or(|logged| logged == gpu.mode.nvml_name());
+        assert!(
+            is_unsettled || is_as_logged,
+            "GPU {minor} of n{node} is {}, and logged as {:?}",
+            gpu.mode,
+            gpu.logged
+        );
+    }
+}
+
+/// What is known of a node before a `reconcile` that nothing will disturb.
+pub struct Before {
+    records: usize,
+    has_daemon: bool,
+}
+
+impl Before {
+    pub fn reconcile(world: &World, node: usize) -> Option<Before> {
+        let state = world.state();
+        let here = &state.nodes[node];
+        let is_undisturbed =
+            state.is_calm && state.depth == 0 && state.controller == Controller::Up;
+        is_undisturbed.then(|| Before {
+            records: here.audit_log.len(),
+            has_daemon: here.engine.is_some(),
+        })
+    }
+
+    pub fn check_that_reconcile_did_its_work(&self, world: &World, node: usize) {
+        let mut state = world.state();
+        for job in running_on(&state, node)
+            .filter(|job| job.places.iter().all(|place| place.prolog == Hook::Done))
+        {
+            let owed = verdict_of(world, job, node).and_then(|verdict| verdict.status().owed());
+            assert_eq!(
+                owed, None,
+                "job {} was refused, and goes on after reconcile",
+                job.id
+            );
+        }
+        if !self.has_daemon {
+            return;
+        }
+        let here = &mut state.nodes[node];
+        let ledger = world.ledger(node);
+        let mut must_drain = ledger.holdings.iter().any(Holding::is_stuck);
+        for (minor, gpu) in here.gpus.iter_mut().enumerate() {
+            if here.nvml_loads && gpu.fault != Some(Fault::Lost) {
+                gpu.has_drifted = false;
+                let uuid = gpu_id(minor).uuid;
+                let is_unmended = ledger.on(&uuid).any(|it| {
+                    !it.guest && it.is_held() && it.grant().mode.compute_mode() != gpu.mode
+                });
+                must_drain |= is_unmended && world.0.on_node_fault == OnNodeFault::Drain;
+            }
+        }
+        let has_failed = here.audit_log[self.records..]
+            .iter()
+            .any(|record| record.result != Outcome::Ok);
+        assert!(
+            !must_drain || has_failed,
+            "reconcile has no record of what it could not do on n{node}"
+        );
+        assert!(
+            !must_drain || here.drain_reason.is_some(),
+            "n{node} is not drained"
+        );
+    }
+}
+
+/// With the faults mended and all jobs over.
+pub fn nothing_is_left(world: &World) {
+    for node in 0..NODES {
+        every_change_is_held_and_on_record(world, node);
+        let jobs = world.jobs(node);
+        assert_eq!(world.ledger(node), Ledger::default());
+        assert_eq!((jobs.live(), jobs.marked()), (Vec::new(), Vec::new()));
+        let mut open = OpenChanges::default();
+        let abandoned: Vec<_> = world.state().nodes[node]
+            .audit_log
+            .iter()
+            .flat_map(|record| open.follow(record))
+            .collect();
+        assert_eq!([abandoned, open.finish()].concat(), []);
+    }
+}

@@ -1,0 +1,214 @@
+//! A model of the Slurm controller, which answers the commands that the helper runs, in their text.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use gpu_mode_shared::util::join;
+use gpu_mode_slurm::commands::{Commands, Finished};
+
+use crate::world::{Controller, Hook, Job, JobState, NODES, Party, State, World, name_of};
+
+pub struct ModelCommands {
+    pub world: World,
+    pub node: usize,
+    pub deadline: Instant,
+}
+
+impl Job {
+    pub fn is_in_prolog(&self) -> bool {
+        self.state == JobState::Running
+            && self.places.iter().any(|place| place.prolog != Hook::Done)
+    }
+
+    /// Prologs that have not begun never will.
+    pub fn end(&mut self, is_requeued: bool) {
+        if self.state == JobState::Running {
+            self.state = JobState::Completing { is_requeued };
+            self.restarts += u32::from(is_requeued);
+        }
+    }
+
+    fn state_name(&self) -> &'static str {
+        match self.state {
+            JobState::Pending => "PENDING",
+            JobState::Running => "RUNNING",
+            JobState::Completing { .. } => "COMPLETING",
+        }
+    }
+
+    fn node_list(&self) -> String {
+        join(self.places.iter().map(|place| name_of(place.node)), ",")
+    }
+
+    fn row(&self, end: &str) -> String {
+        let (id, state, restarts) = (self.id, self.state_name(), self.restarts);
+        let reason = if self.is_in_prolog() {
+            "Prolog"
+        } else {
+            "None"
+        };
+        let host = self
+            .places
+            .first()
+            .map(|place| name_of(place.node))
+            .unwrap_or_default();
+        let nodes = self.node_count;
+        let (batch, comment) = (u8::from(self.is_batch), &self.comment);
+        format!(
+            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{comment}{end}\n"
+        )
+    }
+
+    fn details(&self) -> String {
+        let mut text = format!(
+            "JobId={} \nJobState={} \nNodeList={}\n",
+            self.id,
+            self.state_name(),
+            self.node_list()
+        );
+        for place in &self.places {
+            let whole = format!("gpu:{}(IDX:{})", place.gpus.len(), join(&place.gpus, ","));
+            let gres = if place.is_shard {
+                "shard:1(1/4)"
+            } else {
+                &whole
+            };
+            text += &format!("Nodes={} GRES={gres}\n", name_of(place.node));
+        }
+        text
+    }
+}
+
+fn number_in(word: &str) -> u32 {
+    word.trim_start_matches(|c: char| !c.is_ascii_digit())
+        .parse()
+        .unwrap()
+}
+
+fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
+    let Some(job) = job else {
+        let row = |job: &Job| format!("job {} {} {}\n", job.id, job.state_name(), job.node_list());
+        return Some(state.jobs.values().map(row).collect());
+    };
+    let job = state.jobs.get(&number_in(job))?;
+    let excluded = join(job.excluded.iter().map(|node| name_of(*node)), ",");
+    Some(match format.split_once("admin_comment:0") {
+        Some((_, end)) => job.row(end),
+        None if format.contains("tres") => "mem=1M|gres/gpu:1|N/A|N/A|N/A|\n".to_owned(),
+        None => format!(
+            "job|gpu|{}|1|0|*:*:*|0|(null)||{excluded}|(null)\n",
+            job.node_count
+        ),
+    })
+}
+
+fn sinfo(state: &State, format: &str, nodes: &str) -> String {
+    let state_of = |node: usize| match state.nodes[node].drain_reason {
+        Some(_) => "drain",
+        None => "mix",
+    };
+    if format.contains("state") {
+        return format!("state {}\n", state_of(number_in(nodes) as usize));
+    }
+    let row = |node| format!("node|n{node}|{}|8|8|0|1:8:1|(null)|gpu:4\n", state_of(node));
+    (0..NODES).map(row).collect()
+}
+
+fn update_job(job: &mut Job, setting: &str) -> Option<()> {
+    match setting.split_once('=').unwrap() {
+        ("AdminComment", comment) => job.comment = comment.to_owned(),
+        ("ExcNodeList", _) if job.state == JobState::Running => return None,
+        ("ExcNodeList", nodes) => {
+            job.excluded = nodes
+                .split(',')
+                .map(|node| number_in(node) as usize)
+                .collect();
+            assert!(
+                NODES - job.excluded.len() >= job.node_count,
+                "job {} would be pending for good",
+                job.id
+            );
+        }
+        _ => panic!("the model does not know {setting}"),
+    }
+    Some(())
+}
+
+impl ModelCommands {
+    /// `None` if the command fails.
+    fn answer(&self, program: &str, words: &[&str]) -> Option<String> {
+        let mut state = self.world.state();
+        let event = match (program, words) {
+            ("squeue", [_, _, _, format, job @ ..]) => {
+                return squeue(&state, format, job.first().copied());
+            }
+            ("sinfo", [.., format, nodes]) => return Some(sinfo(&state, format, nodes)),
+            ("scontrol", ["--details", "show", "job", id]) => {
+                return Some(state.jobs.get(&number_in(id))?.details());
+            }
+            ("scontrol", ["--all", "show", _] | ["notify", _, _]) => return Some(String::new()),
+            ("scontrol", ["update", job, setting]) => {
+                update_job(state.jobs.get_mut(&number_in(job))?, setting)?;
+                "a job was updated"
+            }
+            ("scontrol", ["update", node, "State=DRAIN", reason]) => {
+                let node = &mut state.nodes[number_in(node) as usize];
+                assert!(node.has_been_harmed, "a healthy node is drained: {reason}");
+                node.drain_reason = Some((*reason).to_owned());
+                "a node was drained"
+            }
+            ("scontrol", ["requeue", "incomplete", id]) => {
+                let job = state.jobs.get_mut(&number_in(id))?;
+                assert!(
+                    job.state != JobState::Running || !job.has_started,
+                    "job {id} is requeued after its start"
+                );
+                job.end(true);
+                assert!(job.restarts <= 2, "job {id} is requeued a third time");
+                "a job was requeued"
+            }
+            ("scancel", [id]) => {
+                state.jobs.get_mut(&number_in(id))?.end(false);
+                "a job was cancelled"
+            }
+            _ => panic!("the model does not know {program} {words:?}"),
+        };
+        drop(state);
+        self.world.tell(&format!("{program} {}", words.join(" ")));
+        self.world.count(event);
+        Some(String::new())
+    }
+}
+
+impl Commands for ModelCommands {
+    fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
+        self.world.point(Party::Helper, self.node);
+        let is_up = self.world.state().controller == Controller::Up;
+        let output = match (words, is_up) {
+            (["ping"], true) => Some("Slurmctld(primary) is UP".to_owned()),
+            (["ping"], false) => Some("Slurmctld(primary) is DOWN".to_owned()),
+            (_, true) => self.answer(program, words),
+            (_, false) => None,
+        };
+        self.world.point(Party::Helper, self.node);
+        Ok(Finished {
+            succeeded: output.is_some(),
+            output: output.unwrap_or_default(),
+        })
+    }
+
+    fn pause(&self, length: Duration) -> io::Result<()> {
+        if self.world.now() + length > self.deadline {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        let is_back = self.world.one_in(3);
+        let mut state = self.world.state();
+        state.clock += length;
+        match state.controller {
+            Controller::AwayBriefly if is_back => state.controller = Controller::Up,
+            Controller::AwayForLong => state.clock += Duration::from_secs(2000),
+            Controller::AwayBriefly | Controller::Up => {}
+        }
+        Ok(())
+    }
+}

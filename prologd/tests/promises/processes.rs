@@ -1,0 +1,275 @@
+//! What the real plugin and the real helper are given in place of a node.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::device_check::Access;
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::verdict::Facts;
+use gpu_mode_daemon::engine::Engine;
+use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
+use gpu_mode_node::Host;
+use gpu_mode_shared::audit::Record;
+use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::protocol::{Greeting, Reply, Request};
+use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::node::Node;
+
+use crate::controller::ModelCommands;
+use crate::world::{GPUS, Party, World, name_of, unless_killed};
+
+/// One process on a node.
+pub struct Process {
+    world: World,
+    node: usize,
+    run_dir: PathBuf,
+    pub environment: BTreeMap<String, String>,
+    /// What its device cgroup admits.
+    pub gpus: Vec<usize>,
+    pub told_user: RefCell<Vec<String>>,
+    pub logged: RefCell<Vec<String>>,
+}
+
+#[derive(Parser)]
+struct Helper {
+    #[command(subcommand)]
+    hook: Hook,
+}
+
+/// Has the node's daemon do some work. `None` if it is not running, or is killed meanwhile.
+pub fn in_daemon<T>(world: &World, node: usize, work: impl FnOnce(&Engine) -> T) -> Option<T> {
+    let engine = world.state().nodes[node].engine.clone()?;
+    world.state().nodes[node].requests_at_work += 1;
+    let result = unless_killed(&[Party::Daemon], || work(&engine));
+    world.state().nodes[node].requests_at_work -= 1;
+    result
+}
+
+/// A reply that was sent counts, even if the daemon is killed right after it.
+pub fn send(world: &World, node: usize, request: Request) -> Option<Reply> {
+    let mut reply = None;
+    in_daemon(world, node, |engine| {
+        let mut connection = engine.connection();
+        connection.answer(request, &mut |sent| reply = Some(sent));
+        connection.close();
+    });
+    reply
+}
+
+fn no_answer() -> Problem {
+    Problem::new(Cause::Daemon, "prologd does not answer")
+}
+
+impl Process {
+    pub fn new(world: &World, node: usize) -> Process {
+        Process {
+            world: world.clone(),
+            node,
+            run_dir: world.run_dir(node),
+            environment: BTreeMap::new(),
+            gpus: Vec::new(),
+            told_user: RefCell::default(),
+            logged: RefCell::default(),
+        }
+    }
+
+    fn point(&self) {
+        self.world.point(Party::Helper, self.node);
+    }
+
+    /// `None` if the helper is killed.
+    pub fn run_helper(&self, words: &[&str]) -> Option<Exit> {
+        let hook = Helper::try_parse_from(words).unwrap().hook;
+        self.world
+            .tell(&format!("n{}: {}", self.node, words.join(" ")));
+        let exit = unless_killed(&[Party::Helper], || {
+            let exit = hook.run(self);
+            self.point();
+            exit
+        });
+        self.world
+            .tell(&format!("n{}: the helper ends: {exit:?}", self.node));
+        exit
+    }
+
+    /// Notes that nobody can stop this job for now.
+    fn excuse(&self, job_id: u32) {
+        if let Some(job) = self.world.state().jobs.get_mut(&job_id) {
+            job.is_excused = true;
+        }
+    }
+}
+
+impl Host for Process {
+    fn jobs(&self) -> Jobs {
+        self.world.jobs(self.node)
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        self.environment.get(name).cloned()
+    }
+
+    fn process_id(&self) -> u32 {
+        1
+    }
+
+    fn hostname(&self) -> String {
+        name_of(self.node)
+    }
+
+    fn plugin_folder(&self) -> String {
+        String::new()
+    }
+
+    fn run(&self, words: &[&str], _: &[String], _: Duration) -> io::Result<gpu_mode_node::Exit> {
+        let is_there =
+            words[0].ends_with(SPARE_PROGRAM) || self.world.state().nodes[self.node].has_helper;
+        if !is_there {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let exit = self.run_helper(words);
+        let code = exit.as_ref().map(|exit| exit.code().into());
+        let output = match exit {
+            Some(Exit::Tell(line) | Exit::NodeFault(line)) => line,
+            _ => String::new(),
+        };
+        Ok(gpu_mode_node::Exit { code, output })
+    }
+
+    fn access_to_gpu(&self, minor: u32) -> Access {
+        if self.gpus.contains(&(minor as usize)) {
+            Access::Open
+        } else {
+            Access::Denied
+        }
+    }
+
+    fn now(&self) -> Instant {
+        self.world.now()
+    }
+
+    /// The plugin sleeps only for a step that this one has overtaken, and that cannot go on first.
+    fn sleep(&self, _: Duration) {
+        self.world.state().clock += Duration::from_secs(4000);
+    }
+
+    fn tell_user(&self, line: &str) {
+        self.world.tell(line);
+        self.told_user.borrow_mut().push(line.to_owned());
+    }
+
+    fn log_error(&self, line: &str) {
+        self.world.tell(line);
+    }
+
+    fn syslog(&self, line: &str) {
+        self.world.tell(line);
+        self.logged.borrow_mut().push(line.to_owned());
+        if let Some((job, _)) = line.split_once(": cannot stop the refused job yet") {
+            self.excuse(job.trim_start_matches("gpu-mode: job ").parse().unwrap());
+        }
+    }
+}
+
+impl Surroundings for Process {
+    fn run_dir(&self) -> &Path {
+        &self.run_dir
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        self.environment.get(name).cloned()
+    }
+
+    fn now(&self) -> Instant {
+        self.world.now()
+    }
+
+    /// The helper sleeps only for a daemon that may be restarting.
+    fn sleep(&self, _: Duration) {
+        self.world.state().clock += Duration::from_secs(2);
+        if self.world.one_in(3) {
+            crate::actions::start_daemon(&self.world, self.node);
+        }
+    }
+
+    fn age(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn stored_node(&self) -> Option<Node> {
+        Node::load(&self.run_dir)
+    }
+
+    fn current_node(&self, _: NodeFor<'_>) -> Result<Node, Problem> {
+        self.point();
+        Ok(self.stored_node().unwrap())
+    }
+
+    fn slurm(&self, _: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>> {
+        let deadline = self.world.now() + wait_limit;
+        Ok(Box::new(ModelCommands {
+            world: self.world.clone(),
+            node: self.node,
+            deadline,
+        }))
+    }
+
+    fn greeting(&self) -> Result<Greeting, Problem> {
+        self.point();
+        in_daemon(&self.world, self.node, Engine::greeting).ok_or_else(no_answer)
+    }
+
+    fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem> {
+        self.point();
+        let is_calm = self.world.state().is_calm;
+        if !is_calm && self.world.one_in(20) {
+            let node = &mut self.world.state().nodes[self.node];
+            node.late_requests.push(request.clone());
+            node.has_been_harmed = true;
+            return Err(no_answer());
+        }
+        let reply = send(&self.world, self.node, request.clone());
+        self.point();
+        match reply.ok_or_else(no_answer)? {
+            Reply::Error(problem) => Err(problem),
+            reply => Ok(reply),
+        }
+    }
+
+    fn site_has_default(&self) -> bool {
+        self.world.0.config.policy.has_default()
+    }
+
+    fn user_name(&self, _: u32) -> String {
+        "alice".to_owned()
+    }
+
+    fn groups_of(&self, _: &Facts) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn present_gpus(&self) -> Vec<Minor> {
+        (0..GPUS as u32).map(Minor).collect()
+    }
+
+    fn log_record(&self, record: &Record) {
+        self.world.state().nodes[self.node]
+            .system_log
+            .push(record.clone());
+        self.point();
+    }
+
+    fn log_error(&self, job_id: u32, text: &str) {
+        self.world.tell(text);
+        if text.starts_with("cannot stop the refused job yet") {
+            self.excuse(job_id);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! When a refusal needs the controller. The plugin runs none of Slurm's programs: that is the
+//! helper's work, or the spare program's if the helper is broken.
+
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::stopping::{Caller, Question};
+use gpu_mode_common::text::message;
+use gpu_mode_common::verdict::Verdict;
+
+use crate::helper::{self, HelperResult};
+use crate::{Host, report};
+
+/// What Slurm tells a batch step of its job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BatchJob {
+    pub nodes: u32,
+}
+
+/// `None` if the controller is not asked.
+fn question(verdict: &Verdict, job: BatchJob) -> Option<Question> {
+    let status = verdict.status();
+    let is_heterogeneous = verdict.facts().het_leader.is_some();
+    // Without PrologFlags=Alloc, the other nodes have had no prolog yet.
+    let has_other_nodes = (job.nodes > 1 || is_heterogeneous) && !verdict.gpus().without_alloc;
+    let has_mode = status.named.is_some() || status.in_force.is_some();
+    if has_other_nodes && status.named.is_some() {
+        Some(Question::OtherNodes)
+    } else if is_heterogeneous {
+        Some(Question::OtherComponents)
+    } else if verdict.facts().restarts > 0 && has_mode {
+        Some(Question::EarlierRefusal)
+    } else {
+        None
+    }
+}
+
+fn run_either(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
+    match helper::run(host, args, words) {
+        HelperResult::Broken(_) => helper::run_spare(host, words),
+        result => result,
+    }
+}
+
+/// Has Slurm told what a refused job's verdict owes.
+pub fn stop_job(host: &dyn Host, args: &Args, job_id: u32, caller: Caller) {
+    let result = run_either(
+        host,
+        args,
+        &["stop-job", &job_id.to_string(), caller.name()],
+    );
+    report_failure(host, job_id, result);
+}
+
+/// The same, for a prolog whose helper has just failed.
+pub fn stop_job_without_helper(host: &dyn Host, job_id: u32) {
+    let result = helper::run_spare(
+        host,
+        &["stop-job", &job_id.to_string(), Caller::Prolog.name()],
+    );
+    report_failure(host, job_id, result);
+}
+
+fn report_failure(host: &dyn Host, job_id: u32, result: HelperResult) {
+    if let HelperResult::Broken(why) = result {
+        report(
+            host,
+            job_id,
+            &format!("cannot stop the refused job yet: {why}"),
+        );
+    }
+}
+
+/// Whether a batch script may start. An error is the line with which its step fails.
+pub fn check_batch_job(
+    host: &dyn Host,
+    args: &Args,
+    verdict: &Verdict,
+    job: BatchJob,
+) -> Result<(), String> {
+    let Some(question) = question(verdict, job) else {
+        return Ok(());
+    };
+    let facts = verdict.facts();
+    match run_either(
+        host,
+        args,
+        &["batch-step", &facts.job_id.to_string(), question.name()],
+    ) {
+        HelperResult::Done(line) if line.is_empty() => Ok(()),
+        HelperResult::Done(line) | HelperResult::NodeFault(line) => Err(line),
+        HelperResult::Broken(why) if question == Question::OtherNodes => {
+            Err(message(&facts.node, &why))
+        }
+        HelperResult::Broken(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpu_mode_common::mode::JobMode;
+    use gpu_mode_common::verdict::Facts;
+
+    use super::*;
+
+    #[test]
+    fn most_jobs_cost_no_call() {
+        let p2p = Some(JobMode::P2p);
+        for (named, het_leader, nodes, restarts, expected) in [
+            (p2p, None, 1, 0, None),
+            (None, None, 8, 3, None),
+            (p2p, None, 1, 1, Some(Question::EarlierRefusal)),
+            (p2p, None, 2, 0, Some(Question::OtherNodes)),
+            (p2p, Some(1), 1, 0, Some(Question::OtherNodes)),
+            (None, Some(1), 1, 0, Some(Question::OtherComponents)),
+        ] {
+            let verdict = Verdict::without_prolog(
+                Facts {
+                    het_leader,
+                    restarts,
+                    ..Facts::default()
+                },
+                named,
+            );
+            assert_eq!(question(&verdict, BatchJob { nodes }), expected);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Runs `gpu-mode`, with a cleared environment and a deadline.
+
+use std::time::Duration;
+
+use gpu_mode_common::EXIT_NODE_FAULT;
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::verdict::PROLOG_VARIABLES;
+
+use crate::{Exit, Host};
+
+/// A backstop only: the helper has deadlines of its own, which follow from the daemon's
+/// configuration.
+pub const JOB_LIMIT: Duration = Duration::from_secs(3 * 3600);
+
+pub enum HelperResult {
+    /// It did its work. What it printed, if anything, is what it could not put in the verdict.
+    Done(String),
+    NodeFault(String),
+    /// It is missing, crashed or hung, which is our failure and never the node's.
+    Broken(String),
+}
+
+/// Runs a hook with the part of Slurm's environment that it needs.
+pub fn run_hook(host: &dyn Host, args: &Args, words: &[&str], limit: Duration) -> HelperResult {
+    let entry = |name: &&str| Some(format!("{name}={}", host.variable(name)?));
+    let environment: Vec<String> = PROLOG_VARIABLES.iter().filter_map(entry).collect();
+    run_with(host, &args.helper, words, &environment, limit)
+}
+
+/// Runs a command that is given all it needs as arguments.
+pub fn run(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
+    run_with(host, &args.helper, words, &[], JOB_LIMIT)
+}
+
+/// Runs the program that stops a refused job when the helper cannot.
+pub fn run_spare(host: &dyn Host, words: &[&str]) -> HelperResult {
+    let program = format!("{}/{SPARE_PROGRAM}", host.plugin_folder());
+    run_with(host, &program, words, &[], JOB_LIMIT)
+}
+
+/// Runs the helper once more if a signal ended it. It goes on from the verdict, so nothing is done
+/// twice.
+fn run_with(
+    host: &dyn Host,
+    program: &str,
+    words: &[&str],
+    environment: &[String],
+    limit: Duration,
+) -> HelperResult {
+    let words = [&[program], words].concat();
+    let deadline = host.now() + limit;
+    let mut result = host.run(&words, environment, limit);
+    if let Ok(Exit { code: None, .. }) = result {
+        result = host.run(
+            &words,
+            environment,
+            deadline.saturating_duration_since(host.now()),
+        );
+    }
+    let fault = match result {
+        Ok(Exit {
+            code: Some(0),
+            output,
+        }) => return HelperResult::Done(output),
+        Ok(Exit {
+            code: Some(code),
+            output,
+        }) if code == i32::from(EXIT_NODE_FAULT) => return HelperResult::NodeFault(output),
+        Ok(Exit {
+            code: Some(code), ..
+        }) => format!("exited with {code}"),
+        Ok(Exit { code: None, .. }) => "was killed".to_owned(),
+        Err(error) => format!("cannot run: {error}"),
+    };
+    HelperResult::Broken(format!("the helper {program} {fault}; tell your admin"))
+}

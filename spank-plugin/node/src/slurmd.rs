@@ -1,0 +1,36 @@
+//! When slurmd starts: has the helper capture what slurmd knows of this node.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::{NODE_FILE, RUN_DIR};
+
+use crate::Host;
+use crate::helper::{self, HelperResult};
+
+/// How long slurmd's start may be held up. Past it, the first job's prolog captures the GRES list
+/// instead.
+const CAPTURE_LIMIT: Duration = Duration::from_secs(45);
+
+pub fn starts(host: &dyn Host, args: &Args) {
+    for word in &args.not_understood {
+        host.log_error(&format!(
+            "gpu-mode: ignoring the plugin argument '{word}'; see gpu-mode(1)"
+        ));
+    }
+    let _ = std::fs::remove_file(Path::new(RUN_DIR).join(NODE_FILE));
+    // Nodes without GPUs need no helper.
+    let has_helper = Path::new(&args.helper).exists();
+    if !has_helper {
+        return;
+    }
+    match helper::run_hook(host, args, &["capture"], CAPTURE_LIMIT) {
+        HelperResult::Done(cause) if cause.is_empty() => {}
+        HelperResult::Done(cause)
+        | HelperResult::NodeFault(cause)
+        | HelperResult::Broken(cause) => {
+            host.log_error(&format!("gpu-mode: {cause}"));
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! At the start of each task: lets it run, or tells the user why not. Failing here drains nothing.
+
+use std::fs::File;
+use std::time::Duration;
+
+use gpu_mode_common::device_check::unset_gpu_cause;
+use gpu_mode_common::lock::{self, Attempt, Kind};
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::stopping::Caller;
+use gpu_mode_common::text::message;
+use gpu_mode_common::verdict::{Verdict, default_missed};
+
+pub use crate::controller::BatchJob;
+use crate::helper::{self, HelperResult};
+use crate::{Failed, Host, controller, report};
+
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// The task that is about to start.
+#[derive(Clone, Debug, Default)]
+pub struct Task {
+    pub job_id: u32,
+    pub step_id: u32,
+    pub uid: u32,
+    /// Counted from 0 on each node.
+    pub local_id: u32,
+    /// The modes in the task's environment. The user can forge them, so they can only ask for a
+    /// mode or stop the task.
+    pub job_mode: Option<String>,
+    pub step_mode: Option<String>,
+    /// Only for the batch step.
+    pub batch_job: Option<BatchJob>,
+}
+
+impl Task {
+    /// A mode that the task asks for and is not the job's. The job's variable counts only if the
+    /// prolog may have missed it: in a heterogeneous job it can be another component's.
+    fn unmet_mode(&self, verdict: &Verdict) -> Option<&str> {
+        let job_mode = self
+            .job_mode
+            .as_deref()
+            .filter(|_| verdict.gpus().without_alloc);
+        let is_the_jobs = |value: &str| {
+            value
+                .parse()
+                .is_ok_and(|mode| Some(mode) == verdict.status().named)
+        };
+        [job_mode, self.step_mode.as_deref()]
+            .into_iter()
+            .flatten()
+            .find(|value| !is_the_jobs(value))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decision {
+    Run,
+    Refuse(String),
+    AskHelper,
+}
+
+pub fn decide(verdict: Option<&Verdict>, task: &Task) -> Decision {
+    let Some(verdict) = verdict else {
+        let asks_for_mode = task.job_mode.is_some() || task.step_mode.is_some();
+        return if asks_for_mode {
+            Decision::AskHelper
+        } else {
+            Decision::Run
+        };
+    };
+    let status = verdict.status();
+    let refused_step = status
+        .refused_steps
+        .iter()
+        .find(|step| step.step_id == task.step_id);
+    match (status.refusal(), refused_step) {
+        (Some(refusal), _) => Decision::Refuse(refusal.text.clone()),
+        _ if status.awaits_mode() => Decision::AskHelper,
+        _ if task.unmet_mode(verdict).is_none() => Decision::Run,
+        (_, Some(step)) => Decision::Refuse(step.text.clone()),
+        _ => Decision::AskHelper,
+    }
+}
+
+/// Returns the job's lock. Where there can be none, as on a full disk, the helper is still asked,
+/// and says why.
+fn wait_for_turn(host: &dyn Host, job_id: u32) -> Result<Option<File>, String> {
+    let Ok(file) = host.jobs().step_lock(job_id) else {
+        return Ok(None);
+    };
+    let deadline = host.now() + helper::JOB_LIMIT;
+    loop {
+        let attempt = lock::try_lock(&file, Kind::Exclusive);
+        if attempt.ok() != Some(Attempt::Busy) {
+            return Ok(Some(file));
+        }
+        let now = host.now();
+        if now > deadline {
+            return Err(
+                "another step of this job is still waiting for its mode; try again".to_owned(),
+            );
+        }
+        host.sleep(LOCK_RETRY);
+    }
+}
+
+fn run_helper_for_step(
+    host: &dyn Host,
+    args: &Args,
+    task: &Task,
+    verdict: Option<&Verdict>,
+) -> Result<(), String> {
+    let [job_id, step_id, uid] =
+        [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
+    let job_mode = task.job_mode.as_deref().unwrap_or_default();
+    let unmet_mode = verdict
+        .and_then(|verdict| task.unmet_mode(verdict))
+        .unwrap_or_default();
+    match helper::run(
+        host,
+        args,
+        &["step", "--", &job_id, &step_id, &uid, job_mode, unmet_mode],
+    ) {
+        HelperResult::Done(cause) if cause.is_empty() => Ok(()),
+        HelperResult::Done(cause) | HelperResult::NodeFault(cause) => Err(cause),
+        HelperResult::Broken(cause) => {
+            report(host, task.job_id, &format!("refused: {cause}"));
+            if let Some(verdict) = verdict {
+                host.jobs().change_or_assume(verdict, &|verdict| {
+                    verdict.refuse_step(task.step_id, &cause)
+                });
+            }
+            Err(cause)
+        }
+    }
+}
+
+/// Has the helper settle the matter. The tasks of a step queue here, and all but the first find it
+/// settled.
+fn ask_helper(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<Verdict>, String> {
+    let _turn = wait_for_turn(host, task.job_id)?;
+    // A step can bring its job's mode and name one too, so the helper may be needed for each.
+    for helper_runs_left in [2, 1, 0] {
+        let verdict = host.jobs().read(task.job_id);
+        match decide(verdict.as_ref(), task) {
+            Decision::Run => return Ok(verdict),
+            Decision::Refuse(cause) => return Err(cause),
+            Decision::AskHelper if helper_runs_left == 0 => break,
+            Decision::AskHelper => run_helper_for_step(host, args, task, verdict.as_ref())?,
+        }
+    }
+    Err("the helper did not settle this step's mode; tell your admin".to_owned())
+}
+
+/// What a task that may start is told.
+#[derive(Default)]
+struct Admission {
+    in_force: Option<JobMode>,
+    notices: Vec<String>,
+}
+
+/// Stops a task that can open a GPU which was not set for its job. With a default, it runs and is
+/// told of no mode.
+fn check_devices(
+    host: &dyn Host,
+    args: &Args,
+    task: &Task,
+    verdict: &Verdict,
+) -> Result<Admission, String> {
+    let status = verdict.status();
+    let unset_gpu = status
+        .device_check
+        .as_ref()
+        .and_then(|check| check.unset_gpu(|minor| host.access_to_gpu(minor)));
+    let Some(minor) = unset_gpu else {
+        return Ok(Admission {
+            in_force: status.in_force,
+            notices: status.notices.clone(),
+        });
+    };
+    let cause = unset_gpu_cause(minor);
+    // The helper puts this on record and has the GPUs put back. The task's own fate does not depend
+    // on that.
+    let _turn = wait_for_turn(host, task.job_id)?;
+    let [job_id, step_id, minor] =
+        [task.job_id, task.step_id, minor].map(|number| number.to_string());
+    let result = helper::run(host, args, &["unset-gpu", &job_id, &step_id, &minor]);
+    if let HelperResult::Broken(why) = result {
+        report(host, task.job_id, &format!("{cause}; {why}"));
+    }
+    match status.named {
+        Some(_) => Err(cause),
+        None => Ok(Admission {
+            in_force: None,
+            notices: vec![default_missed(&cause)],
+        }),
+    }
+}
+
+/// An error is the line that the user is told.
+fn admit(
+    host: &dyn Host,
+    args: &Args,
+    task: &Task,
+    stored: Option<Verdict>,
+    node: &str,
+) -> Result<Admission, String> {
+    let from_this_node = |cause: String| message(node, &cause);
+    let verdict = match decide(stored.as_ref(), task) {
+        Decision::Run => stored,
+        Decision::Refuse(cause) => return Err(from_this_node(cause)),
+        Decision::AskHelper if args.disabled => {
+            if task.local_id == 0 {
+                host.tell_user(&message(
+                    node,
+                    "switched off on this node; no GPU is changed",
+                ));
+            }
+            stored
+        }
+        Decision::AskHelper => ask_helper(host, args, task).map_err(from_this_node)?,
+    };
+    let Some(verdict) = verdict else {
+        return Ok(Admission::default());
+    };
+    let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;
+    let Some(job) = task.batch_job else {
+        return Ok(admission);
+    };
+    controller::check_batch_job(host, args, &verdict, job)?;
+    // The controller may have been slow to answer.
+    let now = host.jobs().read(task.job_id);
+    match now.as_ref().map(Verdict::status) {
+        Some(status) if status.request == verdict.status().request => Ok(admission),
+        status => match status.and_then(|status| status.refusal()) {
+            Some(refusal) => Err(message(node, &refusal.text)),
+            None => Ok(Admission {
+                in_force: None,
+                ..admission
+            }),
+        },
+    }
+}
+
+/// Tells the user, and then tells Slurm what the verdict may still owe, which can end this process.
+fn refuse(host: &dyn Host, args: &Args, task: &Task, line: &str) {
+    host.tell_user(line);
+    let verdict = host.jobs().read(task.job_id);
+    if verdict.is_some_and(|verdict| verdict.status().owed().is_some()) {
+        let caller = if task.batch_job.is_some() {
+            Caller::BatchStep
+        } else {
+            Caller::Step
+        };
+        controller::stop_job(host, args, task.job_id, caller);
+    }
+}
+
+/// Returns the mode that the task is to be told of.
+pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<JobMode>, Failed> {
+    let jobs = host.jobs();
+    let stored = jobs.read(task.job_id);
+    let node = match &stored {
+        Some(verdict) => verdict.facts().node.clone(),
+        None => host.hostname(),
+    };
+    let admission = match admit(host, args, task, stored, &node) {
+        Ok(admission) => admission,
+        Err(line) => {
+            if task.local_id == 0 {
+                refuse(host, args, task, &line);
+            }
+            return Err(Failed);
+        }
+    };
+    let shows_notices = !admission.notices.is_empty() && jobs.first_to_tell(task.job_id);
+    if shows_notices {
+        for notice in &admission.notices {
+            host.tell_user(&message(&node, notice));
+        }
+    }
+    Ok(admission.in_force)
+}
+
+#[cfg(test)]
+mod tests {
+    use gpu_mode_common::verdict::{Answer, Facts, Gpus, Owed};
+
+    use super::Decision::{AskHelper, Refuse, Run};
+    use super::*;
+
+    fn pending(named: Option<JobMode>) -> Option<Verdict> {
+        Some(Verdict::without_prolog(Facts::default(), named))
+    }
+
+    fn running_then(
+        named: Option<JobMode>,
+        transition: impl FnOnce(&mut Verdict),
+    ) -> Option<Verdict> {
+        let mut verdict = pending(named)?;
+        verdict.grant(0, &Answer::default()).unwrap();
+        transition(&mut verdict);
+        Some(verdict)
+    }
+
+    #[test]
+    fn a_task_runs_only_with_the_mode_that_was_asked_for() {
+        let p2p = Some(JobMode::P2p);
+        let running = |named| running_then(named, |_| {});
+        let refused = running_then(p2p, |it| it.refuse_job("why", Owed::Fail));
+        let steps_refused = |steps: &[u32]| {
+            running_then(None, |it| {
+                steps.iter().for_each(|step| it.refuse_step(*step, "no"))
+            })
+        };
+        let without_alloc = running_then(None, |it| {
+            it.learn_gpus(Gpus {
+                without_alloc: true,
+                ..Gpus::default()
+            })
+        });
+        for (verdict, job, step, expected) in [
+            (None, None, None, Run),
+            (None, Some("p2p"), None, AskHelper),
+            (None, None, Some("p2p"), AskHelper),
+            (running(p2p), Some("p2p"), None, Run),
+            (running(p2p), None, Some("shared"), Run),
+            (running(p2p), None, Some("exclusive"), AskHelper),
+            (pending(p2p), None, None, AskHelper),
+            (refused, None, None, Refuse("why".into())),
+            (pending(None), None, None, Run),
+            (running(None), Some("p2p"), None, Run),
+            (running(None), None, Some("junk"), AskHelper),
+            (
+                steps_refused(&[4, 5]),
+                None,
+                Some("p2p"),
+                Refuse("no".into()),
+            ),
+            (steps_refused(&[3]), None, Some("p2p"), AskHelper),
+            (steps_refused(&[4]), None, None, Run),
+            (without_alloc, Some("p2p"), None, AskHelper),
+        ] {
+            let task = Task {
+                step_id: 4,
+                job_mode: job.map(Into::into),
+                step_mode: step.map(Into::into),
+                ..Task::default()
+            };
+            assert_eq!(
+                decide(verdict.as_ref(), &task),
+                expected,
+                "{verdict:?} {job:?} {step:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Connects the hooks of a compute node to the real Slurm and kernel.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use gpu_mode_common::device_check::Access;
+use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::plugin_args::Args;
+use gpu_mode_node::task::{self, BatchJob, Task};
+use gpu_mode_node::{Exit, Failed, HookResult, Host};
+
+use crate::host::{self, Spank};
+use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
+
+/// `SLURM_BATCH_SCRIPT` in slurm.h.
+const BATCH_STEP_ID: u32 = 0xffff_fffb;
+
+pub struct ThisNode;
+
+impl Host for ThisNode {
+    fn jobs(&self) -> Jobs {
+        Jobs::default()
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        gpu_mode_common::variable(name)
+    }
+
+    fn process_id(&self) -> u32 {
+        std::process::id()
+    }
+
+    fn hostname(&self) -> String {
+        host::hostname()
+    }
+
+    fn plugin_folder(&self) -> String {
+        let file = host::plugin_file();
+        file.rsplit_once('/')
+            .map_or("", |(folder, _)| folder)
+            .to_owned()
+    }
+
+    fn run(&self, words: &[&str], environment: &[String], limit: Duration) -> io::Result<Exit> {
+        host::child::run(words, environment, limit)
+    }
+
+    fn access_to_gpu(&self, minor: u32) -> Access {
+        host::access_to_gpu(minor)
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn sleep(&self, length: Duration) {
+        std::thread::sleep(length);
+    }
+
+    fn tell_user(&self, line: &str) {
+        host::tell_user(line);
+    }
+
+    fn log_error(&self, line: &str) {
+        host::log_error(line);
+    }
+
+    fn syslog(&self, line: &str) {
+        host::syslog(line);
+    }
+}
+
+fn batch_job(spank: &Spank) -> BatchJob {
+    // Slurm sets this for a batch script, over any variable of the user's.
+    let nodes = spank.task_variable("SLURM_JOB_NUM_NODES");
+    BatchJob {
+        nodes: nodes.and_then(|text| text.parse().ok()).unwrap_or(u32::MAX),
+    }
+}
+
+pub fn start_task(spank: &Spank, args: &Args) -> HookResult {
+    let ids = spank.task().ok_or(Failed)?;
+    let task = Task {
+        job_mode: spank.task_variable(JOB_VARIABLE),
+        step_mode: spank.task_variable(STEP_VARIABLE),
+        batch_job: (ids.step_id == BATCH_STEP_ID).then(|| batch_job(spank)),
+        ..ids
+    };
+    let in_force = task::start(&ThisNode, args, &task)?;
+    // Not before now, so that a second line in plugstack.conf cannot admit a task that an optional
+    // one refused.
+    spank.set_task_variable(STEP_VARIABLE, None);
+    spank.set_task_variable(IN_FORCE_VARIABLE, in_force.map(JobMode::name));
+    Ok(())
+}

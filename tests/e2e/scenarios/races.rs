@@ -1,0 +1,293 @@
+//! What is owed is done, and no task is told of a wrong mode, when processes die or overlap at the
+//! worst moment.
+
+use e2e::{Cluster, Release, Spec, wait_until};
+
+use crate::crashes::without_epilog;
+use crate::stopping::intercept;
+
+scenarios![
+    each_release: [
+        a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next,
+        a_refusal_waits_for_a_controller_that_is_away,
+        a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step,
+        a_reused_job_id_inherits_no_refusal,
+    ],
+    one_release: [
+        a_forced_restore_overtakes_a_prolog_and_a_step,
+        drift_that_cannot_be_mended_costs_the_mode_and_drains,
+        a_failed_reclaim_drains_although_nvml_does_not_load,
+        a_job_that_ends_while_the_daemon_is_away_is_logged_and_the_next_is_told,
+        refused_steps_side_by_side_ask_once_each,
+        a_wiped_run_folder_is_made_again,
+    ],
+];
+
+const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
+const SHOW: &str = "sh -c 'echo ${SLURM_JOB_GPU_MODE-none} $(modes)'";
+/// For [`intercept`]: kills the helper that runs this command, as often as `/work/kills` says.
+const KILL_CALLER: &str = "left=$(</work/kills); ((left == 0)) || { echo $((left - 1)) \
+                           >/work/kills; kill -KILL $PPID; exit 1; }";
+
+fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let n2 = cluster.node("n2");
+    for command in ["squeue", "sinfo"] {
+        intercept(&cluster, "n2", command, KILL_CALLER);
+    }
+    // After a second kill, the plugin has the spare program do it.
+    for kills in ["1", "2"] {
+        n2.switch("0.set-error", "3");
+        cluster.write("/work/kills", kills);
+        cluster
+            .submit(&format!("-N2 {P2P}"), "echo ran")
+            .is_refused("gpu-mode: n2: GPU 0");
+        assert_eq!(cluster.read("/work/kills"), "0\n");
+        n2.unswitch("0.set-error");
+
+        n2.switch("0.ignore-set", "");
+        cluster.write("/work/kills", kills);
+        let job = cluster.submit(&format!("-N2 {P2P}"), "echo ran");
+        n2.drain_reason().has("gpu-mode: GPU 0");
+        wait_until("the job to be held", || job.field("State") == "PENDING");
+        job.cancel().output().lacks("ran");
+        n2.unswitch("0.ignore-set");
+        n2.resume();
+        cluster.assert_clean();
+    }
+}
+
+fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .set("MessageTimeout", "2")
+        .start();
+    let n2 = cluster.node("n2");
+    intercept(&cluster, "n2", "scontrol", "echo $1 >>/work/calls");
+    n2.switch("0.set-error", "3");
+    n2.hang_at("0.hang-read", || {
+        _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
+    });
+    cluster.root("stop slurmctld").ok();
+    n2.unswitch("0.hang-read");
+    // This is more often than a command is tried while the controller is up.
+    wait_until("the attempts", || {
+        cluster.read("/work/calls").matches("ping").count() > 3
+    });
+    cluster.root("start slurmctld -D").ok();
+    let job = cluster.job(1);
+    assert_eq!(job.end(), "CANCELLED");
+    assert!(job.field("admin_comment").contains("gpu-mode: n2: GPU 0"));
+    job.output().is("");
+    cluster.assert_clean();
+}
+
+fn a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let n2 = cluster.node("n2");
+    intercept(
+        &cluster,
+        "n2",
+        "squeue",
+        "[[ ! -e /work/broken ]] || exit 1",
+    );
+    n2.switch("0.set-error", "3");
+    let start_unstopped = || {
+        cluster.write("/work/broken", "");
+        let job = cluster
+            .submit(&format!("-N2 {P2P}"), "hold; srun true; hold")
+            .held();
+        cluster.wait_for_syslog(&format!("job {}: cannot stop the refused job yet", job.id));
+        cluster.root("rm /work/broken").ok();
+        job
+    };
+    let job = start_unstopped();
+    n2.root("gpu-mode reconcile")
+        .ok()
+        .has("job 1 was refused and still ran, so it was cancelled");
+    assert_eq!(job.end(), "CANCELLED");
+    job.output().has("gpu-mode: n2: GPU 0");
+
+    let job = start_unstopped().go();
+    assert_eq!(job.end(), "CANCELLED");
+    assert!(job.field("admin_comment").contains("gpu-mode: n2: GPU 0"));
+    cluster.assert_clean();
+}
+
+fn a_reused_job_id_inherits_no_refusal(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let n2 = cluster.node("n2");
+    let keep_verdict = "cp /run/gpu-mode/jobs/1 /work/stale";
+    intercept(&cluster, "n2", "squeue", keep_verdict);
+    n2.switch("0.set-error", "3");
+    cluster
+        .submit(&format!("-N2 {P2P}"), "echo ran")
+        .is_refused("NOT_SUPPORTED");
+    cluster.wait_until_idle();
+    n2.unswitch("0.set-error");
+
+    // As if that job's epilog had never run.
+    n2.root(
+        "grep -q outcome=refused /work/stale && install -m 600 /work/stale /run/gpu-mode/jobs/1",
+    )
+    .ok();
+    cluster
+        .root("stop slurmctld; rm -r /work/1.out /var/spool/slurmctld/*; start slurmctld -D -c")
+        .ok();
+    for node in cluster.nodes() {
+        node.root("stop slurmd && start slurmd -D -c").ok();
+    }
+    cluster.wait_until_idle();
+    let job = cluster.submit(&format!("-N2 {P2P}"), "ssh n2 modes; srun modes");
+    assert_eq!(job.id, 1);
+    job.completes().is("DEEE\nDEEE\nDEEE");
+    cluster.assert_clean();
+}
+
+/// Has `restore --all --force` finish between the daemon's answer to a helper and that helper's
+/// next move.
+fn restore_under(cluster: &Cluster, hook: &str, trigger: impl FnOnce()) {
+    let node = cluster.n1();
+    node.hang_at("0.hang-after-set", trigger);
+    let helper = node
+        .root(&format!("pgrep -f '^/usr/bin/gpu-mode {hook}'"))
+        .ok()
+        .text;
+    node.root(&format!("kill -STOP {helper}")).ok();
+    node.unswitch("0.hang-after-set");
+    node.root("gpu-mode restore --all --force")
+        .ok()
+        .has("0: p2p -> exclusive");
+    node.root(&format!("kill -CONT {helper}")).ok();
+}
+
+fn a_forced_restore_overtakes_a_prolog_and_a_step(release: Release) {
+    let cluster = Spec::new(release).start();
+    restore_under(&cluster, "prolog", || _ = cluster.submit(P2P, "echo ran"));
+    cluster.job(1).is_refused("were put back, by an admin");
+
+    let script = format!("srun --gpu-mode=p2p echo ran; srun {SHOW}");
+    restore_under(&cluster, "step", || {
+        _ = cluster.submit("--gres=gpu:1", &script)
+    });
+    cluster
+        .job(2)
+        .completes()
+        .has("were put back, by an admin")
+        .has("none EEEE")
+        .lacks("ran\n");
+    cluster.assert_clean();
+}
+
+fn drift_that_cannot_be_mended_costs_the_mode_and_drains(release: Release) {
+    let cluster = Spec::new(release)
+        .config("[[rule]]\ndefault = 'p2p'")
+        .start();
+    let node = cluster.n1();
+    let script = format!("hold; srun {SHOW}");
+    let [named, default] =
+        [P2P, "--gres=gpu:1"].map(|options| cluster.submit(options, &script).held());
+    node.root("nvidia-smi -c EXCLUSIVE_PROCESS").ok();
+    node.switch("0.ignore-set", "");
+    node.switch("1.set-error", "3");
+    node.root("gpu-mode reconcile").fails();
+    node.drain_reason().has("gpu-mode: GPU 0");
+    named
+        .go()
+        .is_refused("have lost their mode: GPU 0")
+        .lacks("p2p EEEE");
+    default
+        .go()
+        .completes()
+        .has("have lost their mode: GPU 1")
+        .has("none EEEE");
+}
+
+fn a_failed_reclaim_drains_although_nvml_does_not_load(release: Release) {
+    let cluster = Spec::new(release).start();
+    let node = cluster.n1();
+    let dead = cluster.submit(P2P, "hold").held();
+    without_epilog(&cluster, || drop(dead.go().completes()));
+    node.switch("init-error", "9");
+    for config in ["baseline = 'exclusive'", "metrics_path = '/work/%n.prom'"] {
+        node.reconfigure(config);
+        node.root("gpu-mode reconcile")
+            .fails()
+            .has("cannot restore GPU 0")
+            .lacks("cannot drain");
+        node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+        node.resume();
+    }
+}
+
+fn a_job_that_ends_while_the_daemon_is_away_is_logged_and_the_next_is_told(release: Release) {
+    let cluster = Spec::new(release).start();
+    let node = cluster.n1();
+    node.root("nvidia-smi -c DEFAULT").ok();
+    let job = cluster
+        .submit("--gres=gpu:1 --gpu-mode=exclusive", "hold")
+        .held();
+    node.stop_daemon("TERM");
+    job.go().completes();
+    cluster.wait_for_syslog(
+        r#""event":"restore","result":"failed","cluster":"sim","node":"n1","job_id":1,"#,
+    );
+    cluster.wait_for_syslog(r#""after":"exclusive_process","pending":true"#);
+
+    let next = cluster.submit("--gres=gpu:1", "modes; hold").held();
+    cluster
+        .submit("--gres=gpu:1", "echo another GPU")
+        .completes()
+        .is("another GPU");
+    next.go()
+        .completes()
+        .has_once("an earlier job's mode may still be on this job's GPUs: prologd does not answer")
+        .has("EDDD");
+    node.start_daemon();
+    wait_until("the reclaim", || node.modes() == "DDDD");
+}
+
+fn refused_steps_side_by_side_ask_once_each(release: Release) {
+    let cluster = Spec::new(release).start();
+    let node = cluster.n1();
+    node.switch("0.set-error", "3");
+    node.switch("init-ms", "100");
+    let step = "srun --overlap --overcommit -K0 -n100 --gpu-mode=p2p echo ran";
+    let job = cluster.submit("--gres=gpu:1", &format!("{step} & {step}; wait"));
+    job.completes().has("NOT_SUPPORTED").lacks("ran\n");
+    assert_eq!((node.records_of(job.id).len(), node.sessions()), (2, 2));
+    cluster.assert_clean();
+}
+
+/// Also for a node under systemd.
+pub fn check_wiped_run_folder(cluster: &Cluster) {
+    let node = cluster.n1();
+    let job = cluster
+        .submit(P2P, "hold; srun printenv SLURM_JOB_GPU_MODE")
+        .held();
+    node.root("rm -r /run/gpu-mode").ok();
+    wait_until("the verdict", || {
+        !node
+            .read(&format!("/run/gpu-mode/jobs/{}", job.id))
+            .is_empty()
+    });
+    node.as_user("alice", "gpu-mode status").ok().has("(yours)");
+    job.go().completes().is("p2p");
+    cluster
+        .submit(P2P, "printenv SLURM_JOB_GPU_MODE")
+        .completes()
+        .is("p2p");
+    cluster.assert_clean();
+}
+
+fn a_wiped_run_folder_is_made_again(release: Release) {
+    let cluster = Spec::new(release).start();
+    check_wiped_run_folder(&cluster);
+    check_wiped_run_folder(&cluster);
+    cluster.wait_for_syslog("files were removed from /run/gpu-mode");
+    cluster
+        .n1()
+        .root("prologd")
+        .fails()
+        .has("another prologd is running");
+}

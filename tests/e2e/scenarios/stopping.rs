@@ -1,0 +1,356 @@
+//! A refused job never starts, on any of its nodes, and its reason stays with it.
+
+use e2e::{Cluster, Job, Release, Spec, wait_until};
+
+scenarios![
+    each_release: [
+        a_refusal_on_the_second_node_fails_the_script_before_its_first_line,
+        without_defer_batch_the_script_waits_for_the_other_nodes_too,
+        a_refused_salloc_or_srun_runs_nothing,
+        a_refused_component_fails_its_heterogeneous_job,
+        a_refusal_spares_the_rest_of_the_array,
+        a_missing_helper_stops_the_job_too,
+        a_later_run_clears_our_comment_and_keeps_the_sites,
+        a_node_that_refuses_every_job_loses_none,
+        a_job_that_cannot_move_fails_where_it_is,
+        a_job_is_requeued_at_most_twice,
+        an_srun_whose_prolog_drains_the_node_is_told_why,
+        only_a_job_on_several_nodes_costs_a_controller_call,
+    ],
+    one_release: [every_refused_array_element_has_its_reason],
+];
+
+const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
+const ALLOWS_NOTHING: &str = "[[rule]]\nallow = []";
+const N2_CONFIG: &str = "/nodes/n2/etc/gpu-mode/prologd.toml";
+
+/// Slurm delays a requeued job for as long as its credential lasts.
+pub fn with_quick_requeues(spec: Spec) -> Spec {
+    spec.set("AuthInfo", "cred_expire=5")
+}
+
+fn refuse_every_set(cluster: &Cluster, node: &'static str) {
+    for minor in 0..4 {
+        cluster
+            .node(node)
+            .switch(&format!("{minor}.set-error"), "3");
+    }
+}
+
+fn a_refusal_on_the_second_node_fails_the_script_before_its_first_line(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    cluster.node("n2").switch("0.set-error", "3");
+    let job = cluster.submit(&format!("-H -N2 {P2P}"), "echo ran");
+    let dependent = cluster.submit(&format!("-d afterok:{}", job.id), "echo ran");
+    cluster
+        .root(&format!(
+            "scontrol update JobId={0} AdminComment=site; scontrol release {0}",
+            job.id
+        ))
+        .ok();
+    job.is_refused("gpu-mode: n2: GPU 0").has("NOT_SUPPORTED");
+    let comment = job.field("admin_comment");
+    assert!(comment.starts_with("site gpu-mode: n2: GPU 0"), "{comment}");
+    wait_until("the dependent", || {
+        dependent.field("Reason") == "DependencyNeverSatisfied"
+    });
+    dependent.cancel().output().is("");
+    cluster.assert_clean();
+}
+
+fn without_defer_batch_the_script_waits_for_the_other_nodes_too(release: Release) {
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .set("PrologFlags", "Alloc")
+        .start();
+    let slow = cluster.node("n2");
+    slow.switch("0.set-error", "3");
+    slow.hang_at("0.hang-read", || {
+        _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
+    });
+    wait_until("the batch step", || {
+        cluster.root("pgrep -f 'gpu-mode [b]atch-step'").code == 0
+    });
+    slow.unswitch("0.hang-read");
+    cluster.job(1).is_refused("gpu-mode: n2: GPU 0");
+    cluster.assert_clean();
+}
+
+fn a_refused_salloc_or_srun_runs_nothing(release: Release) {
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .file(N2_CONFIG, ALLOWS_NOTHING)
+        .start();
+    for command in ["salloc -w n2", "srun -w n2", "salloc -N2", "srun -N2"] {
+        cluster
+            .user(&format!("{command} {P2P} touch /work/ran"))
+            .fails()
+            .has("gpu-mode: n2: the site does not allow p2p");
+        cluster.wait_until_idle();
+    }
+    cluster.root("test -e /work/ran").fails();
+    assert!(
+        cluster
+            .job(1)
+            .field("admin_comment")
+            .contains("n2: the site does not allow")
+    );
+    cluster.assert_clean();
+}
+
+fn a_refused_component_fails_its_heterogeneous_job(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let n2 = cluster.node("n2");
+    n2.switch("0.set-error", "3");
+    // Slurm starts the script without waiting for the second component's prolog.
+    for leader in [P2P, ""] {
+        let script =
+            format!("#SBATCH -w n1 {leader}\n#SBATCH hetjob\n#SBATCH -w n2 {P2P}\necho ran");
+        let mut job = None;
+        n2.hang_at("0.hang-read", || job = Some(cluster.submit("", &script)));
+        wait_until("the batch step", || {
+            cluster.root("pgrep -f 'gpu-mode [b]atch-step'").code == 0
+        });
+        n2.unswitch("0.hang-read");
+        let job = job.unwrap();
+        job.is_refused("gpu-mode: n2: GPU 0");
+        assert!(job.field("admin_comment").contains("n2: GPU 0"));
+        cluster.assert_clean();
+    }
+}
+
+/// Starts all but the last element of an array. That one keeps the array's own id, which also names
+/// its siblings.
+fn array_with_its_last_element_waiting(cluster: &Cluster) -> (Job<'_>, [Job<'_>; 2]) {
+    let array = cluster.submit(&format!("--array=1-3%2 -N2 {P2P}"), "hold; echo ran");
+    (
+        array,
+        [1, 2].map(|offset| cluster.job(array.id + offset).held()),
+    )
+}
+
+#[track_caller]
+fn assert_only_the_last_element_fails(
+    cluster: &Cluster,
+    array: Job<'_>,
+    siblings: [Job<'_>; 2],
+    cause: &str,
+) {
+    cluster.root(&format!(
+        "scontrol update JobId={} ArrayTaskThrottle=3",
+        array.id
+    ));
+    array.is_refused(cause);
+    assert!(array.field("admin_comment").contains(cause));
+    for sibling in siblings {
+        assert_eq!(
+            [sibling.field("State"), sibling.field("admin_comment")],
+            ["RUNNING", "(null)"]
+        );
+        sibling.go().completes().is("ran");
+    }
+}
+
+fn a_refusal_spares_the_rest_of_the_array(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let (array, siblings) = array_with_its_last_element_waiting(&cluster);
+    cluster.node("n2").switch("2.set-error", "3");
+    assert_only_the_last_element_fails(&cluster, array, siblings, "gpu-mode: n2: GPU 2");
+    cluster.assert_clean();
+}
+
+fn a_missing_helper_stops_the_job_too(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let (array, siblings) = array_with_its_last_element_waiting(&cluster);
+    let n2 = cluster.node("n2");
+    n2.root("mount --bind /dev/null /usr/bin/gpu-mode; rm /run/gpu-mode/node.json")
+        .ok();
+    let cause = "gpu-mode: n2: the helper /usr/bin/gpu-mode cannot run";
+    // This is cancelled rather than left to a batch step, while the array's siblings run.
+    cluster
+        .user(&format!("salloc -N2 {P2P} touch /work/ran"))
+        .fails()
+        .has(cause);
+    assert_only_the_last_element_fails(&cluster, array, siblings, cause);
+    cluster.root("test -e /work/ran").fails();
+    n2.root("umount /usr/bin/gpu-mode").ok();
+    n2.restart_slurmd();
+    n2.root("gpu-mode reconcile").ok();
+    cluster.assert_clean();
+}
+
+fn every_refused_array_element_has_its_reason(release: Release) {
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .config(ALLOWS_NOTHING)
+        .set("MinJobAge", "3600")
+        .start();
+    cluster.submit(&format!("-H --array=1-200 {P2P}"), "echo ran");
+    cluster
+        .root("scontrol update JobId=1 AdminComment=site; scontrol release 1")
+        .ok();
+    let list = "squeue -h -r -t failed -O admin_comment:0";
+    for count in (20..=200).step_by(20) {
+        wait_until("more elements", || {
+            cluster.root(list).text.lines().count() >= count
+        });
+    }
+    cluster
+        .root(&format!(
+            "{list} | grep -c '^site gpu-mode: n.: the site does not allow p2p'"
+        ))
+        .is("200");
+    cluster.root("grep -lx ran /work/*.out").is("");
+    cluster.assert_clean();
+}
+
+fn a_later_run_clears_our_comment_and_keeps_the_sites(release: Release) {
+    let cluster = Spec::new(release).config(ALLOWS_NOTHING).start();
+    let job = cluster.submit(&format!("-H {P2P}"), "echo ran");
+    cluster
+        .root("scontrol update JobId=1 AdminComment='before'; scontrol release 1")
+        .ok();
+    job.is_refused("does not allow");
+    let comment = job.field("admin_comment");
+    cluster.n1().reconfigure("");
+    cluster
+        .root(&format!(
+            "scontrol requeue 1; scontrol update JobId=1 AdminComment='{comment} after'"
+        ))
+        .ok();
+    job.start_again().completes().has("ran");
+    assert_eq!(job.field("admin_comment"), "before after");
+    cluster.assert_clean();
+}
+
+fn a_node_that_refuses_every_job_loses_none(release: Release) {
+    let cluster = with_quick_requeues(Spec::new(release)).two_nodes().start();
+    refuse_every_set(&cluster, "n1");
+    cluster.submit(
+        &format!("--array=1-16 {P2P}"),
+        "echo $SLURMD_NODENAME $SLURM_JOB_GPU_MODE",
+    );
+    for id in 1..=16 {
+        cluster.job(id).completes().is("n2 p2p");
+        assert!(!cluster.job(id).field("admin_comment").contains("gpu-mode"));
+    }
+    assert!(
+        cluster
+            .n1()
+            .records()
+            .iter()
+            .filter(|record| record["cause"] == "not_supported")
+            .count()
+            >= 4
+    );
+    cluster.assert_clean();
+}
+
+fn a_job_that_cannot_move_fails_where_it_is(release: Release) {
+    let nodes = "sed -i 's/^NodeName=n1/& Features=fast Weight=1/; \
+                 s/^NodeName=n2\\(.*\\)CPUs=16/NodeName=n2\\1CPUs=8 Weight=9/' \
+                 /etc/slurm/slurm.conf";
+    let spec = Spec::new(release)
+        .two_nodes()
+        .line("PartitionName=first Nodes=n1");
+    let cluster = spec.prepare(nodes).start();
+    refuse_every_set(&cluster, "n1");
+    let fails_at_once = |options: &str| {
+        let job = cluster.submit(&format!("{P2P} {options}"), "echo ran");
+        job.is_refused("gpu-mode: n1: GPU 0");
+        assert_eq!(job.field("RestartCnt"), "0", "{options}");
+    };
+    for options in [
+        "--no-requeue",
+        "-w n1",
+        "-x n2",
+        "-N2",
+        "-p first",
+        "-C fast",
+        "-c 12",
+    ] {
+        fails_at_once(options);
+    }
+    cluster
+        .root("scontrol update NodeName=n2 State=DRAIN Reason=test")
+        .ok();
+    fails_at_once("");
+    cluster.node("n2").resume();
+    cluster.wait_until_idle();
+
+    // The other node is smaller, but big enough.
+    let job = cluster.submit(&format!("{P2P} -c 8"), "echo $SLURMD_NODENAME");
+    wait_until("the requeue", || {
+        job.field("RestartCnt") == "1" && job.field("State") == "PENDING"
+    });
+    job.start_again().completes().is("n2");
+    cluster.assert_clean();
+}
+
+fn a_job_is_requeued_at_most_twice(release: Release) {
+    let cluster = with_quick_requeues(Spec::new(release))
+        .nodes(&["n1", "n2", "n3", "n4"])
+        .start();
+    cluster
+        .nodes()
+        .for_each(|node| refuse_every_set(&cluster, node.name));
+    let job = cluster.submit(P2P, "echo ran");
+    job.is_refused("NOT_SUPPORTED");
+    assert_eq!(job.field("RestartCnt"), "2");
+    let refusals: Vec<usize> = cluster
+        .nodes()
+        .map(|node| node.records_of(job.id).len())
+        .collect();
+    assert_eq!(refusals, [1, 1, 1, 0]);
+    cluster.assert_clean();
+}
+
+fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
+    let cluster = Spec::new(release).start();
+    cluster.n1().switch("0.ignore-set", "");
+    cluster
+        .user(&format!("srun {P2P} echo ran"))
+        .fails()
+        .has("gpu-mode: n1: GPU 0")
+        .has("reads back")
+        .lacks("ran\n");
+    cluster.n1().drain_reason().has("gpu-mode: GPU 0");
+}
+
+/// Puts a script in front of one of Slurm's commands, on this node alone. `body` runs first.
+pub fn intercept(cluster: &Cluster, node: &'static str, command: &str, body: &str) {
+    let script =
+        format!("#!/bin/bash\nPATH=/usr/bin\n{body}\nexec /work/real-{node}/{command} \"$@\"\n");
+    let file = format!("/work/{node}-{command}");
+    cluster.write(&file, &script);
+    let real = format!("install -D -t /work/real-{node} /usr/bin/{command}");
+    cluster
+        .node(node)
+        .root(&format!(
+            "{real} && chmod 755 {file} && mount --bind {file} /usr/bin/{command}"
+        ))
+        .ok();
+}
+
+fn only_a_job_on_several_nodes_costs_a_controller_call(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    for node in ["n1", "n2"] {
+        for command in ["squeue", "sinfo", "scontrol", "scancel"] {
+            intercept(
+                &cluster,
+                node,
+                command,
+                &format!("echo {command} >>/work/calls"),
+            );
+        }
+    }
+    for (options, calls) in [
+        (P2P, ""),
+        ("-N2 --gres=gpu:1", ""),
+        (&format!("-N2 {P2P}"), "squeue\n"),
+    ] {
+        cluster.write("/work/calls", "");
+        cluster.submit(options, "srun true").completes();
+        assert_eq!(cluster.read("/work/calls"), calls, "{options}");
+    }
+}

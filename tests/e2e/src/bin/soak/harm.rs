@@ -1,0 +1,60 @@
+//! What is done to the cluster while its jobs run. None of it is a reason to drain a node.
+
+use e2e::{Cluster, wait_until};
+use fastrand::Rng;
+
+/// Hooks last milliseconds, so this lies in wait for one of n1's processes.
+fn catch(pattern: &str) -> String {
+    format!(
+        "for _ in {{1..20}}; do pid=$(pgrep --ns $$ --nslist uts -n {pattern}) && break; done; [ \
+         \"$pid\" ]"
+    )
+}
+
+fn stop_the_controller(cluster: &Cluster, seconds: u8) {
+    cluster
+        .root(&format!(
+            "stop slurmctld; sleep {seconds}; start slurmctld -D"
+        ))
+        .ok();
+    wait_until("the controller", || cluster.root("squeue").code == 0);
+}
+
+/// Does some harm, and returns its name if it found a target.
+pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'static str> {
+    if rng.u8(..120) == 0 {
+        stop_the_controller(cluster, rng.u8(1..15));
+        return Some("controller outage");
+    }
+    let (nvml_child, helper) = (catch("-x prologd-nvml"), catch("-x gpu-mode"));
+    let (name, script) = match (rng.u8(..12), rng.choice(running)) {
+        (0, _) => (
+            "daemon killed",
+            format!("{nvml_child}; stop prologd KILL; start prologd"),
+        ),
+        (1 | 2, _) => ("helper killed", format!("{helper} && kill -KILL $pid")),
+        (3, _) => (
+            "NVML child killed",
+            format!("{nvml_child} && kill -KILL $pid"),
+        ),
+        (4, Some(id)) => ("cancelled", format!("scancel {id}")),
+        (5, Some(id)) => ("requeued", format!("scontrol requeue incomplete {id}")),
+        (6, _) => ("reconcile", "gpu-mode reconcile".to_owned()),
+        (7, _) => (
+            "restore",
+            "gpu-mode restore --all; gpu-mode status".to_owned(),
+        ),
+        (8, Some(id)) => (
+            "forced restore",
+            format!("gpu-mode restore --job {id} --force | grep restore.*ok"),
+        ),
+        _ => return None,
+    };
+    let is_admins = script.starts_with("gpu-mode");
+    let node = if is_admins {
+        rng.choice(["n1", "n2", "n3"])?
+    } else {
+        "n1"
+    };
+    (cluster.node(node).root(&script).code == 0).then_some(name)
+}
