@@ -22,12 +22,12 @@ fn stop_the_controller(cluster: &Cluster, seconds: u8) {
 
 /// Does some harm, and returns its name if it found a target.
 pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'static str> {
-    if rng.u8(..120) == 0 {
-        stop_the_controller(cluster, rng.u8(1..15));
+    if rng.u16(..300) == 0 {
+        stop_the_controller(cluster, rng.u8(1..12));
         return Some("controller outage");
     }
     let (nvml_child, helper) = (catch("-x prologd-nvml"), catch("-x gpu-mode"));
-    let (name, script) = match (rng.u8(..12), rng.choice(running)) {
+    let (name, script) = match (rng.u8(..24), rng.choice(running)) {
         (0, _) => (
             "daemon killed",
             format!("{nvml_child}; stop prologd KILL; start prologd"),

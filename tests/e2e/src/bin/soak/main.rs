@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use e2e::{Cluster, Node, Spec, release_argument, wait_until};
 use fastrand::Rng;
 
-const QUEUE_DEPTH: usize = 40;
+const QUEUE_DEPTH: usize = 60;
 /// The allocator may keep this much more at the end than after the first fifth.
 const MEMORY_SLACK_KB: u64 = 512;
 const STALL_LIMIT: Duration = Duration::from_secs(600);
@@ -29,8 +29,8 @@ echo "$SLURM_JOB_ID $HOSTNAME ${2:-0} $1 $seen" >>/work/$file
 const STARTED: &str = r#"echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST $(date +%s%3N)" >>/work/started"#;
 
 fn sbatch_line(rng: &mut Rng) -> String {
-    let nodes = rng.choice([1, 1, 1, 1, 2, 2, 3]).unwrap();
-    let (gpus, pause) = (rng.u8(1..=3), rng.u8(..10));
+    let nodes = rng.choice([1, 1, 1, 1, 1, 1, 1, 2, 2, 3]).unwrap();
+    let (gpus, pause) = (rng.choice([1, 1, 2, 3]).unwrap(), rng.u8(..5));
     let step = |letter: char| format!("check {letter} $(date +%s%3N)");
     let life = |letter| {
         format!(
