@@ -13,10 +13,11 @@ headers = SLURM_INCLUDE_DIR=$(GPU_MODE_TEST_CACHE)/$(1)/usr/include
 any_headers = $(call headers,$(firstword $(RELEASES)))
 as_root = --config 'target."cfg(all())".runner = ["sh", "-c", "exec $(subst ",\",$(sudo)) \"$$@\"", "-"]'
 scripts = .ci/run \
-	$(wildcard packaging/*.sh packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh)
+	$(wildcard packaging/*.sh packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh) \
+	prologd/tests/promises/put-faults-back.sh
 
 .PHONY: roots machines stage fill-stage simulator lint test test-unit test-e2e test-aarch64 guest-program
-.PHONY: demo demo-shell bench soak fuzz generated
+.PHONY: demo demo-shell bench soak fuzz test-faults generated
 
 roots:
 	$(sudo) tests/cluster/setup.sh $(GPU_MODE_TEST_CACHE) $(RELEASES)
@@ -78,6 +79,9 @@ guest-program: | $(tools)
 demo demo-shell bench soak:
 	@$(MAKE) -s stage RELEASES=$(SLURM)
 	@$(CARGO) run $(as_root) --quiet -p e2e --locked --bin $(subst -shell,,$@) -- $(SLURM) $(if $(filter %-shell,$@),shell) $(ARGS)
+
+test-faults:
+	prologd/tests/promises/put-faults-back.sh
 
 fuzz:
 	tests/fuzz/run.sh $(ARGS)

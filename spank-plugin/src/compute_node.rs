@@ -7,18 +7,16 @@ use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::stopping::BATCH_STEP_ID;
 use gpu_mode_node::task::{self, BatchJob, Task};
-use gpu_mode_node::{Exit, Failed, HookResult, Host};
+use gpu_mode_node::{Failed, HookResult, Host, ProgramEnd};
 
 use crate::host::{self, Spank};
 use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
 
-/// `SLURM_BATCH_SCRIPT` in slurm.h.
-const BATCH_STEP_ID: u32 = 0xffff_fffb;
+pub struct RealHost;
 
-pub struct ThisNode;
-
-impl Host for ThisNode {
+impl Host for RealHost {
     fn jobs(&self) -> Jobs {
         Jobs::default()
     }
@@ -42,7 +40,12 @@ impl Host for ThisNode {
             .to_owned()
     }
 
-    fn run(&self, words: &[&str], environment: &[String], limit: Duration) -> io::Result<Exit> {
+    fn run(
+        &self,
+        words: &[&str],
+        environment: &[String],
+        limit: Duration,
+    ) -> io::Result<ProgramEnd> {
         host::child::run(words, environment, limit)
     }
 
@@ -87,7 +90,7 @@ pub fn start_task(spank: &Spank, args: &Args) -> HookResult {
         batch_job: (ids.step_id == BATCH_STEP_ID).then(|| batch_job(spank)),
         ..ids
     };
-    let in_force = task::start(&ThisNode, args, &task)?;
+    let in_force = task::start(&RealHost, args, &task)?;
     // Not before now, so that a second line in plugstack.conf cannot admit a task that an optional
     // one refused.
     spank.set_task_variable(STEP_VARIABLE, None);

@@ -9,7 +9,7 @@ use gpu_mode_common::plugin_args::Args;
 use gpu_mode_node::{Failed, HookResult, epilog, prolog, slurmd};
 use slurm_sys as sys;
 
-use crate::compute_node::{self, ThisNode};
+use crate::compute_node::{self, RealHost};
 use crate::host::{self, Context, Spank};
 use crate::submit;
 
@@ -48,12 +48,12 @@ macro_rules! hook {
 hook!(slurm_spank_init, init, Ok(()));
 hook!(
     slurm_spank_job_prolog,
-    |_, args| prolog::run(&ThisNode, args),
+    |_, args| prolog::run(&RealHost, args),
     Ok(())
 );
 hook!(
     slurm_spank_job_epilog,
-    |_, args| epilog::run(&ThisNode, args),
+    |_, args| epilog::run(&RealHost, args),
     Ok(())
 );
 hook!(
@@ -76,7 +76,7 @@ fn fail_unless_on_node() -> HookResult {
 
 fn init(spank: &Spank, args: &Args) -> HookResult {
     match host::context() {
-        Context::Slurmd => slurmd::starts(&ThisNode, args),
+        Context::Slurmd => slurmd::starts(&RealHost, args),
         Context::Node => submit::offer_options(spank, args, option_given),
         Context::Allocator | Context::Srun => submit::command_starts(spank, args, option_given),
     }

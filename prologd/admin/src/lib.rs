@@ -2,9 +2,9 @@
 
 pub mod audit;
 pub mod check_config;
-mod controller;
 pub mod cuda;
 pub mod doctor;
+mod jobs_here;
 pub mod reconcile;
 pub mod repairs;
 pub mod restore;

@@ -4,14 +4,14 @@
 use std::io;
 
 use gpu_mode_common::consequence::Asker;
-use gpu_mode_helper::{NodeFor, Surroundings, ThisNode, tell_slurm};
+use gpu_mode_helper::{NodeFor, Surroundings, ThisNode, late_refusal, tell_slurm};
 use gpu_mode_shared::allocation::Allocation;
 use gpu_mode_shared::owner::RunId;
 use gpu_mode_shared::protocol::{Reconcile, Request};
 use gpu_mode_slurm::stop::Action;
 
 use crate::repairs::Repairs;
-use crate::{CommandResult, Output, admin_name, controller};
+use crate::{CommandResult, Output, admin_name, jobs_here};
 
 pub fn run(output: Output) -> CommandResult {
     let repairs = reconcile(&ThisNode::default(), &admin_name()?)?;
@@ -83,7 +83,7 @@ fn sort_runs(on: &dyn Surroundings, repairs: &mut Repairs) -> io::Result<(Vec<Ru
     if runs.is_empty() {
         return Ok((Vec::new(), Vec::new()));
     }
-    match controller::jobs_here(on) {
+    match jobs_here::running(on) {
         Ok(here) => Ok(runs.into_iter().partition(|run| here.contains(&run.job_id))),
         Err(error) => {
             repairs.failures.push(format!(
@@ -107,19 +107,14 @@ fn stop_refused_jobs(on: &dyn Surroundings, running: &[RunId], repairs: &mut Rep
         .filter(|verdict| running.contains(&verdict.facts().into()))
     {
         let job_id = verdict.facts().job_id;
-        match tell_slurm::stop_if_refused(on, verdict) {
+        match late_refusal::stop_if_refused(on, verdict) {
             Ok(Action::Cancel) => repairs.remarks.push(format!(
                 "job {job_id} was refused and still ran, so it was cancelled"
             )),
             Ok(Action::Requeue) => repairs
                 .remarks
                 .push(format!("job {job_id} was refused here, so it was requeued")),
-            Ok(
-                Action::Nothing
-                | Action::LeaveToBatchStep
-                | Action::LeaveToTask
-                | Action::LeaveToSlurm,
-            ) => {}
+            Ok(Action::Nothing | Action::LeaveToTask | Action::LeaveToSlurm) => {}
             Err(error) => repairs.failures.push(format!(
                 "job {job_id} was refused, and cannot be stopped yet: {error}"
             )),
@@ -129,7 +124,7 @@ fn stop_refused_jobs(on: &dyn Surroundings, running: &[RunId], repairs: &mut Rep
 
 /// The GPUs that go to the baseline.
 fn idle_gpus(on: &dyn Surroundings, repairs: &mut Repairs) -> Allocation {
-    match controller::idle_here(on) {
+    match jobs_here::idle_gpus(on) {
         Ok(mut idle) => {
             idle.positions
                 .retain(|position| !idle.layout.shareable.contains(position));
@@ -153,5 +148,5 @@ fn drain_if_called_for(on: &dyn Surroundings, repairs: &Repairs) -> io::Result<(
     else {
         return Ok(());
     };
-    tell_slurm::drain(on, "", &controller::named_node(on)?.name, reason)
+    tell_slurm::drain(on, None, &jobs_here::named_node(on)?.name, &reason)
 }

@@ -9,7 +9,7 @@ use gpu_mode_shared::owner::NO_JOB;
 use gpu_mode_shared::protocol::Request;
 
 use crate::repairs::Repairs;
-use crate::{CommandResult, Output, admin_name, controller};
+use crate::{CommandResult, Output, admin_name, jobs_here};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
@@ -50,7 +50,7 @@ pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Resul
     let running = if which.force || holdings.is_empty() {
         Ok(Vec::new())
     } else {
-        controller::jobs_here(on)
+        jobs_here::running(on)
     };
 
     let (jobs, mut repairs) = (on.jobs(), Repairs::default());

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::cuda::{Admission, Probe};
 use crate::table::{self, Style, or_dash};
-use crate::{CommandResult, Output, admin_name, controller, names_gpu, print_json, say};
+use crate::{CommandResult, Output, admin_name, jobs_here, names_gpu, print_json, say};
 use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
@@ -47,7 +47,7 @@ fn choose<'a>(
 ) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
     let inventory = status.inventory();
     let by_slurm = Node::stored()
-        .map(|_| controller::idle_here(&ThisNode::default()))
+        .map(|_| jobs_here::idle_gpus(&ThisNode::default()))
         .transpose();
     let by_slurm =
         by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;

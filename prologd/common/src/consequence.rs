@@ -7,6 +7,8 @@ use crate::cause::{Cause, Kind};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Asker {
     JobWithMode,
+    /// The same, when a task or `reconcile` finds that its prolog has not given it the mode.
+    JobAfterProlog,
     /// A job that named no mode, and may have a site default.
     JobWithoutMode,
     /// A step that names a mode. It runs inside the job, where the user can stop or starve it.
@@ -55,6 +57,8 @@ pub fn consequence(cause: Cause, asker: Asker, setting: OnNodeFault) -> Conseque
     };
     match (asker, cause.kind()) {
         (Asker::Step, _) => Consequence::FailStep,
+        (Asker::JobAfterProlog, Kind::JobsRefusal) => Consequence::FailJob,
+        (Asker::JobAfterProlog, _) => Consequence::Requeue,
         (_, Kind::FailedRestore) => Consequence::Drain,
 
         (Asker::JobWithMode, Kind::JobsRefusal) => Consequence::FailJob,
@@ -99,6 +103,18 @@ mod tests {
             (Cause::RestoreFailed, [Drain, Drain, FailStep, Drain, Drain]),
         ] {
             assert_eq!(row(cause, OnNodeFault::Drain), expected, "{cause:?}");
+        }
+    }
+
+    #[test]
+    fn nothing_that_a_task_finds_drains() {
+        for cause in Cause::ALL {
+            let after_prolog = consequence(cause, Asker::JobAfterProlog, OnNodeFault::Drain);
+            assert!([FailJob, Requeue].contains(&after_prolog), "{cause:?}");
+            assert_eq!(
+                consequence(cause, Asker::Step, OnNodeFault::Drain),
+                FailStep
+            );
         }
     }
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::files;
-use crate::lock::{self, Attempt, Kind};
+use crate::lock::{self, Attempt, LockKind};
 use crate::verdict::Verdict;
 
 /// A lock is held for microseconds, unless its holder is a step's helper that the user has stopped.
@@ -47,7 +47,7 @@ impl Default for Jobs {
 }
 
 /// Waits for a lock until the deadline.
-fn wait_for(file: &File, kind: Kind, deadline: Instant) -> Result<(), ChangeError> {
+fn wait_for(file: &File, kind: LockKind, deadline: Instant) -> Result<(), ChangeError> {
     loop {
         let attempt = lock::try_lock(file, kind)?;
         if attempt == Attempt::Taken {
@@ -107,7 +107,7 @@ impl Jobs {
                 }
                 other => other.map_err(files::at(&path))?,
             };
-            wait_for(&file, Kind::Exclusive, deadline)?;
+            wait_for(&file, LockKind::Exclusive, deadline)?;
             let locked = file.metadata()?.ino();
             let current = fs::metadata(&path).map(|metadata| metadata.ino());
             if current.ok() == Some(locked) {
@@ -253,14 +253,14 @@ impl Jobs {
     pub fn prolog_lock(&self) -> Option<File> {
         self.prepare().ok()?;
         let folder = File::open(self.folder()).ok()?;
-        wait_for(&folder, Kind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
+        wait_for(&folder, LockKind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
         Some(folder)
     }
 
     /// The verdicts of all live jobs at a moment when no prolog is at work. `None` if one is.
     pub fn live_between_prologs(&self) -> Option<Vec<Verdict>> {
         let folder = File::open(self.folder()).ok()?;
-        let attempt = lock::try_lock(&folder, Kind::Exclusive).ok()?;
+        let attempt = lock::try_lock(&folder, LockKind::Exclusive).ok()?;
         (attempt == Attempt::Taken).then(|| self.live())
     }
 

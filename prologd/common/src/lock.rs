@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum LockKind {
     Shared,
     Exclusive,
 }
@@ -21,10 +21,10 @@ pub enum Attempt {
 }
 
 /// Never waits.
-pub fn try_lock(file: &File, kind: Kind) -> io::Result<Attempt> {
+pub fn try_lock(file: &File, kind: LockKind) -> io::Result<Attempt> {
     let operation = match kind {
-        Kind::Shared => libc::LOCK_SH,
-        Kind::Exclusive => libc::LOCK_EX,
+        LockKind::Shared => libc::LOCK_SH,
+        LockKind::Exclusive => libc::LOCK_EX,
     };
     // SAFETY: the descriptor is open for as long as `file` is borrowed.
     let result = unsafe { libc::flock(file.as_raw_fd(), operation | libc::LOCK_NB) };

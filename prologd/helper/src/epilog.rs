@@ -12,7 +12,7 @@ use gpu_mode_shared::protocol::Request;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
-use crate::tell_slurm;
+use crate::tell_slurm::{self, StartedBy};
 
 pub fn run(on: &dyn Surroundings) -> Exit {
     let Some(job) = Verdict::from_prolog(&|name| on.variable(name)) else {
@@ -24,7 +24,7 @@ pub fn run(on: &dyn Surroundings) -> Exit {
     let verdict = jobs.read(job_id);
     if let Some(verdict) = verdict.filter(|verdict| verdict.status().owed() == Some(Owed::Requeue))
     {
-        let _ = tell_slurm::stop_job(on, &verdict, Caller::Other);
+        let _ = tell_slurm::stop_job(on, &verdict, Caller::Other, StartedBy::Other);
     }
     jobs.end(job_id);
     let may_hold_gpus =
@@ -43,14 +43,14 @@ pub fn run(on: &dyn Surroundings) -> Exit {
     if let Some(reason) =
         tell_slurm::reason_to_drain(&report.records, Asker::Epilog, OnNodeFault::default())
     {
-        let drained = tell_slurm::drain(on, &job.slurm_conf, &job.node, reason);
+        let drained = tell_slurm::drain(on, Some(job), &job.node, &reason);
         if let Err(error) = drained {
             on.log_error(
                 job_id,
                 &format!("cannot tell the controller why this node drains: {error}"),
             );
         }
-        return Exit::NodeFault(reason.to_owned());
+        return Exit::NodeFault(reason.to_string());
     }
     report
         .problem

@@ -1,13 +1,12 @@
 //! Which of slurmd's positions are the job's: from the prolog's environment where that can be
 //! believed, and otherwise from the controller.
 
-use std::time::Duration;
-
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::verdict::{Facts, Gpus, Known, Verdict};
 use gpu_mode_shared::allocation::{Allocation, Device, uncertain};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::join;
+use gpu_mode_slurm::commands::TimeLimits;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::queries;
 
@@ -61,7 +60,7 @@ pub fn ask_controller(
     job: &Facts,
     told: Gpus,
 ) -> Result<(Allocation, Gpus), Problem> {
-    let slurm = on.slurm("", Duration::ZERO)?;
+    let slurm = on.slurm(None, TimeLimits::NO_WAITING)?;
     let gres = queries::job_gres(&*slurm, job.job_id, &job.node).map_err(uncertain)?;
     let Some(part) = gres.part else {
         let positions = join(&gres.gpus, ",");

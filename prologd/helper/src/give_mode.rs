@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::DeviceCheck;
 use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::verdict::{Answer, Gpus, Superseded, Verdict};
+use gpu_mode_common::verdict::{Gpus, Granted, Superseded, Verdict};
 use gpu_mode_shared::allocation::{Allocation, Device};
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::client;
@@ -121,9 +121,9 @@ impl<'a> ModeRequest<'a> {
     /// On success, the verdict lets the job's tasks start.
     pub fn run(&mut self) -> Result<(), Denial> {
         let node = self.node()?;
-        let mut answer = Answer {
+        let mut answer = Granted {
             named: self.asked.map(|asked| asked.mode),
-            ..Answer::default()
+            ..Granted::default()
         };
         let notice = find_gpus::check_heterogeneous(&node, &self.verdict)?;
         answer
@@ -259,7 +259,7 @@ impl<'a> ModeRequest<'a> {
         }
     }
 
-    fn grant_without_daemon(&mut self, gpus: Gpus, mut answer: Answer) -> Result<(), Denial> {
+    fn grant_without_daemon(&mut self, gpus: Gpus, mut answer: Granted) -> Result<(), Denial> {
         let request = self.verdict.status().request;
         self.leave_out_what_was_told(&mut answer);
         let granted = self.change(|verdict| {
@@ -270,7 +270,7 @@ impl<'a> ModeRequest<'a> {
     }
 
     /// A notice of the prolog's that still holds for a step is not shown twice.
-    fn leave_out_what_was_told(&self, answer: &mut Answer) {
+    fn leave_out_what_was_told(&self, answer: &mut Granted) {
         let was_told = self.is_for_step() && self.on.jobs().was_told(self.verdict.facts().job_id);
         if was_told {
             answer

@@ -10,8 +10,10 @@ mod epilog;
 mod exit;
 mod find_gpus;
 mod give_mode;
+pub mod late_refusal;
 mod prolog;
 mod step;
+mod stop_hook;
 mod surroundings;
 pub mod tell_slurm;
 mod this_node;
@@ -27,8 +29,8 @@ use gpu_mode_slurm::capture;
 use gpu_mode_slurm::slurmd::Process;
 
 pub use exit::Exit;
+pub use stop_hook::StopHook;
 pub use surroundings::{NodeFor, Surroundings};
-pub use tell_slurm::StopHook;
 pub use this_node::ThisNode;
 
 #[derive(clap::Subcommand)]

@@ -5,7 +5,7 @@
 //! in.
 
 use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::{Asker, OnNodeFault, consequence};
+use gpu_mode_common::consequence::{Asker, OnNodeFault};
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::verdict::{Owed, State, Verdict, default_missed, requested_mode};
 use gpu_mode_shared::allocation::Allocation;
@@ -17,11 +17,12 @@ use gpu_mode_shared::protocol::Request;
 use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
 use crate::surroundings::Surroundings;
-use crate::tell_slurm;
+use crate::tell_slurm::{self, StartedBy};
 
 /// The plugin's arguments.
 struct HookSettings {
     is_disabled: bool,
+    started_by: StartedBy,
     on_node_fault: OnNodeFault,
 }
 
@@ -31,12 +32,14 @@ impl HookSettings {
         if let Some(on_node_fault) = from_plugin {
             return HookSettings {
                 is_disabled: false,
+                started_by: StartedBy::plugin(on),
                 on_node_fault,
             };
         }
         let node = on.stored_node();
         HookSettings {
             is_disabled: node.as_ref().is_some_and(|node| node.disabled),
+            started_by: StartedBy::Other,
             on_node_fault: node.map(|node| node.on_node_fault()).unwrap_or_default(),
         }
     }
@@ -57,7 +60,7 @@ pub fn run(on: &dyn Surroundings, from_plugin: Option<OnNodeFault>) -> Exit {
         Ok(verdict) => settle(on, verdict, settings.on_node_fault),
         Err(error) => deny(on, &fresh, None, &error.into(), settings.on_node_fault),
     };
-    tell_slurm(on, &verdict)
+    finish(on, &verdict, settings.started_by)
 }
 
 /// Settles the verdict of a prolog that has panicked.
@@ -73,7 +76,7 @@ pub fn after_crash(on: &dyn Surroundings, problem: &Problem) -> Exit {
         &problem.clone().into(),
         OnNodeFault::default(),
     );
-    tell_slurm(on, &verdict)
+    finish(on, &verdict, StartedBy::Other)
 }
 
 fn asked_by(verdict: &Verdict) -> Option<Grant> {
@@ -159,7 +162,7 @@ fn deny(
     } else {
         Asker::JobWithoutMode
     };
-    let owed = Owed::after(consequence(problem.cause, asker, setting));
+    let owed = Owed::after(problem.cause, asker, setting);
     let notice = match owed {
         Some(_) => None,
         None => notice_for(on, verdict, allocation, problem),
@@ -202,13 +205,14 @@ fn notice_for(
         .then(|| default_missed(&problem.to_string()))
 }
 
-fn tell_slurm(on: &dyn Surroundings, verdict: &Verdict) -> Exit {
+/// Tells Slurm what is owed, and fails the hook if that is a drain.
+fn finish(on: &dyn Surroundings, verdict: &Verdict, started_by: StartedBy) -> Exit {
     let Some(refusal) = verdict.status().refusal() else {
         return Exit::Done;
     };
-    let _ = tell_slurm::stop_job(on, verdict, Caller::Prolog);
+    let _ = tell_slurm::stop_job(on, verdict, Caller::Prolog, started_by);
     match refusal.owed {
-        Some(Owed::Drain) => Exit::NodeFault(refusal.text.clone()),
+        Some(Owed::Drain(_)) => Exit::NodeFault(refusal.text.clone()),
         _ => Exit::Tell(refusal.text.clone()),
     }
 }

@@ -5,15 +5,15 @@
 //! task hook tells the user, and then has Slurm told whatever is owed.
 
 use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::{Asker, OnNodeFault, consequence};
 use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::verdict::{Facts, Known, Owed, Verdict, new_run};
+use gpu_mode_common::verdict::{Facts, Known, Verdict, new_run};
 use gpu_mode_shared::node::node_name;
 use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
 
 use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
+use crate::late_refusal;
 use crate::surroundings::Surroundings;
 
 /// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is
@@ -34,7 +34,7 @@ pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
     if verdict.status().awaits_mode() {
         let problem = match verdict.gpus().known {
             Known::NotAtAll => prolog_skipped(on),
-            Known::FromProlog | Known::Exactly => prolog_cut_short(),
+            Known::FromProlog | Known::Exactly => late_refusal::prolog_cut_short(),
         };
         return refuse(on, &verdict, step.step_id, &problem);
     }
@@ -63,14 +63,6 @@ pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
         Ok(()) => Exit::Done,
         Err(denial) => refuse_step(on, &verdict, step.step_id, asked, &denial),
     }
-}
-
-pub fn prolog_cut_short() -> Problem {
-    Problem::new(
-        Cause::PrologSkipped,
-        "the prolog was cut short before this job had its mode",
-    )
-    .advise("submit it again")
 }
 
 fn prolog_skipped(on: &dyn Surroundings) -> Problem {
@@ -122,7 +114,7 @@ fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
 /// Refuses the whole job if it named a mode, and otherwise the step.
 fn refuse(on: &dyn Surroundings, verdict: &Verdict, step_id: u32, problem: &Problem) -> Exit {
     match verdict.status().named {
-        Some(_) => drop(refuse_job(on, verdict, problem)),
+        Some(_) => late_refusal::refuse_for_task(on, verdict, step_id, problem),
         None => drop(refuse_step(
             on,
             verdict,
@@ -132,23 +124,6 @@ fn refuse(on: &dyn Surroundings, verdict: &Verdict, step_id: u32, problem: &Prob
         )),
     }
     Exit::Tell(problem.to_string())
-}
-
-/// Refuses a job that named a mode, after its prolog. Only a prolog's finding can drain a node.
-pub fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
-    let asked = verdict.status().named.map(|mode| Grant {
-        mode,
-        source: Source::Option,
-    });
-    give_mode::put_on_record(on, verdict, asked, problem);
-    let owed = Owed::after(consequence(
-        problem.cause,
-        Asker::JobWithMode,
-        OnNodeFault::FailJob,
-    ));
-    on.jobs().change_or_assume(verdict, &|verdict| {
-        verdict.refuse_job(&problem.to_string(), owed.unwrap_or(Owed::Fail))
-    })
 }
 
 /// `before` is the verdict as it was before the step's request.

@@ -13,7 +13,7 @@ use gpu_mode_shared::gpu::Minor;
 use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
-use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::node::Node;
 
 /// Who wants to know the node. That decides how far what is stored may be read afresh.
@@ -40,9 +40,8 @@ pub trait Surroundings {
     fn stored_node(&self) -> Option<Node>;
     /// The node as slurmd has it now.
     fn current_node(&self, purpose: NodeFor<'_>) -> Result<Node, Problem>;
-    /// Slurm's commands, which wait for a controller that is away for at most `wait_limit`. An
-    /// empty `slurm_conf` stands for slurmd's.
-    fn slurm(&self, slurm_conf: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>>;
+    /// Slurm's commands, with the slurm.conf that a job's prolog was given, or else slurmd's.
+    fn slurm(&self, job: Option<&Facts>, limits: TimeLimits) -> io::Result<Box<dyn Commands + '_>>;
 
     fn greeting(&self) -> Result<Greeting, Problem>;
     fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem>;

@@ -15,7 +15,7 @@ use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
 use gpu_mode_shared::{devices, logging};
 use gpu_mode_slurm::capture;
-use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::slurmd::Slurmd;
@@ -69,16 +69,18 @@ impl Surroundings for ThisNode {
         }
     }
 
-    fn slurm(&self, slurm_conf: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>> {
+    fn slurm(&self, job: Option<&Facts>, limits: TimeLimits) -> io::Result<Box<dyn Commands + '_>> {
         let node = Node::stored();
-        let jobs_conf = Some(Path::new(slurm_conf)).filter(|path| path.is_absolute());
+        let jobs_conf = job
+            .map(|job| Path::new(&job.slurm_conf))
+            .filter(|path| path.is_absolute());
         let slurmds_conf = node.as_ref().map(|node| node.slurm_conf.as_path());
         // With no capture, the program that started this one shows where Slurm is.
         let slurmd = node
             .as_ref()
             .map_or_else(Slurmd::beside_parent, |node| node.slurmd.clone());
         let controller = Controller::beside(Some(&slurmd), jobs_conf.or(slurmds_conf))?;
-        Ok(Box::new(controller.waiting_for(wait_limit)))
+        Ok(Box::new(controller.within(limits)))
     }
 
     fn greeting(&self) -> Result<Greeting, Problem> {

@@ -14,7 +14,7 @@ use gpu_mode_shared::protocol::Request;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
-use crate::{give_mode, step};
+use crate::{give_mode, late_refusal};
 
 /// The job and step are Slurm's, and the minor number is what the task hook found.
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ pub fn run(on: &dyn Surroundings, found: &UnsetGpu) -> Exit {
     let (text, grant) = (problem.to_string(), grant_of(on, &verdict));
     match grant.map(|grant| grant.source) {
         Some(Source::Option) => {
-            step::refuse_job(on, &verdict, &problem);
+            late_refusal::refuse_for_task(on, &verdict, found.step_id, &problem);
         }
         Some(Source::Step) => {
             give_mode::put_on_record(on, &verdict, grant, &problem);

@@ -4,12 +4,40 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
 use gpu_mode_common::text::printable;
 
 /// How often something is tried while the controller is up.
 const ATTEMPTS: u32 = 3;
 const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(1);
+
+/// How Slurm's commands say that no controller has answered, as opposed to one that has said no.
+const NO_ANSWER: [&str; 6] = [
+    "Unable to contact slurm controller",
+    "Communication connection failure",
+    "Connection re",
+    "Socket timed out",
+    "Zero Bytes were transmitted",
+    "in standby mode",
+];
+
+/// How long a caller can spend on the controller.
+#[derive(Clone, Copy, Debug)]
+pub struct TimeLimits {
+    /// After this, it no longer waits for a controller that is away.
+    pub waiting: Duration,
+    /// After this, even a command that is running is given up.
+    pub total: Duration,
+}
+
+impl TimeLimits {
+    /// For a caller that tries each command once.
+    pub const NO_WAITING: TimeLimits = TimeLimits {
+        waiting: Duration::ZERO,
+        total: Duration::from_secs(3600),
+    };
+}
 
 /// What a command printed, and how it ended.
 pub struct Finished {
@@ -24,7 +52,13 @@ impl Finished {
             return Ok(self.output);
         }
         let last_line = self.output.lines().last().unwrap_or("failed");
-        Err(io::Error::other(format!("{:.200}", last_line.trim())))
+        let is_unanswered = NO_ANSWER.iter().any(|text| self.output.contains(text));
+        let kind = if is_unanswered {
+            io::ErrorKind::NotConnected
+        } else {
+            io::ErrorKind::Other
+        };
+        Err(io::Error::new(kind, format!("{:.200}", last_line.trim())))
     }
 }
 
@@ -41,12 +75,11 @@ pub fn output(slurm: &dyn Commands, program: &str, words: &[&str]) -> io::Result
     output.map_err(files::at(Path::new(program)))
 }
 
-/// A backup that is up may not have taken over yet, so any controller that is down counts.
-fn controller_is_away(slurm: &dyn Commands) -> bool {
-    match slurm.run("scontrol", &["ping"]) {
-        Ok(finished) => finished.output.contains("is DOWN"),
-        Err(error) => error.kind() == io::ErrorKind::TimedOut,
-    }
+fn is_controller_away(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::NotConnected | io::ErrorKind::TimedOut
+    )
 }
 
 /// Repeats an attempt that fails: a few times, or for as long as the controller is away and there
@@ -65,7 +98,7 @@ pub(crate) fn persist<T>(
         if paused.is_err() {
             return Err(error);
         }
-        let is_away = controller_is_away(slurm);
+        let is_away = is_controller_away(&error);
         attempts_left = if is_away { ATTEMPTS } else { attempts_left - 1 };
         if attempts_left == 0 {
             return Err(error);
@@ -79,7 +112,7 @@ const OUT_OF_SERVICE: [&str; 4] = ["drain", "drng", "down", "fail"];
 
 /// Drains a node with our reason, unless it is out of service already. Slurm's own "Prolog error"
 /// then leaves ours in place.
-pub fn drain(slurm: &dyn Commands, node: &str, reason: &str) -> io::Result<()> {
+pub fn drain(slurm: &dyn Commands, node: &str, cause: Cause, text: &str) -> io::Result<()> {
     let nodes = format!("--nodes={node}");
     let rows = output(
         slurm,
@@ -90,7 +123,8 @@ pub fn drain(slurm: &dyn Commands, node: &str, reason: &str) -> io::Result<()> {
     if states.any(|state| OUT_OF_SERVICE.iter().any(|name| state.starts_with(name))) {
         return Ok(());
     }
-    let reason = printable(&format!("Reason=gpu-mode: {reason}"));
+    // The cause comes first, since `sinfo -R` shows only 20 characters.
+    let reason = printable(&format!("Reason=gpu-mode: {}: {text}", cause.name()));
     output(
         slurm,
         "scontrol",

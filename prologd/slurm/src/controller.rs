@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::commands::{Commands, Finished};
+use crate::commands::{Commands, Finished, TimeLimits};
 use gpu_mode_shared::config::Config;
 
 use crate::program;
@@ -19,8 +19,8 @@ pub struct Controller {
     pub bin: PathBuf,
     slurm_conf: Option<PathBuf>,
     library_path: Option<String>,
-    /// Until when a caller may wait for a controller that is away.
-    deadline: Instant,
+    since: Instant,
+    limits: TimeLimits,
 }
 
 impl Controller {
@@ -54,15 +54,13 @@ impl Controller {
             bin,
             slurm_conf: slurm_conf.map(Path::to_owned),
             library_path,
-            deadline: Instant::now(),
+            since: Instant::now(),
+            limits: TimeLimits::NO_WAITING,
         })
     }
 
-    pub fn waiting_for(self, limit: Duration) -> Controller {
-        Controller {
-            deadline: Instant::now() + limit,
-            ..self
-        }
+    pub fn within(self, limits: TimeLimits) -> Controller {
+        Controller { limits, ..self }
     }
 
     pub fn command(&self, program: &str) -> Command {
@@ -78,11 +76,16 @@ impl Commands for Controller {
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
         let mut command = self.command(program);
         command.args(words);
-        program::run(command, COMMAND_LIMIT)
+        let left = self.limits.total.saturating_sub(self.since.elapsed());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        program::run(command, left.min(COMMAND_LIMIT))
     }
 
     fn pause(&self, length: Duration) -> io::Result<()> {
-        if Instant::now() + length > self.deadline {
+        let spent = self.since.elapsed();
+        if spent + length > self.limits.waiting {
             return Err(io::ErrorKind::TimedOut.into());
         }
         std::thread::sleep(length);

@@ -29,7 +29,8 @@ fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-        if poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left)? == 0 {
+        let ready = poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left)?;
+        if ready == 0 {
             return Err(io::Error::new(
                 io::ErrorKind::TimedOut,
                 format!("no answer in {} s", limit.as_secs()),

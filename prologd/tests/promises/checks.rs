@@ -3,7 +3,7 @@
 use gpu_mode_admin::audit::open_changes::OpenChanges;
 use gpu_mode_common::consequence::OnNodeFault;
 use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_common::verdict::Verdict;
 use gpu_mode_node::task::{Decision, Task, decide};
 use gpu_mode_shared::audit::{Event, Outcome};
 use gpu_mode_shared::ledger::{Holding, Ledger};
@@ -139,9 +139,8 @@ pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
         return;
     };
     if job.state == JobState::Running {
-        assert_ne!(
-            owed,
-            Owed::Drain,
+        assert!(
+            !owed.is_drain(),
             "the prolog of job {job_id} has not failed"
         );
         let is_left_to_batch_step =

@@ -95,10 +95,19 @@ fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
     Some(match format.split_once("admin_comment:0") {
         Some((_, end)) => job.row(end),
         None if format.contains("tres") => "mem=1M|gres/gpu:1|N/A|N/A|N/A|\n".to_owned(),
-        None => format!(
-            "job|gpu|{}|1|0|*:*:*|0|(null)||{excluded}|(null)\n",
-            job.node_count
-        ),
+        None if format.contains("excluded") => format!("excluded|{excluded}\n"),
+        None => {
+            // Of a job that is completing, Slurm counts only the nodes that it has yet to leave.
+            let nodes = job
+                .places
+                .iter()
+                .filter(|place| place.epilog != Hook::Done)
+                .count();
+            format!(
+                "{}|gpu|{nodes}|1|0|*:*:*|0|(null)||{excluded}|(null)\n",
+                job.state_name()
+            )
+        }
     })
 }
 
@@ -184,16 +193,20 @@ impl Commands for ModelCommands {
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
         self.world.point(Party::Helper, self.node);
         let is_up = self.world.state().controller == Controller::Up;
-        let output = match (words, is_up) {
-            (["ping"], true) => Some("Slurmctld(primary) is UP".to_owned()),
-            (["ping"], false) => Some("Slurmctld(primary) is DOWN".to_owned()),
-            (_, true) => self.answer(program, words),
-            (_, false) => None,
+        let answer = if is_up {
+            self.answer(program, words)
+        } else {
+            None
         };
         self.world.point(Party::Helper, self.node);
+        let failure = if is_up {
+            "error"
+        } else {
+            "Unable to contact slurm controller"
+        };
         Ok(Finished {
-            succeeded: output.is_some(),
-            output: output.unwrap_or_default(),
+            succeeded: answer.is_some(),
+            output: answer.unwrap_or_else(|| failure.to_owned()),
         })
     }
 

@@ -10,7 +10,7 @@ use clap::Parser;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::stopping::{PLUGIN_STOPS_JOBS, SPARE_PROGRAM};
 use gpu_mode_common::verdict::Facts;
 use gpu_mode_daemon::engine::Engine;
 use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
@@ -19,7 +19,7 @@ use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::gpu::Minor;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
-use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::node::Node;
 
 use crate::controller::ModelCommands;
@@ -73,7 +73,7 @@ impl Process {
             world: world.clone(),
             node,
             run_dir: world.run_dir(node),
-            environment: BTreeMap::new(),
+            environment: BTreeMap::from([(PLUGIN_STOPS_JOBS.to_owned(), "1".to_owned())]),
             gpus: Vec::new(),
             told_user: RefCell::default(),
             logged: RefCell::default(),
@@ -128,7 +128,12 @@ impl Host for Process {
         String::new()
     }
 
-    fn run(&self, words: &[&str], _: &[String], _: Duration) -> io::Result<gpu_mode_node::Exit> {
+    fn run(
+        &self,
+        words: &[&str],
+        _: &[String],
+        _: Duration,
+    ) -> io::Result<gpu_mode_node::ProgramEnd> {
         let is_there =
             words[0].ends_with(SPARE_PROGRAM) || self.world.state().nodes[self.node].has_helper;
         if !is_there {
@@ -140,7 +145,7 @@ impl Host for Process {
             Some(Exit::Tell(line) | Exit::NodeFault(line)) => line,
             _ => String::new(),
         };
-        Ok(gpu_mode_node::Exit { code, output })
+        Ok(gpu_mode_node::ProgramEnd { code, output })
     }
 
     fn access_to_gpu(&self, minor: u32) -> Access {
@@ -212,8 +217,8 @@ impl Surroundings for Process {
         Ok(self.stored_node().unwrap())
     }
 
-    fn slurm(&self, _: &str, wait_limit: Duration) -> io::Result<Box<dyn Commands + '_>> {
-        let deadline = self.world.now() + wait_limit;
+    fn slurm(&self, _: Option<&Facts>, limits: TimeLimits) -> io::Result<Box<dyn Commands + '_>> {
+        let deadline = self.world.now() + limits.waiting;
         Ok(Box::new(ModelCommands {
             world: self.world.clone(),
             node: self.node,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
+use gpu_mode_common::stopping::BATCH_STEP_ID;
 use gpu_mode_helper::Exit;
 use gpu_mode_node::task::{self, BatchJob, Task};
 use gpu_mode_node::{epilog, prolog};
@@ -19,7 +20,6 @@ use crate::world::{
 
 /// Few, so that they are used again.
 const JOB_IDS: u32 = 8;
-const BATCH_STEP: u32 = 0xffff_fffb;
 
 impl Job {
     pub fn on(&self, node: usize) -> Option<&Place> {
@@ -169,10 +169,11 @@ fn process_of(world: &World, job: &Job, node: usize) -> Process {
     ]);
     environment.extend(job.named.map(|mode| ("SPANK_GPU_MODE", mode.to_string())));
     let mut process = Process::new(world, node);
-    process.environment = environment
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect();
+    process.environment.extend(
+        environment
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value)),
+    );
     process.gpus = gpus;
     process
 }
@@ -284,7 +285,7 @@ pub fn start_job(world: &World, node: usize) {
             node,
             &Task {
                 batch_job,
-                ..task_of(&job, BATCH_STEP)
+                ..task_of(&job, BATCH_STEP_ID)
             },
         );
     if starts {

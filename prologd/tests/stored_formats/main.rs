@@ -98,7 +98,7 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
         run: 1798193319930274299,
         launch: "1000/0/1798193319/0,1/p2p".into(),
         spank_prolog: None,
-        restarts: 0,
+        restarts: None,
         uid: 1000,
         gid: 1000,
         user: "alice".into(),

@@ -6,7 +6,7 @@ use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::verdict::Owed;
 
 use crate::helper::{self, HelperResult};
-use crate::{HookResult, Host, controller, node_fault, report};
+use crate::{HookResult, Host, node_fault, report, stopping};
 
 pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let job_id = host.variable("SLURM_JOB_ID").and_then(|id| id.parse().ok());
@@ -18,7 +18,7 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
         .as_ref()
         .is_some_and(|it| it.status().owed() == Some(Owed::Requeue))
     {
-        controller::stop_job(host, args, job_id, Caller::Other);
+        stopping::stop_job(host, args, job_id, Caller::Other);
     }
     // The mark comes first, so the daemon restores at its next chance even if the helper never
     // runs.

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use gpu_mode_common::EXIT_NODE_FAULT;
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::stopping::{PLUGIN_STOPS_JOBS, SPARE_PROGRAM};
 use gpu_mode_common::verdict::PROLOG_VARIABLES;
 
-use crate::{Exit, Host};
+use crate::{Host, ProgramEnd};
 
 /// A backstop only: the helper has deadlines of its own, which follow from the daemon's
 /// configuration.
@@ -49,9 +49,10 @@ fn run_with(
     limit: Duration,
 ) -> HelperResult {
     let words = [&[program], words].concat();
+    let environment = &[environment, &[format!("{PLUGIN_STOPS_JOBS}=1")]].concat();
     let deadline = host.now() + limit;
     let mut result = host.run(&words, environment, limit);
-    if let Ok(Exit { code: None, .. }) = result {
+    if let Ok(ProgramEnd { code: None, .. }) = result {
         result = host.run(
             &words,
             environment,
@@ -59,18 +60,18 @@ fn run_with(
         );
     }
     let fault = match result {
-        Ok(Exit {
+        Ok(ProgramEnd {
             code: Some(0),
             output,
         }) => return HelperResult::Done(output),
-        Ok(Exit {
+        Ok(ProgramEnd {
             code: Some(code),
             output,
         }) if code == i32::from(EXIT_NODE_FAULT) => return HelperResult::NodeFault(output),
-        Ok(Exit {
+        Ok(ProgramEnd {
             code: Some(code), ..
         }) => format!("exited with {code}"),
-        Ok(Exit { code: None, .. }) => "was killed".to_owned(),
+        Ok(ProgramEnd { code: None, .. }) => "was killed".to_owned(),
         Err(error) => format!("cannot run: {error}"),
     };
     HelperResult::Broken(format!("the helper {program} {fault}; tell your admin"))

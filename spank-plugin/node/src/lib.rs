@@ -6,11 +6,11 @@
 
 #![forbid(unsafe_code)]
 
-mod controller;
 pub mod epilog;
 mod helper;
 pub mod prolog;
 pub mod slurmd;
+mod stopping;
 pub mod task;
 
 use std::io;
@@ -26,7 +26,7 @@ pub struct Failed;
 pub type HookResult = Result<(), Failed>;
 
 /// How a program ended.
-pub struct Exit {
+pub struct ProgramEnd {
     /// `None` if a signal ended it.
     pub code: Option<i32>,
     pub output: String,
@@ -42,7 +42,12 @@ pub trait Host {
     /// The folder that the plugin was loaded from.
     fn plugin_folder(&self) -> String;
     /// Runs a program with exactly this environment, and kills it at the limit.
-    fn run(&self, words: &[&str], environment: &[String], limit: Duration) -> io::Result<Exit>;
+    fn run(
+        &self,
+        words: &[&str],
+        environment: &[String],
+        limit: Duration,
+    ) -> io::Result<ProgramEnd>;
     fn access_to_gpu(&self, minor: u32) -> Access;
     fn now(&self) -> Instant;
     fn sleep(&self, length: Duration);

@@ -1,12 +1,12 @@
 //! The SPANK prolog: begins the job's verdict, and has the helper settle it.
 
 use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::{Asker, consequence};
+use gpu_mode_common::consequence::Asker;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::verdict::{Owed, State, Verdict, requested_mode};
 
 use crate::helper::{self, HelperResult};
-use crate::{HookResult, Host, controller, node_fault, report};
+use crate::{HookResult, Host, node_fault, report, stopping};
 
 pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let fresh = Verdict::from_spank_prolog(&|name| host.variable(name), host.process_id());
@@ -15,9 +15,13 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     };
     let jobs = host.jobs();
     let _at_work = jobs.prolog_lock();
+    // The helper of version 0.1.0 would take a stored verdict for one that had been checked.
+    let is_junk = requested_mode(&|name| host.variable(name)).is_err();
     // Even a CPU job gets a verdict: its tasks may carry the mode of another component of a
     // heterogeneous job. If it cannot be stored, the helper finds that out too, and says why.
-    let verdict = jobs.begin(&fresh).unwrap_or_else(|_| fresh.clone());
+    if !is_junk {
+        let _ = jobs.begin(&fresh);
+    }
     if fresh.status().state == State::Running {
         return Ok(());
     }
@@ -25,7 +29,10 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     match helper::run_hook(host, args, &words, helper::JOB_LIMIT) {
         HelperResult::Done(_) => Ok(()),
         HelperResult::NodeFault(fault) => node_fault(host, &fault),
-        HelperResult::Broken(cause) => finish_without_helper(host, args, &verdict, &cause),
+        HelperResult::Broken(cause) => {
+            let verdict = jobs.begin(&fresh).unwrap_or(fresh);
+            finish_without_helper(host, args, &verdict, &cause)
+        }
     }
 }
 
@@ -42,7 +49,7 @@ fn finish_without_helper(
         Ok(Some(_)) => (Cause::Internal, Asker::JobWithMode, broken.to_owned()),
         Err(junk) => (Cause::BadValue, Asker::JobWithMode, junk.to_string()),
     };
-    let owed = Owed::after(consequence(cause, asker, args.on_node_fault));
+    let owed = Owed::after(cause, asker, args.on_node_fault);
     let settle = |verdict: &mut Verdict| match (&verdict.status().state, owed) {
         (State::Pending, Some(owed)) => verdict.refuse_job(&text, owed),
         (State::Pending, None) => verdict.run_without_mode(None),
@@ -62,9 +69,9 @@ fn finish_without_helper(
         return Ok(());
     };
     report(host, job_id, &format!("refused: {}", refusal.text));
-    controller::stop_job_without_helper(host, job_id);
+    stopping::stop_job_without_helper(host, job_id);
     match refusal.owed {
-        Some(Owed::Drain) => node_fault(host, &refusal.text),
+        Some(Owed::Drain(_)) => node_fault(host, &refusal.text),
         _ => Ok(()),
     }
 }

@@ -4,16 +4,16 @@ use std::fs::File;
 use std::time::Duration;
 
 use gpu_mode_common::device_check::unset_gpu_cause;
-use gpu_mode_common::lock::{self, Attempt, Kind};
+use gpu_mode_common::lock::{self, Attempt, LockKind};
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::text::message;
 use gpu_mode_common::verdict::{Verdict, default_missed};
 
-pub use crate::controller::BatchJob;
 use crate::helper::{self, HelperResult};
-use crate::{Failed, Host, controller, report};
+pub use crate::stopping::BatchJob;
+use crate::{Failed, Host, report, stopping};
 
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 
@@ -91,7 +91,7 @@ fn wait_for_turn(host: &dyn Host, job_id: u32) -> Result<Option<File>, String> {
     };
     let deadline = host.now() + helper::JOB_LIMIT;
     loop {
-        let attempt = lock::try_lock(&file, Kind::Exclusive);
+        let attempt = lock::try_lock(&file, LockKind::Exclusive);
         if attempt.ok() != Some(Attempt::Busy) {
             return Ok(Some(file));
         }
@@ -228,7 +228,7 @@ fn admit(
     let Some(job) = task.batch_job else {
         return Ok(admission);
     };
-    controller::check_batch_job(host, args, &verdict, job)?;
+    stopping::check_batch_job(host, args, &verdict, job)?;
     // The controller may have been slow to answer.
     let now = host.jobs().read(task.job_id);
     match now.as_ref().map(Verdict::status) {
@@ -253,7 +253,7 @@ fn refuse(host: &dyn Host, args: &Args, task: &Task, line: &str) {
         } else {
             Caller::Step
         };
-        controller::stop_job(host, args, task.job_id, caller);
+        stopping::stop_job(host, args, task.job_id, caller);
     }
 }
 
@@ -285,7 +285,7 @@ pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<JobMode
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::verdict::{Answer, Facts, Gpus, Owed};
+    use gpu_mode_common::verdict::{Facts, Gpus, Granted, Owed};
 
     use super::Decision::{AskHelper, Refuse, Run};
     use super::*;
@@ -299,7 +299,7 @@ mod tests {
         transition: impl FnOnce(&mut Verdict),
     ) -> Option<Verdict> {
         let mut verdict = pending(named)?;
-        verdict.grant(0, &Answer::default()).unwrap();
+        verdict.grant(0, &Granted::default()).unwrap();
         transition(&mut verdict);
         Some(verdict)
     }

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::time::{Duration, Instant};
 
-use gpu_mode_node::Exit;
+use gpu_mode_node::ProgramEnd;
 
 const OUTPUT_LIMIT: usize = 2048;
 
@@ -38,7 +38,7 @@ fn pipe() -> io::Result<(File, File)> {
 }
 
 /// Runs a program until it ends, or kills it at the limit.
-pub fn run(words: &[&str], environment: &[String], limit: Duration) -> io::Result<Exit> {
+pub fn run(words: &[&str], environment: &[String], limit: Duration) -> io::Result<ProgramEnd> {
     let c_string = |text: &str| CString::new(text).unwrap_or_default();
     let words: Vec<CString> = words.iter().map(|word| c_string(word)).collect();
     let environment: Vec<CString> = environment.iter().map(|entry| c_string(entry)).collect();
@@ -58,7 +58,7 @@ pub fn run(words: &[&str], environment: &[String], limit: Duration) -> io::Resul
         }
     }
     let output = String::from_utf8_lossy(output.trim_ascii()).into_owned();
-    Ok(Exit {
+    Ok(ProgramEnd {
         code: child.wait()?,
         output,
     })
@@ -144,8 +144,12 @@ impl Child {
     /// The exit code, or `None` if a signal ended it.
     fn wait(self) -> io::Result<Option<c_int>> {
         let mut status = 0;
-        // SAFETY: `status` is valid to write.
-        while unsafe { libc::waitpid(self.pid, &mut status, 0) } < 0 {
+        loop {
+            // SAFETY: `status` is valid to write.
+            let result = unsafe { libc::waitpid(self.pid, &mut status, 0) };
+            if result >= 0 {
+                break;
+            }
             let error = io::Error::last_os_error();
             if error.kind() != io::ErrorKind::Interrupted {
                 return Err(error);

@@ -244,10 +244,12 @@ fn a_reclaim_that_fails_drains_too(release: Release) {
     without_epilog(&cluster, || drop(dead.go().completes()));
     node.switch("0.ignore-set", "");
     node.root("gpu-mode reconcile").fails();
-    node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+    node.drain_reason()
+        .has("gpu-mode: restore_failed: cannot restore GPU 0");
     node.resume();
     let heir = cluster.submit("--gres=gpu:1", "echo ran");
-    node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+    node.drain_reason()
+        .has("gpu-mode: restore_failed: cannot restore GPU 0");
     heir.output().is("");
 }
 

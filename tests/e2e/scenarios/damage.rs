@@ -40,7 +40,9 @@ fn a_hang_ends_at_the_deadline_and_spares_other_gpus(release: Release) {
     node.reconfigure("nvml_timeout_secs = 3");
     node.switch("1.hang-set", "");
     let job = cluster.submit(P2P, "echo ran");
-    node.drain_reason().has("gpu-mode: GPU 1").has("hangs");
+    node.drain_reason()
+        .has("gpu-mode: gpu_hung: GPU 1")
+        .has("hangs");
     wait_until("the epilog", || node.story(job.id).len() == 2);
     assert_eq!(
         node.story(job.id),
@@ -135,7 +137,7 @@ fn a_lost_gpu_does_not_affect_jobs_on_the_others(release: Release) {
         .has("job 1, alice");
     cluster.submit(P2P, "echo ran");
     node.drain_reason()
-        .has("gpu-mode: GPU 2 (/dev/nvidia2) is lost");
+        .has("gpu-mode: gpu_lost: GPU 2 (/dev/nvidia2) is lost");
     job.go().completes().is("p2p");
     assert_eq!(node.sets(), ["set 0 0", "set 0 3", "set 1 0", "set 1 3"]);
 }

@@ -49,7 +49,7 @@ pub fn check_misread_node(cluster: &Cluster) {
         .completes()
         .has_once("was not set for it")
         .has("later")
-        .lacks("ran\n");
+        .lacks_line("ran");
 }
 
 fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {

@@ -244,7 +244,7 @@ fn a_step_that_contradicts_its_job_is_refused(release: Release) {
         job.completes()
             .has_once("n1: this job's GPUs are in p2p mode")
             .has("failed\nDEEE")
-            .lacks("ran\n");
+            .lacks_line("ran");
         assert_eq!(
             cluster.n1().story(job.id),
             ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]

@@ -48,7 +48,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
         n2.switch("0.ignore-set", "");
         cluster.write("/work/kills", kills);
         let job = cluster.submit(&format!("-N2 {P2P}"), "echo ran");
-        n2.drain_reason().has("gpu-mode: GPU 0");
+        n2.drain_reason().has("gpu-mode: read_back: GPU 0");
         wait_until("the job to be held", || job.field("State") == "PENDING");
         job.cancel().output().lacks("ran");
         n2.unswitch("0.ignore-set");
@@ -63,7 +63,7 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
         .set("MessageTimeout", "2")
         .start();
     let n2 = cluster.node("n2");
-    intercept(&cluster, "n2", "scontrol", "echo $1 >>/work/calls");
+    intercept(&cluster, "n2", "squeue", "echo squeue >>/work/calls");
     n2.switch("0.set-error", "3");
     n2.hang_at("0.hang-read", || {
         _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
@@ -72,7 +72,7 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
     n2.unswitch("0.hang-read");
     // This is more often than a command is tried while the controller is up.
     wait_until("the attempts", || {
-        cluster.read("/work/calls").matches("ping").count() > 3
+        cluster.read("/work/calls").lines().count() > 5
     });
     cluster.root("start slurmctld -D").ok();
     let job = cluster.job(1);
@@ -175,7 +175,7 @@ fn a_forced_restore_overtakes_a_prolog_and_a_step(release: Release) {
         .completes()
         .has("were put back, by an admin")
         .has("none EEEE")
-        .lacks("ran\n");
+        .lacks_line("ran");
     cluster.assert_clean();
 }
 
@@ -191,7 +191,7 @@ fn drift_that_cannot_be_mended_costs_the_mode_and_drains(release: Release) {
     node.switch("0.ignore-set", "");
     node.switch("1.set-error", "3");
     node.root("gpu-mode reconcile").fails();
-    node.drain_reason().has("gpu-mode: GPU 0");
+    node.drain_reason().has("gpu-mode: read_back: GPU 0");
     named
         .go()
         .is_refused("have lost their mode: GPU 0")
@@ -215,7 +215,8 @@ fn a_failed_reclaim_drains_although_nvml_does_not_load(release: Release) {
             .fails()
             .has("cannot restore GPU 0")
             .lacks("cannot drain");
-        node.drain_reason().has("gpu-mode: cannot restore GPU 0");
+        node.drain_reason()
+            .has("gpu-mode: restore_failed: cannot restore GPU 0");
         node.resume();
     }
 }
@@ -254,7 +255,7 @@ fn refused_steps_side_by_side_ask_once_each(release: Release) {
     node.switch("init-ms", "100");
     let step = "srun --overlap --overcommit -K0 -n100 --gpu-mode=p2p echo ran";
     let job = cluster.submit("--gres=gpu:1", &format!("{step} & {step}; wait"));
-    job.completes().has("NOT_SUPPORTED").lacks("ran\n");
+    job.completes().has("NOT_SUPPORTED").lacks_line("ran");
     assert_eq!((node.records_of(job.id).len(), node.sessions()), (2, 2));
     cluster.assert_clean();
 }

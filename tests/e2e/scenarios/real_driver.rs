@@ -183,7 +183,7 @@ fn a_gpu_that_drops_out_is_lost_with_a_cgroup(release: Release) {
     status_names(node, 1, "is lost");
     let unlucky = cluster.submit(P2P, "echo ran");
     node.drain_reason()
-        .has("gpu-mode: GPU 1 (/dev/nvidia1) is lost");
+        .has("gpu-mode: gpu_lost: GPU 1 (/dev/nvidia1) is lost");
     assert_eq!(node.records_of(unlucky.id)[0]["cause"], "gpu_lost");
     healthy.go().completes().is("p2p");
     assert_eq!(node.sets(), ["set 0 0", "set 0 3"]);
@@ -205,8 +205,9 @@ fn a_gpu_that_drops_out_is_lost_without_a_cgroup(release: Release) {
         on_the_lost_gpu.go().completes();
 
         let unlucky = cluster.submit(P2P, "echo ran");
-        node.drain_reason()
-            .has(&format!("gpu-mode: GPU {lost} (/dev/nvidia{lost}) is lost"));
+        node.drain_reason().has(&format!(
+            "gpu-mode: gpu_lost: GPU {lost} (/dev/nvidia{lost}) is lost"
+        ));
         assert_eq!(node.records_of(unlucky.id)[0]["cause"], "gpu_lost");
         first.go().completes().is("p2p");
         assert_eq!(

@@ -45,12 +45,15 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
     cluster
         .n1()
         .drain_reason()
-        .has("gpu-mode: GPU 1 (/dev/nvidia1")
+        .has("gpu-mode: read_back: GPU 1 (/dev/nvidia1")
         .has("reads back as exclusive");
     wait_until("the job to be held", || job.field("State") == "PENDING");
     assert!(job.field("admin_comment").contains("n1: GPU 1"));
     job.output().is("");
-    cluster.n1().drain_reason().has("gpu-mode: GPU 1");
+    cluster
+        .n1()
+        .drain_reason()
+        .has("gpu-mode: read_back: GPU 1");
     assert_eq!(
         (cluster.n1().modes(), cluster.n1().story(job.id)),
         ("EEEE".into(), vec!["apply failed 0:E>E 1:E>E 2:E>E".into()])
@@ -105,7 +108,7 @@ fn an_absent_daemon_is_a_node_fault_only_for_a_named_mode(release: Release) {
     cluster
         .n1()
         .drain_reason()
-        .has("gpu-mode: prologd does not answer");
+        .has("gpu-mode: daemon: prologd does not answer");
     job.output().is("");
     cluster.wait_for_syslog(&format!(
         r#""event":"apply","result":"failed","cluster":"sim","node":"n1","job_id":{}"#,
@@ -122,7 +125,7 @@ fn a_failed_restore_always_drains(release: Release) {
     node.switch("1.lost", "15");
     job.go().end();
     node.drain_reason()
-        .has("gpu-mode: cannot restore GPU 1")
+        .has("gpu-mode: restore_failed: cannot restore GPU 1")
         .has("is lost");
     node.root("gpu-mode audit --check")
         .fails()

@@ -14,6 +14,8 @@ scenarios![
         a_node_that_refuses_every_job_loses_none,
         a_job_that_cannot_move_fails_where_it_is,
         a_job_is_requeued_at_most_twice,
+        a_job_that_two_nodes_refuse_is_not_left_pending,
+        a_hung_controller_does_not_make_a_refusal_drain,
         an_srun_whose_prolog_drains_the_node_is_told_why,
         only_a_job_on_several_nodes_costs_a_controller_call,
     ],
@@ -305,6 +307,40 @@ fn a_job_is_requeued_at_most_twice(release: Release) {
     cluster.assert_clean();
 }
 
+fn a_job_that_two_nodes_refuse_is_not_left_pending(release: Release) {
+    let cluster = with_quick_requeues(Spec::new(release))
+        .nodes(&["n1", "n2", "n3"])
+        .start();
+    refuse_every_set(&cluster, "n1");
+    refuse_every_set(&cluster, "n2");
+    let slow = cluster.node("n2");
+    slow.hang_at("0.hang-read", || {
+        _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
+    });
+    let job = cluster.job(1);
+    wait_until("n1 to be left", || {
+        job.field("RestartCnt") == "1" && job.field("NumNodes") == "1"
+    });
+    slow.unswitch("0.hang-read");
+    job.is_refused("gpu-mode: n2: GPU 0");
+    cluster.assert_clean();
+}
+
+fn a_hung_controller_does_not_make_a_refusal_drain(release: Release) {
+    let cluster = Spec::new(release).set("PrologEpilogTimeout", "12").start();
+    intercept(
+        &cluster,
+        "n1",
+        "squeue",
+        "[[ -e /work/answer ]] || exec sleep 100",
+    );
+    let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
+    cluster.wait_for_syslog("cannot stop the refused job yet");
+    cluster.write("/work/answer", "");
+    job.is_refused("does not allow prohibited");
+    cluster.assert_clean();
+}
+
 fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().switch("0.ignore-set", "");
@@ -313,8 +349,12 @@ fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
         .fails()
         .has("gpu-mode: n1: GPU 0")
         .has("reads back")
-        .lacks("ran\n");
-    cluster.n1().drain_reason().has("gpu-mode: GPU 0");
+        .lacks_line("ran");
+    cluster
+        .n1()
+        .drain_reason()
+        .has("gpu-mode: read_back: GPU 0");
+    cluster.root("sinfo -R").has("gpu-mode: read_back:");
 }
 
 /// Puts a script in front of one of Slurm's commands, on this node alone. `body` runs first.

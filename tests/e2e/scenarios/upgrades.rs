@@ -132,6 +132,12 @@ fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'
     assert_ran_in_p2p_on_the_free_gpu(cluster, cluster.submit_as("bob", "--gres=gpu:1", REPORT));
 }
 
+fn assert_refused_jobs_do_not_run(cluster: &Cluster) {
+    let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
+    assert_ne!(job.end(), "COMPLETED");
+    job.output().lacks_line("ran");
+}
+
 /// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after
 /// each.
 fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
@@ -146,6 +152,7 @@ fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
     for (command, queued) in commands.iter().zip(queued) {
         cluster.root(command).ok();
         assert_all_work_goes_on(&cluster, &running, queued);
+        assert_refused_jobs_do_not_run(&cluster);
     }
 
     let version = env!("CARGO_PKG_VERSION");

@@ -72,6 +72,17 @@ impl Output {
     }
 
     #[track_caller]
+    pub fn lacks_line(self, line: &str) -> Output {
+        assert!(
+            self.text.lines().all(|it| it != line),
+            "`{}` printed `{line}`:\n{}",
+            self.command,
+            self.text
+        );
+        self
+    }
+
+    #[track_caller]
     pub fn lacks(self, part: &str) -> Output {
         assert!(
             !self.text.contains(part),

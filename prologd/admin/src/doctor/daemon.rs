@@ -9,7 +9,7 @@ use nix::sys::statvfs::FsFlags;
 
 use super::Report;
 use super::site::unit_state;
-use crate::controller;
+use crate::jobs_here;
 use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
 use gpu_mode_shared::config::{self, Config};
@@ -175,7 +175,7 @@ pub fn check_ledger(report: &mut Report) {
     let running = if holdings.is_empty() {
         None
     } else {
-        controller::jobs_here(&ThisNode::default()).ok()
+        jobs_here::running(&ThisNode::default()).ok()
     };
     for holding in &holdings {
         check_holding(holding, running.as_deref(), report);

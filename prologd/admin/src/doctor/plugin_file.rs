@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use elf::{ElfBytes, endian::AnyEndian, symbol::Symbol};
+use gpu_mode_common::stopping::SPARE_PROGRAM;
 
 use super::Report;
 use super::site::Site;
@@ -135,8 +136,9 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
                 join(folders.iter().map(|folder| folder.display()), " and ")
             ),
             format!(
-                "cp -p {} {1}, and build the next package with SLURM_PLUGIN_DIR={1}",
+                "cp -p {} {} {2}, and build the next package with SLURM_PLUGIN_DIR={2}",
                 found.display(),
+                found.with_file_name(SPARE_PROGRAM).display(),
                 right.display()
             ),
         ),
@@ -147,6 +149,18 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
             );
             report.error(CHECK, message, install(release));
         }
+    }
+}
+
+fn check_spare_program(plugin: &Path, release: Release, report: &mut Report) {
+    let spare = plugin.with_file_name(SPARE_PROGRAM);
+    let is_there = spare.is_file();
+    if !is_there {
+        let message = format!(
+            "{} is missing, so nothing stops a refused job when the helper cannot run",
+            spare.display()
+        );
+        report.warning(CHECK, message, install(release));
     }
 }
 
@@ -169,7 +183,8 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
     };
     match built_for(&file) {
         Some(built) if built == release => {
-            report.ok(CHECK, format!("{} is for Slurm {release}", file.display()))
+            report.ok(CHECK, format!("{} is for Slurm {release}", file.display()));
+            check_spare_program(&file, release, report);
         }
         built => {
             let built = built.map_or_else(

@@ -39,8 +39,8 @@ pub struct Facts {
     /// The process id of the SPANK prolog, where `launch` has no start time. On Slurm 22.05 nothing
     /// else tells two jobs apart that have one id, as after `slurmctld -c`.
     pub spank_prolog: Option<u32>,
-    /// How often the job has been requeued.
-    pub restarts: u32,
+    /// How often the job has been requeued, if a prolog was told.
+    pub restarts: Option<u32>,
     pub uid: u32,
     pub gid: u32,
     pub user: String,
@@ -95,7 +95,7 @@ impl Verdict {
             run: new_run(),
             launch: format!("{}/{}", launch.join("/"), named.map_or("", JobMode::name)),
             spank_prolog: None,
-            restarts: number("SLURM_JOB_RESTART_COUNT").unwrap_or(0),
+            restarts: number("SLURM_JOB_RESTART_COUNT"),
             uid: number("SLURM_JOB_UID")?,
             gid: number("SLURM_JOB_GID").unwrap_or(u32::MAX),
             user: text("SLURM_JOB_USER"),

@@ -4,6 +4,7 @@
 use std::fmt::{Display, Write};
 
 use super::{Facts, Gpus, Known, Owed, Refusal, RefusedStep, State, Status, Verdict};
+use crate::cause::Cause;
 use crate::device_check::DeviceCheck;
 use crate::text::printable;
 
@@ -19,20 +20,20 @@ fn put_if_any(file: &mut String, key: &str, value: Option<impl Display>) {
     }
 }
 
-fn name_of(owed: Owed) -> &'static str {
+fn render_owed(owed: Owed) -> String {
     match owed {
-        Owed::Fail => "fail",
-        Owed::Requeue => "requeue",
-        Owed::Drain => "drain",
+        Owed::Fail => "fail".to_owned(),
+        Owed::Requeue => "requeue".to_owned(),
+        Owed::Drain(cause) => format!("drain {}", cause.name()),
     }
 }
 
 /// Whatever else a later version owes, the job must not run.
-fn parse_owed(name: &str) -> Owed {
-    match name {
-        "requeue" => Owed::Requeue,
-        "drain" => Owed::Drain,
-        _ => Owed::Fail,
+fn parse_owed(text: &str) -> Owed {
+    match text.strip_prefix("drain ") {
+        Some(cause) => Owed::Drain(Cause::named(cause)),
+        None if text == "requeue" => Owed::Requeue,
+        None => Owed::Fail,
     }
 }
 
@@ -85,11 +86,7 @@ impl Verdict {
             put(file, "prolog", &"missed");
         }
         put_if_any(file, "spank_prolog", facts.spank_prolog);
-        put_if_any(
-            file,
-            "restarts",
-            Some(facts.restarts).filter(|count| *count != 0),
-        );
+        put_if_any(file, "restarts", facts.restarts);
         put_if_any(file, "het_leader", facts.het_leader);
         put_if_any(
             file,
@@ -108,7 +105,7 @@ impl Verdict {
         for line in unknown_lines {
             let _ = writeln!(file, "{line}");
         }
-        put_if_any(file, "owed", status.owed().map(name_of));
+        put_if_any(file, "owed", status.owed().map(render_owed));
         match &status.state {
             State::Pending => put(file, "outcome", &"pending"),
             State::Running => put(file, "outcome", &"run"),
@@ -135,7 +132,7 @@ impl Verdict {
                 "run" => facts.run = value.parse().ok()?,
                 "launch" => facts.launch = text,
                 "spank_prolog" => facts.spank_prolog = Some(value.parse().ok()?),
-                "restarts" => facts.restarts = value.parse().ok()?,
+                "restarts" => facts.restarts = Some(value.parse().ok()?),
                 "uid" => facts.uid = value.parse().ok()?,
                 "gid" => facts.gid = value.parse().ok()?,
                 "user" => facts.user = text,
@@ -177,17 +174,17 @@ impl Verdict {
 mod tests {
     use super::*;
     use crate::mode::JobMode;
-    use crate::verdict::Answer;
+    use crate::verdict::Granted;
 
     fn running() -> Verdict {
         let facts = Facts {
             het_leader: Some(6),
             spank_prolog: Some(99),
-            restarts: 2,
+            restarts: Some(2),
             ..Facts::default()
         };
         let mut verdict = Verdict::without_prolog(facts, Some(JobMode::P2p));
-        let answer = Answer {
+        let answer = Granted {
             named: None,
             in_force: Some(JobMode::P2p),
             device_check: DeviceCheck::parse("0,1//3"),
@@ -202,7 +199,7 @@ mod tests {
     #[test]
     fn a_verdict_survives_the_file() {
         let mut verdicts = vec![running()];
-        for owed in [Owed::Fail, Owed::Requeue, Owed::Drain] {
+        for owed in [Owed::Fail, Owed::Requeue, Owed::Drain(Cause::GpuLost)] {
             let mut refused = running();
             refused.refuse_job("why", owed);
             verdicts.push(refused);

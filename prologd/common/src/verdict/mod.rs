@@ -8,8 +8,9 @@ mod format;
 mod transitions;
 
 pub use facts::{Facts, PROLOG_VARIABLES, new_run, requested_mode};
-pub use transitions::{Answer, Superseded};
+pub use transitions::{Granted, Superseded};
 
+use crate::cause::Cause;
 use crate::device_check::DeviceCheck;
 use crate::mode::JobMode;
 
@@ -104,7 +105,14 @@ pub struct Refusal {
 pub enum Owed {
     Fail,
     Requeue,
-    Drain,
+    /// The cause leads the drain reason.
+    Drain(Cause),
+}
+
+impl Owed {
+    pub fn is_drain(self) -> bool {
+        matches!(self, Owed::Drain(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! Every way in which a verdict can change. docs/architecture.md says who makes each.
 
 use super::{Gpus, Owed, Refusal, RefusedStep, State, Verdict, default_missed};
-use crate::consequence::Consequence;
+use crate::cause::Cause;
+use crate::consequence::{Asker, Consequence, OnNodeFault, consequence};
 use crate::device_check::DeviceCheck;
 use crate::mode::JobMode;
 
@@ -10,7 +11,7 @@ const REFUSED_STEPS_KEPT: usize = 128;
 
 /// What a job has been given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Answer {
+pub struct Granted {
     /// The mode that was asked for, if any.
     pub named: Option<JobMode>,
     pub in_force: Option<JobMode>,
@@ -23,13 +24,13 @@ pub struct Answer {
 pub struct Superseded;
 
 impl Owed {
-    /// `None` if the consequence does not stop the job.
-    pub fn after(consequence: Consequence) -> Option<Owed> {
-        match consequence {
+    /// What follows from a problem. `None` if it does not stop the job.
+    pub fn after(cause: Cause, asker: Asker, setting: OnNodeFault) -> Option<Owed> {
+        match consequence(cause, asker, setting) {
             Consequence::GoOn | Consequence::FailStep => None,
             Consequence::FailJob => Some(Owed::Fail),
             Consequence::Requeue => Some(Owed::Requeue),
-            Consequence::Drain => Some(Owed::Drain),
+            Consequence::Drain => Some(Owed::Drain(cause)),
         }
     }
 }
@@ -77,7 +78,7 @@ impl Verdict {
     }
 
     /// Lets tasks start with the answer to a request.
-    pub fn grant(&mut self, request: u32, answer: &Answer) -> Result<(), Superseded> {
+    pub fn grant(&mut self, request: u32, answer: &Granted) -> Result<(), Superseded> {
         if !self.awaits(request) {
             return Err(Superseded);
         }
@@ -116,7 +117,7 @@ impl Verdict {
         self.withdraw_mode();
         let keeps_first = match self.status.owed() {
             None => false,
-            Some(first) => first == Owed::Drain || owed != Owed::Drain,
+            Some(first) => first.is_drain() || !owed.is_drain(),
         };
         if !keeps_first {
             self.status.state = State::Refused(Refusal {
@@ -172,10 +173,10 @@ mod tests {
     const P2P: Option<JobMode> = Some(JobMode::P2p);
     const EXCLUSIVE: Option<JobMode> = Some(JobMode::Exclusive);
 
-    fn answer(in_force: Option<JobMode>) -> Answer {
-        Answer {
+    fn answer(in_force: Option<JobMode>) -> Granted {
+        Granted {
             in_force,
-            ..Answer::default()
+            ..Granted::default()
         }
     }
 
@@ -220,8 +221,8 @@ mod tests {
         for (text, owed, expected) in [
             ("a", Owed::Requeue, "a"),
             ("b", Owed::Fail, "a"),
-            ("c", Owed::Drain, "c"),
-            ("d", Owed::Drain, "c"),
+            ("c", Owed::Drain(Cause::GpuLost), "c"),
+            ("d", Owed::Drain(Cause::GpuHung), "c"),
         ] {
             verdict.refuse_job(text, owed);
             verdict.revoke("put back");

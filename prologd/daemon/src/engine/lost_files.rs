@@ -3,7 +3,7 @@
 
 use std::io;
 
-use gpu_mode_common::verdict::{Answer, Facts, Verdict};
+use gpu_mode_common::verdict::{Facts, Granted, Verdict};
 use gpu_mode_shared::ledger::{Holding, LEDGER_FILE};
 use gpu_mode_shared::owner::{Job, OwnerId};
 use gpu_mode_shared::problem::Problem;
@@ -64,9 +64,9 @@ impl Work<'_> {
         verdict.inherit_holding();
         let _ = verdict.grant(
             0,
-            &Answer {
+            &Granted {
                 in_force: Some(grant.mode),
-                ..Answer::default()
+                ..Granted::default()
             },
         );
         // The lost verdict may have been revoked, which only the GPUs can tell now.

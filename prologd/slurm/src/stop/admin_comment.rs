@@ -8,7 +8,7 @@ const RUN: &str = " [run ";
 const REQUEUE: &str = ", requeue ";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Line {
+pub struct OurLine {
     /// As the user is told it, from `gpu-mode: ` on.
     pub message: String,
     /// Counted from 1. The first release wrote none, which reads as 0.
@@ -20,15 +20,15 @@ pub struct Line {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AdminComment {
     pub sites_text: String,
-    pub ours: Option<Line>,
+    pub ours: Option<OurLine>,
 }
 
 /// Returns our line, and what the site has written after it.
-fn parse_line(text: &str) -> Option<(Line, &str)> {
+fn parse_line(text: &str) -> Option<(OurLine, &str)> {
     let (message, rest) = text.split_once(RUN)?;
     let (numbers, after) = rest.split_once(']')?;
     let (run, requeue) = numbers.split_once(REQUEUE).unwrap_or((numbers, "0"));
-    let line = Line {
+    let line = OurLine {
         message: message.to_owned(),
         run: run.parse().ok()?,
         requeue: requeue.parse().ok()?,
@@ -36,19 +36,30 @@ fn parse_line(text: &str) -> Option<(Line, &str)> {
     Some((line, after))
 }
 
+/// Where `gpu-mode: NODE: ` starts. The site's own text may mention gpu-mode too.
+fn find_line(text: &str) -> Option<usize> {
+    let has_node = |start: &usize| {
+        let node = text[start + START.len()..].split_once(": ");
+        node.is_some_and(|(node, _)| !node.contains(' '))
+    };
+    text.match_indices(START)
+        .map(|(start, _)| start)
+        .find(has_node)
+}
+
 impl AdminComment {
     pub fn parse(text: &str) -> AdminComment {
         let text = if text == "(null)" { "" } else { text };
-        let Some(start) = text.find(START) else {
+        let Some(start) = find_line(text) else {
             return AdminComment {
                 sites_text: text.to_owned(),
                 ours: None,
             };
         };
         let (before, rest) = text.split_at(start);
-        let unnumbered = Line {
+        let unnumbered = OurLine {
             message: rest.to_owned(),
-            ..Line::default()
+            ..OurLine::default()
         };
         let (line, after) = parse_line(rest).unwrap_or((unnumbered, ""));
         let before = before.strip_suffix(' ').unwrap_or(before);
@@ -64,7 +75,7 @@ impl AdminComment {
     }
 
     /// The whole comment, with this line in place of any earlier one of ours.
-    pub fn with(&self, line: &Line) -> String {
+    pub fn with(&self, line: &OurLine) -> String {
         let space = if self.sites_text.is_empty() { "" } else { " " };
         let message = line.message.replace(RUN, " (run ");
         let requeue = match line.requeue {
@@ -78,7 +89,7 @@ impl AdminComment {
     }
 
     /// Our line, if it is about this run.
-    pub fn line_of(&self, run: u32) -> Option<&Line> {
+    pub fn line_of(&self, run: u32) -> Option<&OurLine> {
         self.ours.as_ref().filter(|line| line.run == run)
     }
 }
@@ -87,8 +98,8 @@ impl AdminComment {
 mod tests {
     use super::*;
 
-    fn line(message: &str, run: u32, requeue: u32) -> Line {
-        Line {
+    fn line(message: &str, run: u32, requeue: u32) -> OurLine {
+        OurLine {
             message: message.into(),
             run,
             requeue,
@@ -100,6 +111,16 @@ mod tests {
         for (comment, sites_text, ours) in [
             ("(null)", "", None),
             ("gpu-mode=p2p", "gpu-mode=p2p", None),
+            (
+                "gpu-mode: see the wiki: x",
+                "gpu-mode: see the wiki: x",
+                None,
+            ),
+            (
+                "gpu-mode: ok gpu-mode: n1: no [run 1]",
+                "gpu-mode: ok",
+                Some(line("gpu-mode: n1: no", 1, 0)),
+            ),
             (
                 "a gpu-mode: n1: no [run 1]",
                 "a",

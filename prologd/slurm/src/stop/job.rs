@@ -28,7 +28,7 @@ pub const ENDED_STATES: [&str; 13] = [
 const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,admin_comment:0";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Job {
+pub struct QueuedJob {
     pub id: u32,
     /// How to name exactly this job. One element of an array, and the leader of a heterogeneous
     /// job, have an id that also names all their siblings.
@@ -48,15 +48,15 @@ pub struct Job {
 /// The job that a verdict is about.
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
-    pub own: Job,
+    pub own: QueuedJob,
     /// The job that has the batch script and our comment: the leader of a heterogeneous job, or
     /// else `own`.
-    pub leader: Job,
+    pub leader: QueuedJob,
     /// Of any component.
     pub has_prolog_running: bool,
 }
 
-fn parse_row(row: &str) -> Option<Job> {
+fn parse_row(row: &str) -> Option<QueuedJob> {
     let mut fields = row.splitn(10, '|');
     // Warnings can come before the first row.
     let id = fields.next()?.lines().last()?.parse().ok()?;
@@ -77,7 +77,7 @@ fn parse_row(row: &str) -> Option<Job> {
     if !is_one_job {
         return None;
     }
-    Some(Job {
+    Some(QueuedJob {
         id,
         address: address.to_owned(),
         is_running: state != "COMPLETING" && !ENDED_STATES.contains(&state),
@@ -102,12 +102,12 @@ impl Listing {
             "squeue",
             &["--noheader", "--all", "--states=all", &format, &jobs],
         )?;
-        let rows: Vec<Job> = text.split(&row_end).filter_map(parse_row).collect();
+        let rows: Vec<QueuedJob> = text.split(&row_end).filter_map(parse_row).collect();
         let find = |id: u32| match rows.iter().find(|job| job.id == id) {
             Some(job) => Ok(job.clone()),
             None => Err(io::Error::other(format!("job {id} is not known"))),
         };
-        let is_component = |job: &&Job| facts.het_leader.is_some() || job.id == facts.job_id;
+        let is_component = |job: &&QueuedJob| facts.het_leader.is_some() || job.id == facts.job_id;
         Ok(Listing {
             own: find(facts.job_id)?,
             leader: find(leader_id)?,
@@ -119,7 +119,7 @@ impl Listing {
     }
 }
 
-impl Job {
+impl QueuedJob {
     pub fn update(&self, slurm: &dyn Commands, key: &str, value: &str) -> io::Result<()> {
         let (job, setting) = (format!("JobId={}", self.address), format!("{key}={value}"));
         output(slurm, "scontrol", &["update", &job, &setting]).map(drop)

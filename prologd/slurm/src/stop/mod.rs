@@ -12,4 +12,4 @@ mod other_nodes;
 mod owed;
 
 pub use job::ENDED_STATES;
-pub use owed::{Action, stop_job};
+pub use owed::{Action, Occasion, stop_job};

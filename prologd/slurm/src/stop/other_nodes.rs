@@ -8,7 +8,7 @@ use gpu_mode_common::verdict::{Known, Verdict};
 use gpu_mode_shared::hostlist;
 
 use crate::commands::{Commands, output};
-use crate::stop::job::Job;
+use crate::stop::job::QueuedJob;
 
 /// A node's states, as `sinfo` shortens them, in which it takes jobs sooner or later.
 const IN_SERVICE: [&str; 5] = ["idle", "mix", "alloc", "comp", "plnd"];
@@ -18,7 +18,9 @@ const HARMLESS_SIGNS: [char; 8] = ['~', '#', '%', '!', '@', '^', '-', '+'];
 const ANY_LAYOUT: &str = "*:*:*";
 
 /// Features come last, since they may have a `|` in them.
-const JOB_FORMAT: &str = "--format=job|%P|%D|%C|%d|%z|%O|%v|%n|%x|%f";
+const JOB_FORMAT: &str = "--format=%T|%P|%D|%C|%d|%z|%O|%v|%n|%x|%f";
+/// For a job in any other state, the numbers are those of the nodes that it has yet to leave.
+const RUNNING: &str = "RUNNING|";
 const TRES_FORMAT: &str =
     "--Format=tres-alloc:0|,tres-per-node:0|,tres-per-job:0|,tres-per-task:0|,tres-per-socket:0|";
 const NODE_FORMAT: &str = "--format=node|%N|%t|%c|%m|%d|%z|%f|%G";
@@ -46,7 +48,7 @@ pub struct Needs {
 }
 
 /// One row of `sinfo`.
-struct Node<'a> {
+struct NodeRow<'a> {
     name: &'a str,
     state: &'a str,
     cpus: u64,
@@ -91,13 +93,13 @@ fn mentions(request: &str, name: &str) -> bool {
         .any(|word| word == name)
 }
 
-fn parse_node(row: &str) -> Option<Node<'_>> {
+fn parse_node(row: &str) -> Option<NodeRow<'_>> {
     let [name, state, cpus, memory, disk, layout, features, gres] = fields(row, "node|")?;
     // In `gpu:2(S:0,1),shard:8`, what stands in parentheses leaves pieces with no count.
     let items = gres
         .split(',')
         .filter_map(|item| item.split('(').next()?.rsplit_once(':'));
-    Some(Node {
+    Some(NodeRow {
         name,
         state,
         cpus: cpus.parse().ok()?,
@@ -109,7 +111,7 @@ fn parse_node(row: &str) -> Option<Node<'_>> {
     })
 }
 
-impl Node<'_> {
+impl NodeRow<'_> {
     /// How many it has of a GRES such as `gpu` or `gpu:a100`.
     fn count(&self, kind: &str) -> u64 {
         let is_of_kind = |name: &str| name == kind || name.split(':').next() == Some(kind);
@@ -125,8 +127,36 @@ fn may_contain(list: &str, node: &str) -> bool {
     !list.is_empty() && hostlist::contains(list, node) != Some(false)
 }
 
+fn with_node(list: &str, node: &str) -> String {
+    let comma = if list.is_empty() { "" } else { "," };
+    format!("{list}{comma}{node}")
+}
+
+/// Adds a node to a pending job's `ExcNodeList`, unless it is there.
+pub fn exclude(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
+    let address = format!("--jobs={}", job.address);
+    let rows = output(
+        slurm,
+        "squeue",
+        &[
+            "--noheader",
+            "--all",
+            "--states=all",
+            "--format=excluded|%x",
+            &address,
+        ],
+    )?;
+    let excluded = rows.lines().find_map(|row| fields(row, "excluded|"));
+    match excluded {
+        Some([list]) if !may_contain(list, node) => {
+            job.update(slurm, "ExcNodeList", &with_node(list, node))
+        }
+        Some(_) | None => Ok(()),
+    }
+}
+
 impl Needs {
-    pub fn fetch(slurm: &dyn Commands, job: &Job, verdict: &Verdict) -> io::Result<Needs> {
+    pub fn fetch(slurm: &dyn Commands, job: &QueuedJob, verdict: &Verdict) -> io::Result<Needs> {
         let address = format!("--jobs={}", job.address);
         let list = |format| {
             output(
@@ -136,9 +166,10 @@ impl Needs {
             )
         };
         // Slurm 22.05 has no one format with all of these.
-        let needs = Needs::parse(&list(JOB_FORMAT)?, &list(TRES_FORMAT)?);
+        let tres = list(TRES_FORMAT)?;
+        let needs = Needs::parse(&list(JOB_FORMAT)?, &tres);
         let mut needs =
-            needs.ok_or_else(|| io::Error::other("the output of squeue is not understood"))?;
+            needs.ok_or_else(|| io::Error::other("squeue does not show the job as running"))?;
         let gpus = verdict.gpus();
         if gpus.known == Known::Exactly && needs.nodes == 1 {
             needs.gpus = Some(gpus.positions.split(',').count() as u64);
@@ -158,7 +189,7 @@ impl Needs {
             required,
             excluded,
             constraint,
-        ] = job.lines().find_map(|row| fields(row, "job|"))?;
+        ] = job.lines().find_map(|row| fields(row, RUNNING))?;
         let (allocated, gres) = tres.lines().last()?.split_once('|')?;
         let memory = allocated
             .split(',')
@@ -179,7 +210,7 @@ impl Needs {
         })
     }
 
-    fn has_the_gres(&self, other: &Node<'_>, this: &Node<'_>) -> bool {
+    fn has_the_gres(&self, other: &NodeRow<'_>, this: &NodeRow<'_>) -> bool {
         let has_gpus =
             |kind: &str| other.count(kind) >= this.count(kind).min(self.gpus.unwrap_or(u64::MAX));
         let has_item = |item: &(&str, &str)| match item.0.split_once(':').unwrap_or((item.0, "")) {
@@ -191,7 +222,7 @@ impl Needs {
     }
 
     /// Whether `other` has all that the job can have been using of `this` node.
-    fn can_replace(&self, other: &Node<'_>, this: &Node<'_>) -> bool {
+    fn can_replace(&self, other: &NodeRow<'_>, this: &NodeRow<'_>) -> bool {
         let mut wanted_features = this
             .features
             .split(',')
@@ -208,14 +239,14 @@ impl Needs {
     /// Whether `sinfo` shows enough nodes for the job, apart from `node` and those that it
     /// excludes.
     fn fits_elsewhere(&self, sinfo: &str, node: &str) -> bool {
-        let mut nodes: Vec<Node<'_>> = sinfo.lines().filter_map(parse_node).collect();
+        let mut nodes: Vec<NodeRow<'_>> = sinfo.lines().filter_map(parse_node).collect();
         // A node has a row for each of its partitions.
         nodes.dedup_by_key(|row| row.name);
         let Some(this) = nodes.iter().find(|row| row.name == node) else {
             return false;
         };
         let is_allowed =
-            |other: &&Node<'_>| other.name != node && !may_contain(&self.excluded, other.name);
+            |other: &&NodeRow<'_>| other.name != node && !may_contain(&self.excluded, other.name);
         let replacements = nodes
             .iter()
             .filter(is_allowed)
@@ -239,8 +270,7 @@ impl Needs {
         if !self.fits_elsewhere(&sinfo, node) {
             return Ok(None);
         }
-        let comma = if self.excluded.is_empty() { "" } else { "," };
-        Ok(Some(format!("{}{comma}{node}", self.excluded)))
+        Ok(Some(with_node(&self.excluded, node)))
     }
 }
 
@@ -251,7 +281,7 @@ mod tests {
     const THIS: &str = "node|n1|mix|64|256000|0|2:32:1|ib,fast|gpu:a100:4(S:0,1),nic:2";
 
     fn job(nodes: u32, constraint: &str, gres: &str) -> Needs {
-        let row = format!("job|gpu|{nodes}|8|0|*:*:*|0|(null)|||{constraint}");
+        let row = format!("RUNNING|gpu|{nodes}|8|0|*:*:*|0|(null)|||{constraint}");
         let tres = format!("cpu=8,mem=1.50G,node=1|{gres}|N/A|N/A|N/A|");
         Needs {
             gpus: Some(2).filter(|_| nodes == 1),

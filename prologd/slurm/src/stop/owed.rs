@@ -6,24 +6,32 @@ use std::time::Duration;
 
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_common::verdict::{Facts, Owed, Verdict};
 
 use crate::commands::{self, Commands, output, persist};
-use crate::stop::admin_comment::Line;
-use crate::stop::job::{Job, Listing};
-use crate::stop::other_nodes::Needs;
+use crate::stop::admin_comment::OurLine;
+use crate::stop::job::{Listing, QueuedJob};
+use crate::stop::other_nodes::{self, Needs};
 
 const MAX_REQUEUES: u32 = 2;
 /// For a notice to reach a running script's output before the cancel does.
 const BEFORE_CANCEL: Duration = Duration::from_millis(500);
 
+/// When Slurm is being told, and on what kind of node.
+#[derive(Clone, Copy, Debug)]
+pub struct Occasion {
+    pub caller: Caller,
+    /// Without `PrologFlags=Alloc`, it is a step's launch that starts a prolog.
+    pub has_alloc: bool,
+    /// The plugin of version 0.1.0 does not look for another node's refusal.
+    pub batch_step_reads_comment: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// The job has ended or was requeued.
+    /// This run of the job has ended.
     Nothing,
-    /// The batch step has yet to start, and will fail with the reason.
-    LeaveToBatchStep,
-    /// Each task of the job reads this verdict, and one is about to fail with the reason.
+    /// A task is about to fail with the reason, and the job with it.
     LeaveToTask,
     /// The prolog is about to fail, on which Slurm holds or cancels the job.
     LeaveToSlurm,
@@ -31,31 +39,41 @@ pub enum Action {
     Cancel,
 }
 
+/// Whether the controller shows the verdict's own run as running. While this node was down, Slurm
+/// may have started another.
+fn is_running(job: &QueuedJob, facts: &Facts) -> bool {
+    job.is_running
+        && facts
+            .restarts
+            .is_none_or(|restarts| restarts == job.run - 1)
+}
+
 /// Whether no line of a batch script has run, and the batch step is sure to learn of the refusal
 /// first.
-fn script_is_still_to_come(listing: &Listing, node: &str, caller: Caller) -> bool {
+fn script_is_still_to_come(listing: &Listing, node: &str, occasion: Occasion) -> bool {
     let Some(batch_host) = &listing.leader.batch_host else {
         return false;
     };
     let reads_this_verdict = batch_host == node && listing.own.id == listing.leader.id;
-    match caller {
+    let will_read_comment = listing.own.is_in_prolog && occasion.batch_step_reads_comment;
+    match occasion.caller {
         Caller::BatchStep => true,
-        Caller::Prolog => reads_this_verdict || listing.own.is_in_prolog,
-        Caller::Step | Caller::Other => listing.own.is_in_prolog,
+        Caller::Prolog => reads_this_verdict || will_read_comment,
+        Caller::Step | Caller::Other => will_read_comment,
     }
 }
 
 /// Whether a step is being launched for a job of `salloc` or `srun` that has only this node.
 /// Cancelling that job would kill the command of `salloc`, which would then exit with 0.
-fn is_one_failing_step(listing: &Listing, caller: Caller) -> bool {
-    let job = &listing.own;
-    let is_launching = caller == Caller::Step || (caller == Caller::Prolog && !job.is_in_prolog);
+fn is_one_failing_step(job: &QueuedJob, occasion: Occasion) -> bool {
+    let is_launching = occasion.caller == Caller::Step
+        || (occasion.caller == Caller::Prolog && !occasion.has_alloc);
     let is_heterogeneous = job.address.contains('+');
     is_launching && job.batch_host.is_none() && job.has_one_node && !is_heterogeneous
 }
 
 /// How many times we have requeued the job, up to and including this run.
-fn requeue_number(job: &Job) -> Option<u32> {
+fn requeue_number(job: &QueuedJob) -> Option<u32> {
     match &job.comment.ours {
         // Another node, or an earlier attempt, has decided for this run.
         Some(line) if line.run == job.run => Some(line.requeue).filter(|number| *number > 0),
@@ -64,18 +82,18 @@ fn requeue_number(job: &Job) -> Option<u32> {
     }
 }
 
-fn decide(listing: &Listing, verdict: &Verdict, owed: Owed, caller: Caller) -> Action {
-    let (facts, job) = (verdict.facts(), &listing.own);
-    if !job.is_running {
+fn decide(listing: &Listing, facts: &Facts, owed: Owed, occasion: Occasion) -> Action {
+    let job = &listing.own;
+    if !is_running(job, facts) {
         return Action::Nothing;
     }
-    if owed == Owed::Drain && caller == Caller::Prolog {
+    if owed.is_drain() && occasion.caller == Caller::Prolog {
         return Action::LeaveToSlurm;
     }
-    if is_one_failing_step(listing, caller) {
+    if is_one_failing_step(job, occasion) {
         return Action::LeaveToTask;
     }
-    if !script_is_still_to_come(listing, &facts.node, caller) {
+    if !script_is_still_to_come(listing, &facts.node, occasion) {
         return Action::Cancel;
     }
     // The components of a heterogeneous job are placed together, so no one node can tell if there
@@ -85,35 +103,31 @@ fn decide(listing: &Listing, verdict: &Verdict, owed: Owed, caller: Caller) -> A
     if owed == Owed::Requeue && can_move {
         Action::Requeue
     } else {
-        Action::LeaveToBatchStep
+        Action::LeaveToTask
     }
 }
 
-/// The job's `ExcNodeList` with this node in it. `None` if it has this node already, or cannot do
-/// without it.
-fn exclusion(slurm: &dyn Commands, job: &Job, verdict: &Verdict) -> io::Result<Option<String>> {
-    Needs::fetch(slurm, job, verdict)?.exclusion(slurm, &verdict.facts().node)
-}
-
-/// Excludes this node from a job that was requeued for it. The job cannot start again before this
+/// Excludes this node from a job that it has requeued. The job cannot start again before this
 /// node's epilog ends.
-fn finish_requeue(slurm: &dyn Commands, job: &Job, verdict: &Verdict) -> io::Result<()> {
+///
+/// Only the node that the comment names has found that the job can do without it.
+fn finish_requeue(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
     let last_run = job.comment.line_of(job.run - 1);
-    if last_run.is_none_or(|line| line.requeue == 0) {
-        return Ok(());
-    }
-    match exclusion(slurm, job, verdict)? {
-        Some(nodes) => job.update(slurm, "ExcNodeList", &nodes),
-        None => Ok(()),
+    let is_ours = last_run
+        .is_some_and(|line| line.requeue > 0 && line.message.starts_with(&message(node, "")));
+    if is_ours && !job.is_running {
+        other_nodes::exclude(slurm, job, node)
+    } else {
+        Ok(())
     }
 }
 
 /// Writes our line, unless this run has one. The first node's reason stands.
-fn comment(slurm: &dyn Commands, job: &Job, message: &str, requeue: u32) -> io::Result<()> {
+fn comment(slurm: &dyn Commands, job: &QueuedJob, message: &str, requeue: u32) -> io::Result<()> {
     if job.comment.line_of(job.run).is_some() {
         return Ok(());
     }
-    let line = Line {
+    let line = OurLine {
         message: message.to_owned(),
         run: job.run,
         requeue,
@@ -123,11 +137,11 @@ fn comment(slurm: &dyn Commands, job: &Job, message: &str, requeue: u32) -> io::
 
 /// Prints the message on the job's terminal or in its output, if anything of the job is listening
 /// yet.
-fn notify(slurm: &dyn Commands, job: &Job, message: &str) {
+fn notify(slurm: &dyn Commands, job: &QueuedJob, message: &str) {
     let _ = slurm.run("scontrol", &["notify", &job.id.to_string(), message]);
 }
 
-fn cancel(slurm: &dyn Commands, job: &Job, message: &str) -> io::Result<()> {
+fn cancel(slurm: &dyn Commands, job: &QueuedJob, message: &str) -> io::Result<()> {
     notify(slurm, job, message);
     if job.batch_host.is_some() {
         let _ = slurm.pause(BEFORE_CANCEL);
@@ -140,13 +154,14 @@ fn cancel(slurm: &dyn Commands, job: &Job, message: &str) -> io::Result<()> {
 /// The job is never held, so nothing is left for an admin to release if this is cut short.
 fn requeue(
     slurm: &dyn Commands,
-    job: &Job,
+    job: &QueuedJob,
     verdict: &Verdict,
     message: &str,
 ) -> io::Result<Action> {
-    let Some(nodes) = exclusion(slurm, job, verdict)? else {
+    let needs = Needs::fetch(slurm, job, verdict)?;
+    let Some(nodes) = needs.exclusion(slurm, &verdict.facts().node)? else {
         comment(slurm, job, message, 0)?;
-        return Ok(Action::LeaveToBatchStep);
+        return Ok(Action::LeaveToTask);
     };
     comment(
         slurm,
@@ -165,15 +180,17 @@ fn attempt(
     verdict: &Verdict,
     owed: Owed,
     message: &str,
-    caller: Caller,
+    occasion: Occasion,
 ) -> io::Result<Action> {
     let listing = Listing::fetch(slurm, verdict.facts())?;
     let job = &listing.leader;
-    let action = decide(&listing, verdict, owed, caller);
+    let action = decide(&listing, verdict.facts(), owed, occasion);
     match action {
-        Action::Nothing if owed == Owed::Requeue => finish_requeue(slurm, job, verdict)?,
+        Action::Nothing if owed == Owed::Requeue => {
+            finish_requeue(slurm, job, &verdict.facts().node)?
+        }
         Action::Nothing => {}
-        Action::LeaveToBatchStep | Action::LeaveToTask => comment(slurm, job, message, 0)?,
+        Action::LeaveToTask => comment(slurm, job, message, 0)?,
         Action::LeaveToSlurm => {
             notify(slurm, job, message);
             comment(slurm, job, message, 0)?;
@@ -191,7 +208,7 @@ fn attempt(
 
 fn cancel_if_running(slurm: &dyn Commands, verdict: &Verdict, message: &str) -> io::Result<Action> {
     let listing = Listing::fetch(slurm, verdict.facts())?;
-    if !listing.own.is_running {
+    if !is_running(&listing.own, verdict.facts()) {
         return Ok(Action::Nothing);
     }
     let _ = comment(slurm, &listing.leader, message, 0);
@@ -204,19 +221,19 @@ fn stop(
     verdict: &Verdict,
     owed: Owed,
     message: &str,
-    caller: Caller,
+    occasion: Occasion,
 ) -> io::Result<Action> {
-    let first_attempt = attempt(slurm, verdict, owed, message, caller);
+    let first_attempt = attempt(slurm, verdict, owed, message, occasion);
     if first_attempt.is_ok() {
         return first_attempt;
     }
-    let later_attempt = persist(slurm, &|| attempt(slurm, verdict, owed, message, caller));
-    let ends_anyway =
-        caller == Caller::BatchStep || (caller == Caller::Prolog && owed == Owed::Drain);
+    let later_attempt = persist(slurm, &|| attempt(slurm, verdict, owed, message, occasion));
+    let caller = occasion.caller;
+    let ends_anyway = caller == Caller::BatchStep || (caller == Caller::Prolog && owed.is_drain());
     match later_attempt {
         // A controller that has restarted has forgotten the launch of a batch step that it had
         // deferred.
-        Ok(Action::LeaveToBatchStep) if !ends_anyway => {
+        Ok(Action::LeaveToTask) if !ends_anyway => {
             persist(slurm, &|| cancel_if_running(slurm, verdict, message))
         }
         // The job can be neither requeued nor given its comment.
@@ -227,93 +244,151 @@ fn stop(
 
 /// Tells Slurm what the verdict owes. It waits for a controller that is away for as long as `slurm`
 /// allows.
-pub fn stop_job(slurm: &dyn Commands, verdict: &Verdict, caller: Caller) -> io::Result<Action> {
+pub fn stop_job(slurm: &dyn Commands, verdict: &Verdict, occasion: Occasion) -> io::Result<Action> {
     let (Some(refusal), Some(owed)) = (verdict.status().refusal(), verdict.status().owed()) else {
         return Ok(Action::Nothing);
     };
     let node = &verdict.facts().node;
     let message = message(node, &refusal.text);
     let drained = match owed {
-        Owed::Drain => persist(slurm, &|| commands::drain(slurm, node, &refusal.text)),
+        Owed::Drain(cause) => persist(slurm, &|| {
+            commands::drain(slurm, node, cause, &refusal.text)
+        }),
         Owed::Fail | Owed::Requeue => Ok(()),
     };
-    let action = stop(slurm, verdict, owed, &message, caller)?;
+    let action = stop(slurm, verdict, owed, &message, occasion)?;
     drained?;
     Ok(action)
 }
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::verdict::Facts;
-
-    use super::Action::{Cancel, LeaveToBatchStep, LeaveToSlurm, LeaveToTask, Nothing, Requeue};
+    use super::Action::{Cancel, LeaveToSlurm, LeaveToTask, Nothing, Requeue};
     use super::*;
     use crate::stop::admin_comment::AdminComment;
 
-    fn batch() -> Job {
-        Job {
+    fn batch() -> QueuedJob {
+        QueuedJob {
             is_running: true,
             is_in_prolog: true,
             batch_host: Some("n1".into()),
             run: 1,
             may_be_requeued: true,
-            ..Job::default()
+            ..QueuedJob::default()
         }
     }
 
-    fn on(node: &str, job: Job, owed: Owed, caller: Caller) -> Action {
-        let verdict = Verdict::without_prolog(
-            Facts {
+    fn occasion(caller: Caller) -> Occasion {
+        Occasion {
+            caller,
+            has_alloc: true,
+            batch_step_reads_comment: true,
+        }
+    }
+
+    fn action(facts: &Facts, job: QueuedJob, owed: Owed, occasion: Occasion) -> Action {
+        decide(
+            &Listing {
+                own: job.clone(),
+                leader: job,
+                has_prolog_running: false,
+            },
+            facts,
+            owed,
+            occasion,
+        )
+    }
+
+    fn on(node: &str, job: QueuedJob, owed: Owed, caller: Caller) -> Action {
+        action(
+            &Facts {
                 node: node.into(),
                 ..Facts::default()
             },
-            None,
-        );
-        let listing = Listing {
-            own: job.clone(),
-            leader: job,
-            has_prolog_running: false,
+            job,
+            owed,
+            occasion(caller),
+        )
+    }
+
+    #[test]
+    fn a_later_run_on_other_nodes_is_left_alone() {
+        let facts = Facts {
+            restarts: Some(0),
+            ..Facts::default()
         };
-        decide(&listing, &verdict, owed, caller)
+        let later = QueuedJob {
+            run: 2,
+            is_in_prolog: false,
+            ..batch()
+        };
+        assert_eq!(
+            action(&facts, later, Owed::Requeue, occasion(Caller::Other)),
+            Nothing
+        );
+    }
+
+    #[test]
+    fn what_a_task_will_do_depends_on_the_plugin_and_on_alloc() {
+        let (facts, prolog) = (Facts::default(), occasion(Caller::Prolog));
+        let old_plugin = Occasion {
+            batch_step_reads_comment: false,
+            ..prolog
+        };
+        assert_eq!(action(&facts, batch(), Owed::Fail, old_plugin), Cancel);
+
+        let salloc = QueuedJob {
+            batch_host: None,
+            has_one_node: true,
+            is_in_prolog: false,
+            ..batch()
+        };
+        assert_eq!(
+            action(
+                &facts,
+                salloc,
+                Owed::Fail,
+                Occasion {
+                    has_alloc: false,
+                    ..prolog
+                }
+            ),
+            LeaveToTask
+        );
     }
 
     #[test]
     fn a_job_is_cancelled_unless_something_else_is_sure_to_stop_it() {
-        let started = || Job {
+        let started = || QueuedJob {
             is_in_prolog: false,
             ..batch()
         };
-        let salloc = || Job {
+        let salloc = || QueuedJob {
             batch_host: None,
             ..batch()
         };
-        let alone = |is_in_prolog| Job {
+        let alone = |is_in_prolog| QueuedJob {
             has_one_node: true,
             is_in_prolog,
             ..salloc()
         };
-        let ended = Job {
+        let drain = Owed::Drain(gpu_mode_common::cause::Cause::GpuLost);
+        let ended = QueuedJob {
             is_running: false,
             ..batch()
         };
         for (node, job, owed, caller, expected) in [
-            ("n2", batch(), Owed::Fail, Caller::Prolog, LeaveToBatchStep),
-            ("n2", batch(), Owed::Fail, Caller::Other, LeaveToBatchStep),
-            (
-                "n1",
-                started(),
-                Owed::Fail,
-                Caller::Prolog,
-                LeaveToBatchStep,
-            ),
+            ("n2", batch(), Owed::Fail, Caller::Prolog, LeaveToTask),
+            ("n2", batch(), Owed::Fail, Caller::Other, LeaveToTask),
+            ("n1", started(), Owed::Fail, Caller::Prolog, LeaveToTask),
             ("n1", started(), Owed::Requeue, Caller::BatchStep, Requeue),
             ("n2", started(), Owed::Requeue, Caller::Prolog, Cancel),
             ("n1", started(), Owed::Fail, Caller::Other, Cancel),
             ("n1", salloc(), Owed::Requeue, Caller::Prolog, Cancel),
-            ("n1", salloc(), Owed::Drain, Caller::Prolog, LeaveToSlurm),
-            ("n1", started(), Owed::Drain, Caller::Other, Cancel),
+            ("n1", salloc(), drain, Caller::Prolog, LeaveToSlurm),
+            ("n1", started(), drain, Caller::Other, Cancel),
             ("n1", alone(true), Owed::Fail, Caller::Prolog, Cancel),
-            ("n1", alone(false), Owed::Fail, Caller::Prolog, LeaveToTask),
+            ("n1", alone(false), Owed::Fail, Caller::Step, LeaveToTask),
             ("n1", alone(false), Owed::Fail, Caller::Other, Cancel),
             ("n1", ended, Owed::Fail, Caller::Prolog, Nothing),
         ] {
@@ -329,15 +404,15 @@ mod tests {
     fn a_job_is_requeued_at_most_twice() {
         for (run, numbers, expected) in [
             (2, "[run 1, requeue 1]", Requeue),
-            (3, "[run 2, requeue 2]", LeaveToBatchStep),
+            (3, "[run 2, requeue 2]", LeaveToTask),
             (2, "[run 2, requeue 2]", Requeue),
-            (2, "[run 2]", LeaveToBatchStep),
+            (2, "[run 2]", LeaveToTask),
         ] {
             let comment = AdminComment::parse(&format!("gpu-mode: n1: no {numbers}"));
             assert_eq!(
                 on(
                     "n1",
-                    Job {
+                    QueuedJob {
                         run,
                         comment,
                         ..batch()
@@ -349,13 +424,13 @@ mod tests {
                 "{numbers}"
             );
         }
-        let no_requeue = Job {
+        let no_requeue = QueuedJob {
             may_be_requeued: false,
             ..batch()
         };
         assert_eq!(
             on("n1", no_requeue, Owed::Requeue, Caller::Prolog),
-            LeaveToBatchStep
+            LeaveToTask
         );
     }
 }

@@ -26,7 +26,7 @@ fn question(verdict: &Verdict, job: BatchJob) -> Option<Question> {
         Some(Question::OtherNodes)
     } else if is_heterogeneous {
         Some(Question::OtherComponents)
-    } else if verdict.facts().restarts > 0 && has_mode {
+    } else if verdict.facts().restarts > Some(0) && has_mode {
         Some(Question::EarlierRefusal)
     } else {
         None
@@ -115,7 +115,7 @@ mod tests {
             let verdict = Verdict::without_prolog(
                 Facts {
                     het_leader,
-                    restarts,
+                    restarts: Some(restarts),
                     ..Facts::default()
                 },
                 named,

@@ -1,13 +1,12 @@
 //! What the admin commands ask the controller about this node, which the daemon cannot.
 
 use std::io;
-use std::time::Duration;
 
 use gpu_mode_common::verdict::Known;
 use gpu_mode_helper::{NodeFor, Surroundings};
 use gpu_mode_shared::allocation::Allocation;
 use gpu_mode_shared::gpu::Position;
-use gpu_mode_slurm::commands::Commands;
+use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::job_gres::JobGres;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::queries;
@@ -25,9 +24,9 @@ pub fn named_node(on: &dyn Surroundings) -> io::Result<Node> {
 }
 
 /// The jobs that the controller has on this node.
-pub fn jobs_here(on: &dyn Surroundings) -> io::Result<Vec<u32>> {
+pub fn running(on: &dyn Surroundings) -> io::Result<Vec<u32>> {
     let node = named_node(on)?;
-    queries::jobs_on(&*on.slurm("", Duration::ZERO)?, &node.name)
+    queries::jobs_on(&*on.slurm(None, TimeLimits::NO_WAITING)?, &node.name)
 }
 
 /// `None` if the job may be on any GPU: it has a share, is just starting or ending, or its text
@@ -38,7 +37,8 @@ fn positions_of(
     node: &Node,
     job_id: u32,
 ) -> io::Result<Option<Vec<Position>>> {
-    if let Some(verdict) = on.jobs().read(job_id) {
+    let verdict = on.jobs().read(job_id);
+    if let Some(verdict) = verdict {
         let is_known = match verdict.gpus().known {
             Known::Exactly => true,
             Known::FromProlog => node.is_ordinary(),
@@ -60,11 +60,11 @@ fn positions_of(
 }
 
 /// The whole GPUs that no job has, even in part.
-pub fn idle_here(on: &dyn Surroundings) -> io::Result<Allocation> {
+pub fn idle_gpus(on: &dyn Surroundings) -> io::Result<Allocation> {
     let node = on
         .current_node(NodeFor::Admin(&stored_node(on)?))
         .map_err(io::Error::other)?;
-    let slurm = on.slurm("", Duration::ZERO)?;
+    let slurm = on.slurm(None, TimeLimits::NO_WAITING)?;
     // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no
     // positions.
     let jobs = queries::jobs_on(&*slurm, &node.name)?;

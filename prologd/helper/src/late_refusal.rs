@@ -1,0 +1,72 @@
+//! Refuses a job that named a mode, when a task or `reconcile` finds that its prolog has not given
+//! it that mode.
+
+use std::io;
+
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::consequence::{Asker, OnNodeFault};
+use gpu_mode_common::stopping::{BATCH_STEP_ID, Caller};
+use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_shared::policy::{Grant, Source};
+use gpu_mode_shared::problem::Problem;
+use gpu_mode_slurm::stop::Action;
+
+use crate::give_mode;
+use crate::surroundings::Surroundings;
+use crate::tell_slurm::{self, StartedBy};
+
+pub(crate) fn prolog_cut_short() -> Problem {
+    Problem::new(
+        Cause::PrologSkipped,
+        "the prolog was cut short before this job had its mode",
+    )
+    .advise("submit it again")
+}
+
+fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
+    let asked = verdict.status().named.map(|mode| Grant {
+        mode,
+        source: Source::Option,
+    });
+    give_mode::put_on_record(on, verdict, asked, problem);
+    let owed = Owed::after(problem.cause, Asker::JobAfterProlog, OnNodeFault::default());
+    on.jobs().change_or_assume(verdict, &|verdict| {
+        if let Some(owed) = owed {
+            verdict.refuse_job(&problem.to_string(), owed);
+        }
+    })
+}
+
+/// The task hook tells the user first, and then has Slurm told what the stored verdict owes. Where
+/// it will not, that is done here.
+pub(crate) fn refuse_for_task(
+    on: &dyn Surroundings,
+    verdict: &Verdict,
+    step_id: u32,
+    problem: &Problem,
+) {
+    let refused = refuse_job(on, verdict, problem);
+    let stored = on.jobs().read(verdict.facts().job_id);
+    let started_by = StartedBy::plugin(on);
+    if started_by == StartedBy::FirstPlugin || stored.as_ref() != Some(&refused) {
+        let caller = if step_id == BATCH_STEP_ID {
+            Caller::BatchStep
+        } else {
+            Caller::Step
+        };
+        let _ = tell_slurm::stop_job(on, &refused, caller, started_by);
+    }
+}
+
+/// For a job that is still on the node when no prolog is at work. One whose prolog was killed is
+/// refused first.
+pub fn stop_if_refused(on: &dyn Surroundings, verdict: &Verdict) -> io::Result<Action> {
+    if verdict.status().awaits_mode() {
+        let refused = refuse_job(on, verdict, &prolog_cut_short());
+        return tell_slurm::stop_job(on, &refused, Caller::Other, StartedBy::Other);
+    }
+    match verdict.status().owed() {
+        Some(_) => tell_slurm::stop_job(on, verdict, Caller::Other, StartedBy::Other),
+        None => Ok(Action::Nothing),
+    }
+}

@@ -1,0 +1,47 @@
+#!/bin/bash
+# Shows that the property test finds the faults that the design rules out. Each is put back into a copy of the source,
+# one at a time, and the test must then fail. `make test-faults` runs this.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+git ls-files | tar -cf - -T - | tar -xf - -C "$copy"
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}/faults SEEDS=${SEEDS:-0..300}
+missed=0
+
+# put_back DESCRIPTION FILE SED-SCRIPT
+put_back() {
+    local file=$copy/prologd/$2 output
+    sed -i.sound -z -E "$3" "$file"
+    if cmp -s "$file" "$file.sound"; then
+        echo "$2 has changed, so this no longer applies: $1" >&2
+        exit 1
+    fi
+    output=$(cd "$copy" && RUST_BACKTRACE=0 "${CARGO:-cargo}" test --quiet --locked -p prologd --test promises 2>&1) || true
+    cp "$file.sound" "$file"
+    echo "$1"
+    if grep -q '^seed [0-9]* failed' <<<"$output"; then
+        echo "    found by $(grep -o '^seed [0-9]*' <<<"$output"): $(grep -m1 -A1 'panicked at' <<<"$output" | tail -n 1)"
+    else
+        echo "    NOT FOUND: $(grep -m1 -E '^error|^test result' <<<"$output")"
+        missed=1
+    fi
+}
+
+put_back "1. A second run of the helper returns at once if the job is refused." \
+    helper/src/prolog.rs 's/(owed\(\)\.is_some\(\) =>) verdict,/\1 return Exit::Done,/'
+put_back "2. reconcile does not make a cancel that was lost." \
+    admin/src/reconcile.rs 's/stop_refused_jobs\(on, &running, &mut repairs\);//'
+put_back "3. The helper stores an answer that a restore has overtaken." \
+    common/src/verdict/transitions.rs 's/return Err\(Superseded\);//'
+put_back "4a. A job keeps its verdict although its drift cannot be mended." \
+    daemon/src/engine/undo.rs 's/engine\.revoke_lost_mode\(holding, problem\)/Ok(())/'
+put_back "4b. Drift that cannot be mended does not drain the node." \
+    common/src/consequence.rs 's/Asker::JobWithoutMode \| (Asker::Reconcile, Kind::GpuFault)/Asker::JobWithoutMode, Kind::GpuFault/'
+put_back "5. The records of a failed reclaim are lost when NVML does not load." \
+    daemon/src/engine/reconcile.rs 's/Err\(problem\) => report\.add\(problem\.into\(\)\)/Err(problem) => return problem.into()/'
+put_back "6a. An epilog that finds the daemon away logs nothing." \
+    helper/src/epilog.rs 's/log_what_is_left\(on, job_id, problem\);//'
+put_back "6b. The next job is not told of the mode that was left." \
+    helper/src/prolog.rs 's/if has_leftovers \{/if false {/'
+exit "$missed"
