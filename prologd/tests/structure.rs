@@ -40,7 +40,9 @@ fn code_in(path: &Path) -> String {
         return entries(path).iter().map(|entry| code_in(entry)).collect();
     }
     let text = std::fs::read_to_string(path).unwrap();
-    text.lines()
+    let without_tests = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    without_tests
+        .lines()
         .filter(|line| !line.trim_start().starts_with("//"))
         .collect()
 }
