@@ -136,9 +136,8 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
                 join(folders.iter().map(|folder| folder.display()), " and ")
             ),
             format!(
-                "cp -p {} {} {2}, and build the next package with SLURM_PLUGIN_DIR={2}",
-                found.display(),
-                found.with_file_name(SPARE_PROGRAM).display(),
+                "cp -p {} {1}, and build the next package with SLURM_PLUGIN_DIR={1}",
+                with_its_spare(&found),
                 right.display()
             ),
         ),
@@ -199,4 +198,15 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
         }
     }
     Some(file)
+}
+
+/// The plugin's file, and the program that belongs beside it if that is there.
+fn with_its_spare(plugin: &Path) -> String {
+    let spare = plugin.with_file_name(SPARE_PROGRAM);
+    let has_spare = spare.exists();
+    if has_spare {
+        format!("{} {}", plugin.display(), spare.display())
+    } else {
+        plugin.display().to_string()
+    }
 }
