@@ -11,7 +11,7 @@ declare -A suites=([22.05]=bookworm [24.11]=trixie [26.05]=forky)
 host_packages=(binutils debian-archive-keyring dpkg-dev e2fsprogs g++ git iproute2 kmod libclang-dev lua-check
     mmdebstrap python3-venv rpm shellcheck util-linux-extra)
 every_root=(slurmd slurmctld slurm-client libslurm-dev munge procps mount iproute2 socat logrotate rpm systemd dbus kmod
-    openssh-server openssh-client slurmdbd mariadb-server-core slurmrestd curl)
+    openssh-server openssh-client slurmdbd mariadb-server-core mariadb-client-core slurmrestd curl)
 # Tests that one release is enough for run on 24.11. In forky, pivot_root has left util-linux.
 declare -A extra_packages=([24.11]="dnf patchelf openmpi-bin libpam-slurm-adopt lua5.1 lua5.3 lua5.4" [26.05]=util-linux-extra)
 
