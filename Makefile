@@ -33,7 +33,7 @@ out := $(CARGO_TARGET_DIR)/make/glibc$(GLIBC)
 slurm_number := $(shell awk '$$2 == "SLURM_VERSION_NUMBER" && /^.define/ { print $$3 }' \
 	'$(SLURM_INCLUDE_DIR)/slurm/slurm_version.h' 2>/dev/null)
 plugin := $(out)/slurm-$(slurm_number)/gpu_mode.so
-sources = Cargo.toml Cargo.lock $(shell find $(1) -name '*.rs' -o -name Cargo.toml)
+sources = Cargo.toml Cargo.lock $(shell find $(1) -name '*.rs' -o -name '*.lua' -o -name Cargo.toml)
 tools := $(if $(GLIBC),$(zig)/bin/cargo-zigbuild)
 
 .PHONY: all install install-programs install-plugin rpm deb clean

@@ -15,9 +15,14 @@ as_root = --config 'target."cfg(all())".runner = ["sh", "-c", "exec $(subst ",\"
 scripts = .ci/run \
 	$(wildcard packaging/*.sh packaging/*/*.sh packaging/hooks/* tests/cluster/*.sh tests/cluster/bin/* tests/*/run.sh) \
 	prologd/tests/promises/put-faults-back.sh
+lua_checker := $(GPU_MODE_TEST_CACHE)/lua-checker
+# $(call from_conda_forge,FOLDER,PACKAGE) puts a package in FOLDER/files. Without micromamba it does nothing.
+from_conda_forge = $(if $(shell command -v micromamba),test -e $(1)/complete || { $(sudo) rm -rf $(1) && \
+	$(sudo) micromamba create --quiet --yes --root-prefix $(1)/downloads --prefix $(1)/files \
+		--override-channels --channel conda-forge $(2) && $(sudo) touch $(1)/complete; })
 
 .PHONY: roots machines stage fill-stage simulator lint test test-unit test-e2e test-aarch64 guest-program
-.PHONY: demo demo-shell bench soak fuzz test-faults generated
+.PHONY: demo demo-shell bench soak fuzz test-faults generated lua-checker workflows
 
 roots:
 	$(sudo) tests/cluster/setup.sh $(GPU_MODE_TEST_CACHE) $(RELEASES)
@@ -42,12 +47,20 @@ simulator: | $(tools)
 	install -D -t $(stage)/tools/usr/lib $(cargo_out)/libmodule_sim.so
 	install -D -t $(stage)/tools/usr/local/bin $(cargo_out)/open-gpus $(cargo_out)/nvml-calls tests/cluster/bin/*
 
-lint: roots
+# Without micromamba, the types of the Lua module are not checked.
+lua-checker: roots
+	$(call from_conda_forge,$(lua_checker),lua-language-server=3.17.1)
+
+workflows: roots
+	$(if $(filter 24.11,$(RELEASES)),$(sudo) tests/cluster/setup-workflows.sh $(GPU_MODE_TEST_CACHE))
+
+lint: roots lua-checker
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt --manifest-path tests/fuzz/Cargo.toml --check
 	$(any_headers) $(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	$(CARGO) clippy --manifest-path tests/fuzz/Cargo.toml --locked -- -D warnings
 	shellcheck --external-sources $(scripts)
+	tests/lua/run.sh $(lua_checker)/files/bin/lua-language-server
 
 # The end-to-end tests come last, because they end with the list of what was skipped.
 test: lint test-unit
@@ -57,7 +70,7 @@ test-unit: roots
 	$(any_headers) $(CARGO) test --workspace --exclude e2e --locked
 
 # ONLY=text runs the tests with that in their name.
-test-e2e: stage machines
+test-e2e: stage machines workflows
 	$(CARGO) test $(as_root) -p e2e --locked -- $(ONLY)
 
 # The cgroup v2 tests on an emulated aarch64 machine. All that is for that machine is in folders named aarch64.

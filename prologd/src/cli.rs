@@ -23,7 +23,7 @@ enum Command {
     /// Show each GPU of this node with its mode and owner
     Status(Output),
     /// Check this node's set-up, and print the fix for each finding
-    Doctor(Output),
+    Doctor(admin::doctor::Doctor),
     /// Search the audit log, rotated files too
     Audit(admin::audit::Query),
     /// Put GPUs back (root)
@@ -37,7 +37,11 @@ enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Set and restore one idle GPU, and report what the driver really does (root)
+    /// Say which rule applies to a job, and what it gives
+    Explain(admin::explain::Explain),
+    /// Print a Lua module for job_submit.lua that checks the rules at submission
+    JobSubmit(admin::job_submit::JobSubmit),
+    /// Set and restore an idle GPU, and report what the driver really does (root)
     Selftest(admin::selftest::Selftest),
     #[command(flatten)]
     Hook(Hook),
@@ -49,11 +53,13 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Hook(hook) => return hook.run_fenced(&ThisNode::default()).print(),
         Command::Status(output) => admin::status::run(output),
-        Command::Doctor(output) => admin::doctor::run(output),
+        Command::Doctor(doctor) => admin::doctor::run(&doctor),
         Command::Audit(query) => admin::audit::run(&query),
         Command::Restore(restore) => admin::restore::run(&restore),
         Command::Reconcile(output) => admin::reconcile::run(output),
         Command::CheckConfig { file, output } => admin::check_config::run(file.as_deref(), output),
+        Command::Explain(explain) => admin::explain::run(&explain),
+        Command::JobSubmit(options) => admin::job_submit::run(&options),
         Command::Selftest(selftest) => admin::selftest::run(&selftest),
         Command::CudaProbe => admin::cuda::probe(),
     };

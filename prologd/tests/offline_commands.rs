@@ -201,3 +201,216 @@ fn a_named_configurations_ownership_is_only_a_warning() {
     );
     assert_eq!(run(dir.path(), "check-config missing.toml").0, 1);
 }
+
+#[test]
+fn a_configuration_that_is_huge_or_no_file_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let comment = |bytes: usize| format!("#{}", "x".repeat(bytes - 1));
+    std::fs::write(dir.path().join("largest"), comment(1_000_000)).unwrap();
+    assert_eq!(run(dir.path(), "check-config largest").0, 0);
+
+    std::fs::write(dir.path().join("larger"), comment(1_000_001)).unwrap();
+    let made = Command::new("mkfifo").arg(dir.path().join("pipe")).status();
+    assert!(made.unwrap().success());
+    for (file, fault) in [
+        ("larger", "larger than 1 MB"),
+        ("pipe", "not a regular file"),
+        ("/dev/zero", "not a regular file"),
+        (".", "not a regular file"),
+    ] {
+        let (code, _, complaints) = run(dir.path(), &format!("check-config {file}"));
+        assert!(code == 1 && complaints.contains(fault), "{complaints}");
+    }
+}
+
+fn folder_with(files: &[(&str, &[u8])]) -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        std::fs::write(dir.path().join(name), bytes).unwrap();
+    }
+    dir
+}
+
+#[test]
+fn check_gives_no_all_clear_for_what_it_could_not_read() {
+    let whole = record(1, 0, "n1", "apply", "ok") + &record(1, 1, "n1", "restore", "ok");
+    let torn = whole.clone() + &record(2, 0, "n1", "apply", "ok")[..60];
+    for (name, bytes, complaint) in [
+        ("other.jsonl", torn.as_bytes(), "line 3 is damaged"),
+        ("other.jsonl", b"junk\n", "line 1 is damaged"),
+        ("messages", b"\x7fELF\0\0", "line 1 is damaged"),
+        ("messages.1.xz", b"\xfd7zXZ\0", "xzcat"),
+    ] {
+        let dir = folder_with(&[("audit.jsonl", whole.as_bytes()), (name, bytes)]);
+        assert_eq!(run(dir.path(), "audit --check audit.jsonl").0, 0);
+        let (code, _, complaints) = run(dir.path(), "audit --check .");
+        assert!(
+            code == 1 && complaints.contains(complaint) && !complaints.contains("every change"),
+            "{complaints}"
+        );
+    }
+    let (code, _, complaints) = run(
+        folder_with(&[("notes", b"junk\n")]).path(),
+        "audit --check .",
+    );
+    assert!(
+        code == 1 && complaints.contains("no audit record"),
+        "{complaints}"
+    );
+}
+
+#[test]
+fn a_file_gets_few_warnings_however_damaged_it_is() {
+    let dir = folder_with(&[("audit.jsonl", "x\n".repeat(50_000).as_bytes())]);
+    let complaints = run(dir.path(), "audit audit.jsonl").2;
+    assert!(
+        complaints.lines().count() == 12 && complaints.contains("49990 more lines"),
+        "{complaints}"
+    );
+}
+
+fn start(node: &str, boot_id: &str, boot_day: u32) -> String {
+    let boot = json!({"id": boot_id, "time": format!("2020-03-0{boot_day}T00:00:00.000Z")});
+    let time = format!("2020-03-0{boot_day}T00:01:00.000Z");
+    format!(
+        "{}\n",
+        json!({"v": 1, "time": time, "event": "start", "result": "ok", "node": node, "boot": boot})
+    )
+}
+
+#[test]
+fn a_reboot_ends_a_change_and_a_restart_does_not() {
+    let change = record(3, 0, "n1", "apply", "ok");
+    for (before, after, code) in [
+        (start("n1", "a", 1), start("n1", "b", 4), 0),
+        (start("n1", "a", 1), start("n1", "b", 1), 0),
+        (start("n1", "a", 1), start("n1", "a", 4), 1),
+        (start("n1", "a", 1), start("n2", "b", 4), 1),
+        (String::new(), start("n1", "b", 4), 0),
+        (String::new(), start("n1", "a", 1), 1),
+    ] {
+        let log = format!("{before}{change}{after}");
+        let dir = folder_with(&[("audit.jsonl", log.as_bytes())]);
+        assert_eq!(run(dir.path(), "audit --check .").0, code, "{log}");
+    }
+}
+
+#[test]
+fn a_clock_that_was_set_back_parts_no_change_from_its_restore() {
+    let (apply, restore) = (
+        record(1, 9, "n1", "apply", "ok"),
+        record(1, 1, "n1", "restore", "ok"),
+    );
+    let syslog = [&apply, &restore]
+        .map(|json| format!("n1 gpu-mode[7]: gpu-mode audit: {json}"))
+        .concat();
+    let dir = folder_with(&[
+        ("audit.jsonl.1", apply.as_bytes()),
+        ("audit.jsonl", restore.as_bytes()),
+        ("messages", syslog.as_bytes()),
+    ]);
+    assert_eq!(run(dir.path(), "audit --check .").0, 0);
+    assert_eq!(run(dir.path(), "audit --json .").1, apply + &restore);
+}
+
+#[test]
+fn json_has_the_same_values_and_no_control_characters() {
+    let line = record(1, 0, "n\u{202e}\u{9b}\u{7f}1", "apply", "ok").replace(",", ",\r");
+    let output = run(
+        folder_with(&[("audit.jsonl", line.as_bytes())]).path(),
+        "audit --json .",
+    )
+    .1;
+    assert!(
+        output
+            .trim_end()
+            .chars()
+            .all(|c| c == ' ' || c.is_ascii_graphic()),
+        "{output:?}"
+    );
+    let value = |json: &str| serde_json::from_str::<Value>(json).unwrap();
+    assert_eq!(value(&output), value(&line));
+}
+
+#[test]
+fn part_of_an_array_or_a_heterogeneous_job_is_told_how_to_find_its_number() {
+    for id in ["7_3", "7+1"] {
+        let (code, _, complaints) = run(site().path(), &format!("audit --job {id} ."));
+        assert!(
+            code == 2 && complaints.contains(&format!("sacct -X -n -j {id} -o JobIDRaw")),
+            "{complaints}"
+        );
+    }
+}
+
+const RULES: &str = "baseline = 'exclusive'
+[[rule]]
+partition = 'teach'
+qos = 'Long'
+allow = []
+[[rule]]
+user = 'root'
+min_job_gpus = 2
+max_gpus = 4
+default = 'p2p'
+";
+
+fn with_rules() -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("rules"), RULES).unwrap();
+    dir
+}
+
+#[test]
+fn explain_names_the_rule_or_what_it_depends_on() {
+    let dir = with_rules();
+    let explain = |options: &str| run(dir.path(), &format!("explain rules {options}"));
+    assert_eq!(
+        explain("-u 0 -p gpu -G 5 --gpus-per-node 1").1,
+        "rule 2 (user root, at most 4 GPUs, at least 2 GPUs in the whole job) applies:\n  with \
+         no option the job gets p2p; it may name p2p, exclusive\n"
+    );
+    let open = explain("-u root -p teach -G 5").1;
+    assert!(
+        open.starts_with(
+            "rule 1 (partition teach, qos long) may apply, depending on the job's QOS:"
+        ),
+        "{open}"
+    );
+    assert!(
+        open.contains(
+            "otherwise no rule applies:\n  with no option the job gets exclusive, the baseline"
+        ),
+        "{open}"
+    );
+    let answer: Value = serde_json::from_str(&explain("-p teach -q LONG --json").1).unwrap();
+    let rule = json!({"rule": 1, "depends_on": [], "default": "exclusive", "source": "baseline", "allow": []});
+    assert_eq!(answer, json!({"certain": true, "candidates": [rule]}));
+    assert_eq!(explain("-G 0").0, 2);
+    assert_eq!(explain("-G 1 --gpus-per-node 2").0, 1);
+}
+
+#[test]
+fn check_config_has_the_parsed_rules() {
+    let report: Value =
+        serde_json::from_str(&run(with_rules().path(), "check-config rules --json").1).unwrap();
+    let second = json!({
+        "number": 2, "partition": null, "account": null, "account_tree": null, "qos": null,
+        "user": ["root"], "group": null, "min_gpus": null, "max_gpus": 4, "min_job_gpus": 2,
+        "max_job_gpus": null, "default": "p2p", "allow": ["p2p", "exclusive"],
+    });
+    assert_eq!(
+        [&report["baseline"], &report["rules"][1]],
+        [&json!("exclusive"), &second]
+    );
+}
+
+#[test]
+fn no_module_is_printed_for_bad_input() {
+    let dir = with_rules();
+    std::fs::write(dir.path().join("bad"), "[[rule]]\nqos = []").unwrap();
+    for (words, code) in [("bad", 1), ("missing", 1), ("rules --feature a&b", 2)] {
+        let (exit, output, _) = run(dir.path(), &format!("job-submit {words}"));
+        assert_eq!((exit, output.as_str()), (code, ""));
+    }
+}

@@ -1,6 +1,8 @@
 //! Connects the hooks of a compute node to the real Slurm and kernel.
 
+use std::fs::File;
 use std::io;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::device_check::Access;
@@ -13,6 +15,10 @@ use gpu_mode_node::{Failed, HookResult, Host, ProgramEnd};
 
 use crate::host::{self, Spank};
 use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
+
+/// Only slurmstepd's main thread touches this, which is also the one that forks the tasks. They
+/// close the file when they start their program.
+static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
 
 pub struct RealHost;
 
@@ -82,11 +88,28 @@ fn batch_job(spank: &Spank) -> BatchJob {
     }
 }
 
+/// In slurmstepd, before any task of the step.
+pub fn start_step(spank: &Spank) -> Option<()> {
+    let mode = spank.task_variable(STEP_VARIABLE)?.parse().ok()?;
+    let mut lock = STAGE_LOCK.try_lock().ok()?;
+    *lock = Jobs::default().join_stage(spank.job_id()?, mode);
+    Some(())
+}
+
+/// Once the step's processes are gone. slurmstepd may then wait for other nodes for long.
+pub fn end_step(_: &Spank, _: &Args) -> HookResult {
+    if let Ok(mut lock) = STAGE_LOCK.try_lock() {
+        *lock = None;
+    }
+    Ok(())
+}
+
 pub fn start_task(spank: &Spank, args: &Args) -> HookResult {
     let ids = spank.task().ok_or(Failed)?;
     let task = Task {
         job_mode: spank.task_variable(JOB_VARIABLE),
         step_mode: spank.task_variable(STEP_VARIABLE),
+        holds_stage: STAGE_LOCK.try_lock().is_ok_and(|lock| lock.is_some()),
         batch_job: (ids.step_id == BATCH_STEP_ID).then(|| batch_job(spank)),
         ..ids
     };

@@ -43,9 +43,10 @@ macro_rules! hook {
     };
 }
 
-// A failure in the first three stops slurmd or drains the node. One in the last two fails a single
+// A failure in the first four stops slurmd or drains the node. One in the last two fails a single
 // job.
 hook!(slurm_spank_init, init, Ok(()));
+hook!(slurm_spank_exit, compute_node::end_step, Ok(()));
 hook!(
     slurm_spank_job_prolog,
     |_, args| prolog::run(&RealHost, args),
@@ -58,7 +59,7 @@ hook!(
 );
 hook!(
     slurm_spank_init_post_opt,
-    submit::after_options,
+    after_options,
     fail_unless_on_node()
 );
 hook!(
@@ -79,6 +80,16 @@ fn init(spank: &Spank, args: &Args) -> HookResult {
         Context::Slurmd => slurmd::starts(&RealHost, args),
         Context::Node => submit::offer_options(spank, args, option_given),
         Context::Allocator | Context::Srun => submit::command_starts(spank, args, option_given),
+    }
+    Ok(())
+}
+
+fn after_options(spank: &Spank, args: &Args) -> HookResult {
+    match host::context() {
+        Context::Allocator | Context::Srun => return submit::after_options(spank, args),
+        // A step that gets no lock is refused when its tasks start, where that drains nothing.
+        Context::Node => drop(compute_node::start_step(spank)),
+        Context::Slurmd => {}
     }
     Ok(())
 }

@@ -4,10 +4,10 @@ use std::ffi::c_int;
 use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use gpu_mode_common::JOB_CONTROL_NAME;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::variable;
+use gpu_mode_common::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Context, OptionCallback, Spank};
@@ -156,16 +156,15 @@ fn name_step_mode(mode: Option<JobMode>, in_job: bool) -> HookResult {
 
 pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     let context = host::context();
-    if !matches!(context, Context::Allocator | Context::Srun) {
-        return Ok(());
-    }
     let is_first = listing::is_first_after_options();
     if !is_first {
         return Ok(());
     }
     forget_slurms_copies(spank);
     let mut mode = chosen_mode(context)?;
-    if args.disabled && mode.take().is_some() {
+    if args.disabled && mode.is_some() {
+        mode = None;
+        spank.set_for_prolog(DISABLED_CONTROL_NAME, Some("1"));
         host::tell_user(
             "gpu-mode: switched off at this site; the option is accepted and no GPU is changed",
         );

@@ -1,59 +1,52 @@
 //! `gpu-mode check-config`. It needs neither the daemon nor Slurm.
 
-use std::io::ErrorKind;
 use std::path::Path;
 
-use gpu_mode_common::files;
+use gpu_mode_common::mode::JobMode;
+use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
+use gpu_mode_shared::policy::{Policy, Rule};
 use serde_json::json;
 
+use crate::rules::{self, Shown};
 use crate::{CommandResult, Output, print_json, say, warn};
-use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
-use gpu_mode_shared::policy::Rule;
-use gpu_mode_shared::util::join;
 
 fn describe(rule: &Rule) -> String {
-    let lists = [
-        ("partition", &rule.partition),
-        ("account", &rule.account),
-        ("user", &rule.user),
-        ("group", &rule.group),
-    ];
-    let named = lists
-        .into_iter()
-        .filter_map(|(key, names)| Some(format!("{key} {}", names.as_ref()?.join(" or "))));
-    let least = (rule.min_gpus > 1).then(|| format!("at least {} GPUs", rule.min_gpus));
-    let most = (rule.max_gpus < u32::MAX).then(|| format!("at most {} GPUs", rule.max_gpus));
-    let or = |text: String, otherwise: &str| {
-        if text.is_empty() {
-            otherwise.to_owned()
-        } else {
-            text
-        }
-    };
+    let default = rule.default.map_or("as the baseline", JobMode::name);
     format!(
-        "{}: default {}; may name {}",
-        or(join(named.chain(least).chain(most), ", "), "every job"),
-        or(join(rule.default, ""), "as the baseline"),
-        or(join(&rule.allow, ", "), "no mode")
+        "{}: default {default}; {}",
+        rules::conditions(rule),
+        rules::allowed(&rule.allow)
     )
+}
+
+fn baseline_name(policy: &Policy) -> &'static str {
+    policy.baseline.map_or("keep", JobMode::name)
+}
+
+fn shown_rules(policy: &Policy) -> Vec<Shown<'_>> {
+    (1..)
+        .zip(&policy.rules)
+        .map(|(number, rule)| Shown::of(number, rule))
+        .collect()
 }
 
 pub fn run(named: Option<&Path>, output: Output) -> CommandResult {
     let path = named.unwrap_or(Path::new(CONFIG_PATH));
-    let bytes = match std::fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Vec::new(),
-        other => other.map_err(files::at(path))?,
-    };
-    let parsed = Config::parse(&bytes);
+    let parsed = Config::parse(&rules::read_file(named)?);
     let ownership = config::check_ownership(path)
         .err()
         .map(|error| error.to_string());
     let valid = parsed.is_ok() && (ownership.is_none() || named.is_some());
     if output.json {
-        let errors = parsed.err().unwrap_or_default();
-        print_json(
-            &json!({"file": path.to_string_lossy(), "valid": valid, "errors": errors, "ownership": ownership}),
-        )?;
+        let policy = parsed.as_ref().ok().map(|config| &config.policy);
+        print_json(&json!({
+            "file": path.to_string_lossy(),
+            "valid": valid,
+            "errors": parsed.as_ref().err().unwrap_or(&Vec::new()),
+            "ownership": ownership,
+            "baseline": policy.map(baseline_name),
+            "rules": policy.map(shown_rules),
+        }))?;
         return Ok(valid);
     }
     if let Some(fault) = ownership {
@@ -66,10 +59,7 @@ pub fn run(named: Option<&Path>, output: Output) -> CommandResult {
     match parsed {
         Err(mistakes) => mistakes.iter().for_each(|mistake| warn(&mistake.at(path))),
         Ok(Config { policy, .. }) if valid => {
-            say(&format!(
-                "valid; baseline {}",
-                policy.baseline.map_or("keep", |mode| mode.name())
-            ))?;
+            say(&format!("valid; baseline {}", baseline_name(&policy)))?;
             for (number, rule) in (1..).zip(&policy.rules) {
                 say(&format!("rule {number}: {}", describe(rule)))?;
             }

@@ -4,17 +4,20 @@ pub mod audit;
 pub mod check_config;
 pub mod cuda;
 pub mod doctor;
+pub mod explain;
+pub mod job_submit;
 mod jobs_here;
 pub mod reconcile;
 pub mod repairs;
 pub mod restore;
+mod rules;
 pub mod selftest;
 pub mod status;
 mod table;
 
 use std::io::{self, Write};
 
-use gpu_mode_common::text::printable;
+use gpu_mode_common::text::{printable, printable_json};
 use gpu_mode_common::variable;
 use nix::unistd::{Uid, User, geteuid};
 
@@ -29,7 +32,11 @@ pub struct Output {
 }
 
 fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+    writeln!(
+        io::stdout(),
+        "{}",
+        printable_json(&serde_json::to_string_pretty(value)?)
+    )
 }
 
 fn say(line: &str) -> io::Result<()> {
@@ -64,4 +71,19 @@ fn names_gpu(name: &str, gpu: &gpu_mode_shared::gpu::GpuId) -> bool {
     name.trim_start_matches("/dev/nvidia") == gpu.minor.to_string()
         || (name.starts_with("gpu-") && gpu.uuid.0.to_ascii_lowercase().starts_with(&name))
         || (name.contains(':') && gpu.pci.0.to_ascii_lowercase().ends_with(&name))
+}
+
+/// A prolog is not told which element of an array, or which component, its job is. So the log has
+/// only each one's own number.
+fn job_number(text: &str) -> Result<u32, String> {
+    let is_part = text
+        .split_once(['_', '+'])
+        .is_some_and(|(job, part)| [job, part].iter().all(|it| it.parse::<u32>().is_ok()));
+    if is_part {
+        return Err(format!(
+            "gpu-mode knows this job by a number of its own; `sacct -X -n -j {text} -o JobIDRaw` \
+             prints it, or `squeue -h -t all -j {text} -o %A` while Slurm still lists the job"
+        ));
+    }
+    text.parse().map_err(|_| "give the job's number".to_owned())
 }

@@ -9,13 +9,13 @@ use gpu_mode_shared::owner::NO_JOB;
 use gpu_mode_shared::protocol::Request;
 
 use crate::repairs::Repairs;
-use crate::{CommandResult, Output, admin_name, jobs_here};
+use crate::{CommandResult, Output, admin_name, job_number, jobs_here};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub struct Restore {
     /// The job whose GPUs go back
-    #[arg(long, value_name = "ID", group = "which")]
+    #[arg(long, value_name = "ID", value_parser = job_number, group = "which")]
     pub job: Option<u32>,
     /// Every job in the ledger
     #[arg(long, group = "which")]

@@ -1,12 +1,14 @@
-//! `gpu-mode selftest`: proves on one idle GPU that this node's driver does what gpu-mode relies
+//! `gpu-mode selftest`: proves on idle GPUs that this node's driver does what gpu-mode relies
 //! on.
 
 use std::error::Error;
+use std::io;
 use std::path::Path;
 use std::time::Instant;
 
 use gpu_mode_common::RUN_DIR;
 use serde::Serialize;
+use serde_json::json;
 
 use crate::cuda::{Admission, Probe};
 use crate::table::{self, Style, or_dash};
@@ -16,18 +18,23 @@ use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::config::Sees;
-use gpu_mode_shared::gpu::Gpu;
+use gpu_mode_shared::gpu::{Gpu, Minor};
 use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::owner::NO_JOB;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{GpuStatus, Request, Status, Trial};
 use gpu_mode_slurm::node::Node;
 
+const NONE_IDLE: &str = "no whole GPU is idle; drain the node and wait for its jobs to end";
+
 #[derive(clap::Args)]
 pub struct Selftest {
     /// The GPU to use, by minor number, PCI bus id or UUID [default: the first idle one]
     #[arg(long, value_name = "GPU")]
     gpu: Option<String>,
+    /// Try every idle GPU, and fail if any GPU cannot be read
+    #[arg(long, conflicts_with = "gpu")]
+    all: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -40,11 +47,8 @@ struct Check {
     seen: String,
 }
 
-/// A GPU that neither Slurm, the ledger nor any process has.
-fn choose<'a>(
-    status: &'a Status,
-    wanted: Option<&str>,
-) -> Result<(Gpu, &'a GpuStatus), Box<dyn Error>> {
+/// The GPUs that neither Slurm, the ledger nor any process has.
+fn idle_gpus(status: &Status) -> Result<Vec<(Gpu, &GpuStatus)>, Box<dyn Error>> {
     let inventory = status.inventory();
     let by_slurm = Node::stored()
         .map(|_| jobs_here::idle_gpus(&ThisNode::default()))
@@ -60,18 +64,10 @@ fn choose<'a>(
     };
     let is_idle =
         |row: &&GpuStatus| !row.in_use && row.mig == Some(false) && row.processes.unwrap_or(0) == 0;
-    let mut idle = status
-        .gpus
-        .iter()
-        .filter(is_idle)
-        .filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)));
-    let found = idle.find(|(gpu, _)| wanted.is_none_or(|name| names_gpu(name, &gpu.id)));
-    Ok(found.ok_or(match wanted {
-        Some(name) => {
-            format!("'{name}' is not an idle, whole GPU that Slurm manages; see `gpu-mode status`")
-        }
-        None => "no whole GPU is idle; drain the node and wait for its jobs to end".to_owned(),
-    })?)
+    let idle = status.gpus.iter().filter(is_idle);
+    Ok(idle
+        .filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)))
+        .collect())
 }
 
 /// All steps share one connection, since the daemon puts the GPU back when that ends.
@@ -207,62 +203,141 @@ fn exercise(
     Ok(checks)
 }
 
+/// What was found of one GPU.
+#[derive(Serialize)]
+struct Tested<'a> {
+    gpu: &'a GpuStatus,
+    checks: Vec<Check>,
+}
+
+impl Tested<'_> {
+    fn has_passed(&self) -> bool {
+        self.checks.iter().all(|check| check.passed != Some(false))
+    }
+
+    fn print(&self) -> io::Result<()> {
+        let persistence = match self.gpu.persistence {
+            Some(true) => "on",
+            Some(false) => "off",
+            None => "unknown",
+        };
+        match self.gpu.gpu() {
+            Some(gpu) => say(&format!(
+                "{}: {}, persistence mode {persistence}",
+                gpu.id, gpu.model
+            ))?,
+            None => say(&or_dash(self.gpu.minor.map(Minor::gpu_name)))?,
+        }
+        let line = |check: &Check| {
+            let (style, result) = match check.passed {
+                Some(true) => (Style::Plain, "passed"),
+                Some(false) => (Style::Red, "FAILED"),
+                None => (Style::Yellow, "skipped"),
+            };
+            (
+                style,
+                [check.check.clone(), result.to_owned(), check.seen.clone()],
+            )
+        };
+        table::print(
+            ["CHECK", "RESULT", "SEEN"],
+            &self.checks.iter().map(line).collect::<Vec<_>>(),
+        )
+    }
+}
+
+fn test_one<'a>(
+    admin: &str,
+    status: &'a Status,
+    wanted: Option<&str>,
+) -> Result<Tested<'a>, Box<dyn Error>> {
+    let is_wanted =
+        |(gpu, _): &(Gpu, &GpuStatus)| wanted.is_none_or(|name| names_gpu(name, &gpu.id));
+    let (gpu, row) = idle_gpus(status)?
+        .into_iter()
+        .find(is_wanted)
+        .ok_or(match wanted {
+            Some(name) => format!(
+                "'{name}' is not an idle, whole GPU that Slurm manages; see `gpu-mode status`"
+            ),
+            None => NONE_IDLE.to_owned(),
+        })?;
+    Ok(Tested {
+        gpu: row,
+        checks: exercise(admin, &gpu, row.mode)?,
+    })
+}
+
+/// A job may take a GPU while another is being tested, so each is checked to be idle when its turn
+/// comes.
+fn test_all<'a>(admin: &str, status: &'a Status) -> Result<Vec<Tested<'a>>, Box<dyn Error>> {
+    let (mut all, mut has_tested_any) = (Vec::new(), false);
+    for row in &status.gpus {
+        let untested = |passed, seen: &str| {
+            vec![Check {
+                check: "is idle and answers".to_owned(),
+                passed,
+                seen: seen.to_owned(),
+            }]
+        };
+        let idle = idle_gpus(status)?
+            .into_iter()
+            .find(|(_, idle)| *idle == row);
+        has_tested_any |= idle.is_some() || row.error.is_some();
+        let checks = match (idle, &row.error) {
+            (_, Some(error)) => untested(Some(false), error),
+            (Some((gpu, _)), None) => exercise(admin, &gpu, row.mode)?,
+            (None, None) => untested(None, "it is in use, has MIG, or is not Slurm's"),
+        };
+        all.push(Tested { gpu: row, checks });
+    }
+    if has_tested_any {
+        Ok(all)
+    } else {
+        Err(NONE_IDLE.into())
+    }
+}
+
 pub fn run(selftest: &Selftest) -> CommandResult {
     let admin = admin_name()?;
     let status = client::status()?;
     if let Some(error) = status.error {
         return Err(error.into());
     }
-    if Ledger::load(Path::new(RUN_DIR))?
-        .holdings
-        .iter()
-        .any(|holding| holding.owner.job().is_none())
-    {
+    let holdings = Ledger::load(Path::new(RUN_DIR))?.holdings;
+    if holdings.iter().any(|holding| holding.owner.job().is_none()) {
         return Err(
             "another selftest has not finished; wait for it, or run `gpu-mode reconcile`".into(),
         );
     }
-    let (gpu, row) = choose(&status, selftest.gpu.as_deref())?;
-    let checks = exercise(&admin, &gpu, row.mode)?;
-    let passed = checks.iter().all(|check| check.passed != Some(false));
+    let tested = if selftest.all {
+        test_all(&admin, &status)?
+    } else {
+        vec![test_one(&admin, &status, selftest.gpu.as_deref())?]
+    };
+    let passed = tested.iter().all(Tested::has_passed);
 
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let (kernel, arch) = (kernel.trim(), std::env::consts::ARCH);
     if selftest.output.json {
-        print_json(&serde_json::json!({
-            "passed": passed, "version": status.version, "kernel": kernel, "arch": arch, "driver": status.driver,
-            "gpu": row, "checks": checks,
-        }))?;
+        let mut report =
+            json!({"passed": passed, "version": status.version, "kernel": kernel, "arch": arch});
+        report["driver"] = json!(status.driver);
+        match &tested[..] {
+            [one] if !selftest.all => {
+                report["gpu"] = json!(one.gpu);
+                report["checks"] = json!(one.checks);
+            }
+            all => report["gpus"] = json!(all),
+        }
+        print_json(&report)?;
         return Ok(passed);
     }
+    let driver = or_dash(status.driver.as_ref());
     say(&format!(
-        "gpu-mode {}, Linux {kernel} {arch}, NVIDIA driver {}",
-        status.version,
-        or_dash(status.driver.as_ref())
+        "gpu-mode {}, Linux {kernel} {arch}, NVIDIA driver {driver}",
+        status.version
     ))?;
-    let persistence = if row.persistence == Some(true) {
-        "on"
-    } else {
-        "off"
-    };
-    say(&format!(
-        "{}: {}, persistence mode {persistence}",
-        gpu.id, gpu.model
-    ))?;
-    let line = |check: &Check| {
-        let (style, result) = match check.passed {
-            Some(true) => (Style::Plain, "passed"),
-            Some(false) => (Style::Red, "FAILED"),
-            None => (Style::Yellow, "skipped"),
-        };
-        (
-            style,
-            [check.check.clone(), result.to_owned(), check.seen.clone()],
-        )
-    };
-    table::print(
-        ["CHECK", "RESULT", "SEEN"],
-        &checks.iter().map(line).collect::<Vec<_>>(),
-    )?;
+    tested.iter().try_for_each(Tested::print)?;
     Ok(passed)
 }

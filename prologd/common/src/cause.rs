@@ -15,6 +15,8 @@ pub enum Cause {
     /// It is not certain which GPUs are the job's.
     Uncertain,
     PrologSkipped,
+    /// Which rule applies depends on something that could not be learned.
+    RuleUnknown,
     GpuLost,
     GpuHung,
     ReadBack,
@@ -40,7 +42,7 @@ pub enum Kind {
 }
 
 impl Cause {
-    pub const ALL: [Cause; 17] = [
+    pub const ALL: [Cause; 18] = [
         Cause::BadValue,
         Cause::Policy,
         Cause::StepConflict,
@@ -51,6 +53,7 @@ impl Cause {
         Cause::Forgotten,
         Cause::Uncertain,
         Cause::PrologSkipped,
+        Cause::RuleUnknown,
         Cause::GpuLost,
         Cause::GpuHung,
         Cause::ReadBack,
@@ -72,6 +75,7 @@ impl Cause {
             Cause::Forgotten => "forgotten",
             Cause::Uncertain => "uncertain",
             Cause::PrologSkipped => "prolog_skipped",
+            Cause::RuleUnknown => "rule_unknown",
             Cause::GpuLost => "gpu_lost",
             Cause::GpuHung => "gpu_hung",
             Cause::ReadBack => "read_back",
@@ -99,6 +103,7 @@ impl Cause {
             | Cause::Forgotten
             | Cause::Uncertain
             | Cause::PrologSkipped
+            | Cause::RuleUnknown
             | Cause::Internal => Kind::NodesRefusal,
             Cause::Driver | Cause::Daemon => Kind::NoAnswer,
             Cause::GpuLost | Cause::GpuHung | Cause::ReadBack => Kind::GpuFault,

@@ -2,7 +2,8 @@
 //!
 //! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, which revokes it and marks
 //! the job as over for the daemon, in one step that works on a full disk. `ID.told` says that the
-//! notices were shown, and `ID.lock` makes steps take turns.
+//! notices were shown, and `ID.lock` makes steps take turns. Each step that names a mode has a lock
+//! on `ID.MODE` for as long as it runs.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::files;
 use crate::lock::{self, Attempt, LockKind};
+use crate::mode::JobMode;
 use crate::verdict::Verdict;
 
 /// A lock is held for microseconds, unless its holder is a step's helper that the user has stopped.
@@ -207,6 +209,9 @@ impl Jobs {
         };
         let _ = fs::remove_file(self.path(job_id, ".told"));
         let _ = fs::remove_file(self.path(job_id, ".lock"));
+        for mode in JobMode::ALL {
+            let _ = fs::remove_file(self.stage_path(job_id, mode));
+        }
     }
 
     /// Whether this node has seen that a run is over: its epilog has left a mark, or a later run
@@ -246,6 +251,27 @@ impl Jobs {
     pub fn step_lock(&self, job_id: u32) -> io::Result<File> {
         self.prepare()?;
         files::lock_file(&self.path(job_id, ".lock"))
+    }
+
+    fn stage_path(&self, job_id: u32, mode: JobMode) -> PathBuf {
+        self.path(job_id, &format!(".{mode}"))
+    }
+
+    /// Shows that a step which names this mode is running, for as long as the result is kept. The
+    /// kernel ends that with the process.
+    pub fn join_stage(&self, job_id: u32, mode: JobMode) -> Option<File> {
+        self.prepare().ok()?;
+        let file = files::lock_file(&self.stage_path(job_id, mode)).ok()?;
+        wait_for(&file, LockKind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
+        Some(file)
+    }
+
+    /// Keeps steps that name this mode from starting, for as long as the result is kept. `None` if
+    /// one is running.
+    pub fn close_stage(&self, job_id: u32, mode: JobMode) -> Option<File> {
+        let file = File::open(self.stage_path(job_id, mode)).ok()?;
+        let attempt = lock::try_lock(&file, LockKind::Exclusive).ok()?;
+        (attempt == Attempt::Taken).then_some(file)
     }
 
     /// Shows that a prolog is at work, for as long as the result is kept. Prologs do not wait for

@@ -20,8 +20,16 @@ pub const RUN_DIR: &str = "/run/gpu-mode";
 /// What the helper learned of slurmd when it started, in [`RUN_DIR`].
 pub const NODE_FILE: &str = "node.json";
 
+/// Goes with a job in the place of a mode that `disabled=yes` has dropped. The job-submit module
+/// then knows that the option was read.
+pub const DISABLED_CONTROL_NAME: &str = "GPU_MODE_DISABLED";
+
 /// The name under which the job's mode travels in Slurm's job control environment.
 pub const JOB_CONTROL_NAME: &str = "GPU_MODE";
+
+/// Set for the helper of a step that holds its stage lock. The plugin of the first release takes
+/// none.
+pub const STEP_HOLDS_STAGE: &str = "GPU_MODE_STEP_HOLDS_STAGE";
 
 /// The only exit code of the helper that fails a hook, and so drains the node.
 pub const EXIT_NODE_FAULT: u8 = 3;

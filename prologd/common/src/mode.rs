@@ -30,6 +30,15 @@ impl JobMode {
         }
     }
 
+    /// All that is accepted, in lower case and with `_` for `-`.
+    pub fn spellings(self) -> &'static [&'static str] {
+        match self {
+            JobMode::P2p => &["p2p", "shared", "default", "0"],
+            JobMode::Exclusive => &["exclusive", "exclusive_process", "3"],
+            JobMode::Prohibited => &["prohibited", "2"],
+        }
+    }
+
     /// What the driver has to hold for this mode.
     pub fn compute_mode(self) -> ComputeMode {
         match self {
@@ -117,10 +126,14 @@ impl FromStr for JobMode {
     type Err = BadMode;
 
     fn from_str(text: &str) -> Result<Self, BadMode> {
-        let hint = match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
-            "p2p" | "shared" | "default" | "0" => return Ok(JobMode::P2p),
-            "exclusive" | "exclusive_process" | "3" => return Ok(JobMode::Exclusive),
-            "prohibited" | "2" => return Ok(JobMode::Prohibited),
+        let plain = text.trim().to_ascii_lowercase().replace('-', "_");
+        if let Some(mode) = JobMode::ALL
+            .into_iter()
+            .find(|mode| mode.spellings().contains(&&*plain))
+        {
+            return Ok(mode);
+        }
+        let hint = match plain.as_str() {
             "1" | "exclusive_thread" => {
                 ": NVIDIA removed the exclusive-thread mode, and exclusive replaces it"
             }

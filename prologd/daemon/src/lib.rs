@@ -120,6 +120,8 @@ impl Daemon {
             Err(error) => tracing::error!("keeping the old configuration: {error}"),
         }
         notify(&[NotifyState::Ready]);
+        // Each worker ends by writing the metrics.
+        let _ = self.workers.start(|_| {});
     }
 
     /// Waits for a connection, a signal, a removed file or the next thing that is due.

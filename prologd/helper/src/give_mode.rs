@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use gpu_mode_common::STEP_HOLDS_STAGE;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::DeviceCheck;
 use gpu_mode_common::mode::JobMode;
@@ -14,11 +15,11 @@ use gpu_mode_shared::gpu::Minor;
 use gpu_mode_shared::owner::Owner;
 use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::{Applied, Apply, Reply, Request};
+use gpu_mode_shared::protocol::{Applied, Apply, MoreFacts, Reply, Request};
 use gpu_mode_slurm::node::Node;
 
-use crate::find_gpus;
 use crate::surroundings::{NodeFor, Surroundings};
+use crate::{find_gpus, rule_facts};
 
 /// How long a job that named a mode waits for a daemon that is restarting, before that counts as a
 /// node fault.
@@ -123,6 +124,9 @@ impl<'a> ModeRequest<'a> {
         let node = self.node()?;
         let mut answer = Granted {
             named: self.asked.map(|asked| asked.mode),
+            is_stage: self.is_for_step()
+                && self.verdict.status().named.is_none()
+                && self.on.variable(STEP_HOLDS_STAGE).is_some(),
             ..Granted::default()
         };
         let notice = find_gpus::check_heterogeneous(&node, &self.verdict)?;
@@ -203,20 +207,17 @@ impl<'a> ModeRequest<'a> {
                 verdict.begin_request(asked.map(|asked| asked.mode));
             }
         })?;
-        let job = self.verdict.facts();
-        let groups = if greeting?.needs_groups {
-            on.groups_of(job)
-        } else {
-            Vec::new()
-        };
         let request = self.verdict.status().request;
-        let apply = Request::Apply(Apply {
-            job: job.into(),
-            groups,
+        let mut apply = Apply {
+            job: self.verdict.facts().into(),
+            groups: Vec::new(),
             asked,
             allocation,
             request: Some(request),
-        });
+            more: MoreFacts::default(),
+        };
+        rule_facts::add(on, &greeting?, &self.verdict, &mut apply);
+        let apply = Request::Apply(apply);
         let Reply::Applied(applied) = self.through_restart(|| on.ask_daemon(&apply))? else {
             return Err(client::unexpected().into());
         };

@@ -12,6 +12,7 @@ mod find_gpus;
 mod give_mode;
 pub mod late_refusal;
 mod prolog;
+mod rule_facts;
 mod step;
 mod stop_hook;
 mod surroundings;

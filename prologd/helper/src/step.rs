@@ -4,6 +4,8 @@
 //! It runs inside the job, where the user can stop or starve it. It only changes the verdict: the
 //! task hook tells the user, and then has Slurm told whatever is owed.
 
+use std::time::Duration;
+
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::verdict::{Facts, Known, Verdict, new_run};
@@ -15,6 +17,10 @@ use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
 use crate::late_refusal;
 use crate::surroundings::Surroundings;
+
+/// `srun` returns when its tasks have ended, which is a moment before slurmstepd is done with them.
+const STAGE_GRACE: Duration = Duration::from_secs(3);
+const STAGE_RETRY: Duration = Duration::from_millis(10);
 
 /// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is
 /// none.
@@ -55,13 +61,41 @@ pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
         source: Source::Step,
     });
     let result = match verdict.status().named {
-        Some(has) if has != mode => Err(Problem::step_conflict(has, mode).into()),
+        Some(has) if has != mode => match end_stage(on, &verdict, has, mode) {
+            Ok(ended) => ModeRequest::new(on, ended, asked).run(),
+            Err(problem) => Err(problem.into()),
+        },
         _ if verdict.gpus().known == Known::NotAtAll => Err(prolog_skipped(on).into()),
         _ => ModeRequest::new(on, verdict.clone(), asked).run(),
     };
     match result {
         Ok(()) => Exit::Done,
         Err(denial) => refuse_step(on, &verdict, step.step_id, asked, &denial),
+    }
+}
+
+/// Frees the job of the mode that earlier steps have named, once they have all ended here.
+fn end_stage(
+    on: &dyn Surroundings,
+    verdict: &Verdict,
+    has: JobMode,
+    asked: JobMode,
+) -> Result<Verdict, Problem> {
+    if !verdict.status().is_stage {
+        return Err(Problem::step_conflict(has, asked));
+    }
+    let (jobs, job) = (on.jobs(), verdict.facts());
+    let deadline = on.now() + STAGE_GRACE;
+    loop {
+        let closed = jobs.close_stage(job.job_id, has);
+        if closed.is_some() {
+            let (ended, ()) = jobs.change(job.job_id, job.run, Verdict::end_stage)?;
+            return Ok(ended);
+        }
+        if on.now() >= deadline {
+            return Err(Problem::stage_not_over(has, asked));
+        }
+        on.sleep(STAGE_RETRY);
     }
 }
 

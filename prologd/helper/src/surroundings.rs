@@ -10,6 +10,7 @@ use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::client;
 use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::groups::Groups;
 use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
@@ -49,8 +50,7 @@ pub trait Surroundings {
     fn site_has_default(&self) -> bool;
 
     fn user_name(&self, uid: u32) -> String;
-    /// By name and number.
-    fn groups_of(&self, job: &Facts) -> Vec<String>;
+    fn groups_of(&self, job: &Facts) -> Groups;
     /// The GPUs that have a device file.
     fn present_gpus(&self) -> Vec<Minor>;
 

@@ -1,25 +1,26 @@
 //! The real surroundings: slurmd, the controller, the daemon's socket and the name service.
 
-use std::ffi::CString;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpu_mode_common::RUN_DIR;
+use gpu_mode_common::cause::Cause;
 use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::client::Control;
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::groups::{self, Groups};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
-use gpu_mode_shared::{devices, logging};
+use gpu_mode_shared::{devices, logging, unanswered};
 use gpu_mode_slurm::capture;
 use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::slurmd::Slurmd;
-use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
+use nix::unistd::{Uid, User};
 
 use crate::surroundings::{NodeFor, Surroundings};
 
@@ -100,15 +101,8 @@ impl Surroundings for ThisNode {
         user.map(|user| user.name).unwrap_or_default()
     }
 
-    fn groups_of(&self, job: &Facts) -> Vec<String> {
-        let primary = Gid::from_raw(job.gid);
-        let user = CString::new(job.user.as_str()).unwrap_or_default();
-        let mut groups = Vec::new();
-        for gid in getgrouplist(&user, primary).unwrap_or_else(|_| vec![primary]) {
-            groups.extend(Group::from_gid(gid).ok().flatten().map(|group| group.name));
-            groups.push(gid.to_string());
-        }
-        groups
+    fn groups_of(&self, job: &Facts) -> Groups {
+        groups::of(&job.user, job.gid)
     }
 
     fn present_gpus(&self) -> Vec<Minor> {
@@ -118,6 +112,9 @@ impl Surroundings for ThisNode {
     fn log_record(&self, record: &Record) {
         logging::init(logging::To::SystemLog);
         logging::record(record);
+        if record.cause == Some(Cause::Daemon) {
+            let _ = unanswered::add_one(self.run_dir());
+        }
     }
 
     fn log_error(&self, job_id: u32, text: &str) {

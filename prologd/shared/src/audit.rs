@@ -1,5 +1,8 @@
 //! One line of the audit log. Fields may be added, never changed.
 
+use std::time::Duration;
+
+use gpu_mode_common::text::printable_json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -98,10 +101,43 @@ pub struct Record {
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The GPU that the cause lies with, if it lies with one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub faulty_minor: Option<Minor>,
+    /// The rule that refused the job, counted from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<u32>,
+    /// On a `start`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Boot>,
     #[serde(default)]
     pub duration_ms: u64,
     #[serde(default)]
     pub gpus: Vec<GpuChange>,
+}
+
+/// The boot in which a daemon runs. A reboot resets every mode.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Boot {
+    pub id: String,
+    #[serde(serialize_with = "in_milliseconds")]
+    pub time: Timestamp,
+}
+
+impl Boot {
+    pub fn current() -> Option<Boot> {
+        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let uptime = std::fs::read_to_string("/proc/uptime").ok()?;
+        let seconds: u64 = uptime.split('.').next()?.parse().ok()?;
+        // The uptime is rounded up, so that nothing of this boot seems to come before it.
+        let time = Timestamp::now()
+            .checked_sub(Duration::from_secs(seconds + 1))
+            .ok()?;
+        Some(Boot {
+            id: id.trim().to_owned(),
+            time,
+        })
+    }
 }
 
 fn in_milliseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
@@ -135,6 +171,9 @@ impl Record {
             admin: admin.filter(|name| !name.is_empty()),
             cause: None,
             reason: None,
+            faulty_minor: None,
+            rule: None,
+            boot: None,
             duration_ms: 0,
             gpus: Vec::new(),
         }
@@ -158,6 +197,8 @@ impl Record {
         Record {
             result: Outcome::Failed,
             cause: Some(problem.cause),
+            faulty_minor: problem.gpu,
+            rule: problem.rule,
             reason: Some(problem.to_string()),
             ..self
         }
@@ -165,7 +206,7 @@ impl Record {
 
     /// The line, without its newline.
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
+        printable_json(&serde_json::to_string(self).unwrap_or_default())
     }
 }
 

@@ -12,6 +12,7 @@ pub mod devices;
 #[cfg(any(test, feature = "examples"))]
 pub mod examples;
 pub mod gpu;
+pub mod groups;
 pub mod hostlist;
 pub mod ledger;
 pub mod logging;
@@ -20,4 +21,6 @@ pub mod owner;
 pub mod policy;
 pub mod problem;
 pub mod protocol;
+pub mod troubles;
+pub mod unanswered;
 pub mod util;

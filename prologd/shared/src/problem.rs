@@ -8,6 +8,7 @@ use gpu_mode_common::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
 use crate::by_name;
+use crate::gpu::Minor;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Sent", into = "Sent")]
@@ -15,6 +16,10 @@ pub struct Problem {
     pub cause: Cause,
     pub what_happened: String,
     pub what_to_do: Option<String>,
+    /// The GPU that the cause lies with, if it lies with one.
+    pub gpu: Option<Minor>,
+    /// The number of the rule that refuses the job.
+    pub rule: Option<u32>,
 }
 
 impl Problem {
@@ -23,6 +28,8 @@ impl Problem {
             cause,
             what_happened: what_happened.into(),
             what_to_do: None,
+            gpu: None,
+            rule: None,
         }
     }
 
@@ -33,12 +40,28 @@ impl Problem {
         }
     }
 
+    pub fn on_gpu(self, minor: Minor) -> Problem {
+        Problem {
+            gpu: Some(minor),
+            ..self
+        }
+    }
+
     pub fn step_conflict(has: JobMode, asked: JobMode) -> Problem {
         let what_happened = format!(
             "this job's GPUs are in {has} mode until it ends, so a step cannot have {asked}"
         );
         Problem::new(Cause::StepConflict, what_happened)
             .advise("drop --gpu-mode from the step, or run it as another job")
+    }
+
+    /// The steps that named `has` are still running.
+    pub fn stage_not_over(has: JobMode, asked: JobMode) -> Problem {
+        let what_happened = format!(
+            "this job's GPUs are in {has} mode for a step that is still running here, so another \
+             cannot have {asked}"
+        );
+        Problem::new(Cause::StepConflict, what_happened).advise("wait for that step to end")
     }
 
     /// A request, or its answer, came too late.
@@ -91,6 +114,10 @@ struct Sent {
     what_happened: Option<String>,
     #[serde(default)]
     what_to_do: Option<String>,
+    #[serde(default)]
+    gpu: Option<Minor>,
+    #[serde(default)]
+    rule: Option<u32>,
 }
 
 impl From<Problem> for Sent {
@@ -100,6 +127,8 @@ impl From<Problem> for Sent {
             text: problem.to_string(),
             what_happened: Some(problem.what_happened),
             what_to_do: problem.what_to_do,
+            gpu: problem.gpu,
+            rule: problem.rule,
         }
     }
 }
@@ -110,6 +139,8 @@ impl From<Sent> for Problem {
             cause: sent.cause,
             what_happened: sent.what_happened.unwrap_or(sent.text),
             what_to_do: sent.what_to_do,
+            gpu: sent.gpu,
+            rule: sent.rule,
         }
     }
 }

@@ -5,6 +5,7 @@
 //! each request. On the public socket it writes the status and hangs up, so a user gives it nothing
 //! to parse or to wait for.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use crate::by_name;
 use crate::config::Sees;
 use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
 use crate::owner::{Job, RunId};
-use crate::policy::Grant;
+use crate::policy::{Count, Fact, Grant, JobFacts};
 use crate::problem::Problem;
 use gpu_mode_common::mode::{ComputeMode, JobMode};
 
@@ -34,8 +35,14 @@ pub struct Greeting {
     pub has_default: bool,
     pub has_baseline: bool,
     pub needs_groups: bool,
+    /// A rule has a condition that the controller may have to be asked about.
+    #[serde(default)]
+    pub may_need_controller: bool,
     /// Why the last reload was turned down.
     pub reload_error: Option<String>,
+    /// Of the configuration file that is loaded.
+    #[serde(default)]
+    pub config_sha256: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +54,50 @@ pub struct Apply {
     /// The request's number in the job's verdict. The first release's helper has none.
     #[serde(default)]
     pub request: Option<u32>,
+    #[serde(default)]
+    pub more: MoreFacts,
+}
+
+/// What the helper has learned for the rules, beyond what every prolog is told.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MoreFacts {
+    /// Empty for a job that has none.
+    pub qos: Option<String>,
+    pub parent_accounts: Option<Vec<String>>,
+    pub job_gpus: Option<u32>,
+    /// The name service has not told all of the user's groups.
+    pub has_more_groups: bool,
+    /// Why something could not be learned.
+    pub failure: Option<String>,
+}
+
+impl Apply {
+    pub fn facts(&self) -> JobFacts {
+        let (job, more) = (&self.job, &self.more);
+        let mut facts = JobFacts::default();
+        facts.add_all(Fact::Partition, &[&job.partition]);
+        facts.add_all(Fact::User, &[&job.user, &job.uid.to_string()]);
+        facts.add_account(&job.account);
+        if more.has_more_groups {
+            facts.add_some(Fact::Group, &self.groups);
+        } else {
+            facts.add_all(Fact::Group, &self.groups);
+        }
+        if let Some(parents) = &more.parent_accounts {
+            facts.add_all(Fact::AccountTree, parents);
+        }
+        if let Some(qos) = &more.qos {
+            facts.add_all(Fact::Qos, &[qos]);
+        }
+        // The controller's count leaves out shares of a GPU.
+        let here = self.allocation.positions.len() as u32;
+        facts.gpus = Count::exactly(here);
+        facts.job_gpus = more
+            .job_gpus
+            .map_or(Count::at_least(here), |all| Count::exactly(all.max(here)));
+        facts
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +125,8 @@ pub struct Trial {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Apply(Apply),
+    /// Asks what the rules would have to know beyond this, to decide it.
+    MissingFacts(Apply),
     /// From the epilog, or from the named admin. [`NO_JOB`](crate::owner::NO_JOB) stands for what
     /// admins' commands hold.
     Restore {
@@ -208,6 +261,7 @@ impl Status {
 pub enum Reply {
     Greeting(Greeting),
     Applied(Applied),
+    MissingFacts(BTreeSet<Fact>),
     /// The audit records that the request led to.
     Done(Vec<Record>),
     /// The same, for a request that could not be done whole.

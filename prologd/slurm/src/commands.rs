@@ -37,6 +37,12 @@ impl TimeLimits {
         waiting: Duration::ZERO,
         total: Duration::from_secs(3600),
     };
+
+    /// For a question that a hook can do without, if it has to.
+    pub const THROUGH_A_RESTART: TimeLimits = TimeLimits {
+        waiting: Duration::from_secs(15),
+        total: Duration::from_secs(60),
+    };
 }
 
 /// What a command printed, and how it ended.
@@ -84,10 +90,7 @@ fn is_controller_away(error: &io::Error) -> bool {
 
 /// Repeats an attempt that fails: a few times, or for as long as the controller is away and there
 /// is time.
-pub(crate) fn persist<T>(
-    slurm: &dyn Commands,
-    attempt: &dyn Fn() -> io::Result<T>,
-) -> io::Result<T> {
+pub fn persist<T>(slurm: &dyn Commands, attempt: &dyn Fn() -> io::Result<T>) -> io::Result<T> {
     let mut attempts_left = ATTEMPTS;
     loop {
         let error = match attempt() {

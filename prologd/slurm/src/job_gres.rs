@@ -4,6 +4,8 @@
 //! add any line to it. They cannot take one away. So nothing here depends on where a line stands: a
 //! line counts only if it is the only one of its kind, and is therefore Slurm's own.
 
+use std::collections::BTreeSet;
+
 use gpu_mode_shared::allocation::Part;
 use gpu_mode_shared::gpu::Position;
 use gpu_mode_shared::hostlist;
@@ -76,40 +78,69 @@ fn parse_gres(text: &str) -> Result<JobGres, String> {
     Ok(gres)
 }
 
+fn lines<'a>(output: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    output
+        .split('\n')
+        .filter_map(move |line| line.trim_start().strip_prefix(key))
+}
+
+fn first_word(text: &str) -> &str {
+    text.split(' ').next().unwrap_or_default()
+}
+
+/// The host list of the job, if it is running. Only such a job is sure to have rows of its own.
+fn nodes_if_running(output: &str, job_id: u32) -> Result<Option<&str>, String> {
+    // One state line also proves that this is one job.
+    let [state] = lines(output, "JobState=").collect::<Vec<_>>()[..] else {
+        return Err(IMITATED.to_owned());
+    };
+    let [nodes] = lines(output, "NodeList=").collect::<Vec<_>>()[..] else {
+        return Err(IMITATED.to_owned());
+    };
+    let is_running = ["RUNNING", "CONFIGURING", "SUSPENDED"].contains(&first_word(state));
+    let is_this_job = output.contains(&format!("JobId={job_id} "));
+    Ok((is_running && is_this_job).then(|| first_word(nodes)))
+}
+
+fn parse_row(row: &str) -> Result<JobGres, String> {
+    let (_, gres) = row
+        .split_once(" GRES=")
+        .ok_or("a row of scontrol's has no GRES")?;
+    parse_gres(gres.trim_end())
+}
+
+/// The job's whole GPUs on all its nodes. Each node must have exactly one row.
+pub fn count_all(output: &str, job_id: u32) -> Result<u32, String> {
+    let nodes =
+        nodes_if_running(output, job_id)?.ok_or("the controller does not have the job running")?;
+    let nodes = hostlist::expand(nodes).ok_or("the job's list of nodes is not understood")?;
+    let mut uncounted = BTreeSet::from_iter(nodes);
+    let mut count = 0u32;
+    for row in lines(output, "Nodes=") {
+        let gpus = parse_row(row)?.gpus.len() as u32;
+        for node in hostlist::expand(first_word(row)).ok_or(IMITATED)? {
+            uncounted.take(&node).ok_or(IMITATED)?;
+            count = count.saturating_add(gpus);
+        }
+    }
+    match uncounted.first() {
+        Some(node) => Err(format!("scontrol has no row for {node}")),
+        None => Ok(count),
+    }
+}
+
 pub fn parse(output: &str, job_id: u32, node: &str) -> Result<JobGres, String> {
-    let lines = |key: &'static str| {
-        output
-            .split('\n')
-            .filter_map(move |line| line.trim_start().strip_prefix(key))
-    };
-    // One state line also proves that this is one job. Only a job that runs here is sure to have a
-    // row of its own.
-    let [state] = lines("JobState=").collect::<Vec<_>>()[..] else {
-        return Err(IMITATED.to_owned());
-    };
-    let is_running = ["RUNNING ", "CONFIGURING ", "SUSPENDED "]
-        .iter()
-        .any(|name| state.starts_with(name));
-    let is_here = |list: &str| hostlist::contains(list.split(' ').next()?, node);
-    let [nodes] = lines("NodeList=").collect::<Vec<_>>()[..] else {
-        return Err(IMITATED.to_owned());
-    };
-    if !output.contains(&format!("JobId={job_id} ")) || !is_running || is_here(nodes) != Some(true)
-    {
+    let is_here = |list: &str| hostlist::contains(first_word(list), node);
+    if nodes_if_running(output, job_id)?.and_then(is_here) != Some(true) {
         return Err("the controller does not have the job running here".to_owned());
     }
     // A row that cannot be read might be this node's.
-    let rows: Vec<&str> = lines("Nodes=")
+    let rows: Vec<&str> = lines(output, "Nodes=")
         .filter(|row| is_here(row) != Some(false))
         .take(2)
         .collect();
     match rows[..] {
-        [row] => parse_gres(
-            row.split_once(" GRES=")
-                .ok_or("scontrol's row for this node has no GRES")?
-                .1
-                .trim_end(),
-        ),
+        [row] => parse_row(row),
         [] => Err("scontrol has no row for this node".to_owned()),
         _ => Err(IMITATED.to_owned()),
     }
@@ -172,6 +203,19 @@ mod tests {
                 .len(),
             3
         );
+    }
+
+    #[test]
+    fn text_from_the_user_cannot_change_the_count_of_all_gpus() {
+        assert_eq!(count_all(&show("x", "RUNNING", ROWS), 7), Ok(6));
+        for node in ["n1", "n9"] {
+            let row = format!("\n     Nodes={node} CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:1)");
+            assert_eq!(
+                count_all(&show(&row, "RUNNING", ROWS), 7),
+                Err(IMITATED.to_owned())
+            );
+        }
+        assert!(count_all(&show("x", "RUNNING", ""), 7).is_err());
     }
 
     #[test]

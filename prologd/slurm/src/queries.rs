@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use gpu_mode_common::verdict::Facts;
+
 use crate::commands::{Commands, output};
 use crate::stop::ENDED_STATES;
 use gpu_mode_shared::hostlist;
@@ -34,9 +36,35 @@ pub fn name_of_this_host(slurm: &dyn Commands) -> io::Result<String> {
     }
 }
 
-/// How to name exactly this job. One element of an array, and the leader of a heterogeneous job,
-/// have an id that also names all their siblings.
-fn address(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
+/// One job, array element or component in squeue's list.
+pub struct Listed {
+    pub id: u32,
+    /// How to name exactly this job. One element of an array, and the leader of a heterogeneous
+    /// job, have an id that also names all their siblings.
+    address: String,
+    /// Empty if it has none.
+    pub qos: String,
+}
+
+fn parse_listed(line: &str) -> Option<Listed> {
+    let mut words = line.trim().splitn(3, ' ');
+    let (id, address) = (words.next()?.parse().ok()?, words.next()?);
+    let is_one_job = address
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte));
+    let qos = words
+        .next()
+        .filter(|qos| *qos != "(null)")
+        .unwrap_or_default();
+    is_one_job.then(|| Listed {
+        id,
+        address: address.to_owned(),
+        qos: qos.to_owned(),
+    })
+}
+
+/// Every job that this id names.
+pub fn listed_under(slurm: &dyn Commands, job_id: u32) -> io::Result<Vec<Listed>> {
     let id = job_id.to_string();
     let text = output(
         slurm,
@@ -45,35 +73,70 @@ fn address(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
             "--noheader",
             "--all",
             "--states=all",
-            "--format=%A %i",
+            "--format=%A %i %q",
             "--jobs",
             &id,
         ],
     )?;
-    let address = text
-        .lines()
-        .find_map(|line| line.trim().strip_prefix(&id)?.strip_prefix(' '));
-    let is_one_job = |address: &&str| {
-        address
-            .bytes()
-            .all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte))
-    };
-    address
-        .filter(is_one_job)
-        .map(str::to_owned)
-        .ok_or_else(|| io::Error::other(format!("job {id} is not known")))
+    Ok(text.lines().filter_map(parse_listed).collect())
+}
+
+pub fn listed(slurm: &dyn Commands, job_id: u32) -> io::Result<Listed> {
+    let job = listed_under(slurm, job_id)?
+        .into_iter()
+        .find(|job| job.id == job_id);
+    job.ok_or_else(|| io::Error::other(format!("job {job_id} is not known")))
+}
+
+fn show_job(slurm: &dyn Commands, address: &str) -> io::Result<String> {
+    output(slurm, "scontrol", &["--details", "show", "job", address])
+}
+
+/// What `scontrol show job` prints of exactly this job.
+fn details(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
+    let text = show_job(slurm, &job_id.to_string())?;
+    if text.matches("JobState=").count() > 1 {
+        return show_job(slurm, &listed(slurm, job_id)?.address);
+    }
+    Ok(text)
 }
 
 pub fn job_gres(slurm: &dyn Commands, job_id: u32, node: &str) -> Result<JobGres, String> {
-    let show = |address: &str| output(slurm, "scontrol", &["--details", "show", "job", address]);
-    let silent = |error: io::Error| format!("the controller did not tell ({error}); try again");
-    let mut text = show(&job_id.to_string()).map_err(silent)?;
-    if text.matches("JobState=").count() > 1 {
-        text = address(slurm, job_id)
-            .and_then(|address| show(&address))
-            .map_err(silent)?;
-    }
+    let text = details(slurm, job_id)
+        .map_err(|error| format!("the controller did not tell ({error}); try again"))?;
     job_gres::parse(&text, job_id, node)
+}
+
+/// The whole GPUs on all nodes of a job, and of all its components if it is heterogeneous.
+pub fn job_gpus(slurm: &dyn Commands, job: &Facts) -> io::Result<u32> {
+    let count = |text: String, job_id| job_gres::count_all(&text, job_id).map_err(io::Error::other);
+    let Some(leader) = job.het_leader else {
+        return count(details(slurm, job.job_id)?, job.job_id);
+    };
+    let components = listed_under(slurm, leader)?;
+    if components
+        .iter()
+        .all(|component| component.id != job.job_id)
+    {
+        return Err(io::Error::other(format!("job {} is not known", job.job_id)));
+    }
+    components
+        .iter()
+        .map(|component| count(show_job(slurm, &component.address)?, component.id))
+        .sum()
+}
+
+pub fn partitions(slurm: &dyn Commands) -> io::Result<BTreeSet<String>> {
+    let text = output(
+        slurm,
+        "sinfo",
+        &["--noheader", "--all", "--format=partition %R"],
+    )?;
+    Ok(text
+        .lines()
+        .filter_map(|line| line.strip_prefix("partition "))
+        .map(|name| name.trim().to_owned())
+        .collect())
 }
 
 /// The jobs that are, or may still be, on a node. squeue's own `--nodelist` is no use: it takes a

@@ -17,12 +17,13 @@ use crate::{checks, slurmd};
 type Action = fn(&World, usize);
 
 /// Each with its weight.
-const ACTIONS: [(Action, u32); 18] = [
+const ACTIONS: [(Action, u32); 19] = [
     (slurmd::submit, 10),
     (slurmd::prolog, 22),
     (slurmd::second_prolog, 2),
     (slurmd::start_job, 12),
-    (slurmd::step, 10),
+    (slurmd::step, 14),
+    (slurmd::end_steps, 3),
     (slurmd::end_job, 5),
     (slurmd::epilog, 16),
     (run_reconcile, 6),

@@ -23,7 +23,7 @@ use world::World;
 const ACTIONS: usize = 120;
 
 /// Each of these must have happened, or the test has stopped reaching what it is for.
-const REACHED: [&str; 19] = [
+const REACHED: [&str; 20] = [
     "a daemon was killed",
     "a helper was killed",
     "a plugin was killed",
@@ -32,6 +32,7 @@ const REACHED: [&str; 19] = [
     "a job with a mode started on several nodes",
     "a share was granted",
     "a step was given its mode",
+    "a step began another stage",
     "a job was requeued",
     "a job was cancelled",
     "a node was drained",

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use gpu_mode_common::STEP_HOLDS_STAGE;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
@@ -17,6 +18,7 @@ use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
 use gpu_mode_node::Host;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::groups::Groups;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
 use gpu_mode_slurm::commands::{Commands, TimeLimits};
@@ -73,7 +75,9 @@ impl Process {
             world: world.clone(),
             node,
             run_dir: world.run_dir(node),
-            environment: BTreeMap::from([(PLUGIN_STOPS_JOBS.to_owned(), "1".to_owned())]),
+            environment: [PLUGIN_STOPS_JOBS, STEP_HOLDS_STAGE]
+                .map(|name| (name.to_owned(), "1".to_owned()))
+                .into(),
             gpus: Vec::new(),
             told_user: RefCell::default(),
             logged: RefCell::default(),
@@ -196,7 +200,8 @@ impl Surroundings for Process {
         self.world.now()
     }
 
-    /// The helper sleeps only for a daemon that may be restarting.
+    /// The helper sleeps only for a daemon that may be restarting, or for a step that may be
+    /// ending.
     fn sleep(&self, _: Duration) {
         self.world.state().clock += Duration::from_secs(2);
         if self.world.one_in(3) {
@@ -256,8 +261,8 @@ impl Surroundings for Process {
         "alice".to_owned()
     }
 
-    fn groups_of(&self, _: &Facts) -> Vec<String> {
-        Vec::new()
+    fn groups_of(&self, _: &Facts) -> Groups {
+        Groups::default()
     }
 
     fn present_gpus(&self) -> Vec<Minor> {

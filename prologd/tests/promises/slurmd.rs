@@ -2,6 +2,7 @@
 //! hooks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
@@ -60,6 +61,7 @@ fn find_place(state: &mut State, node: usize) -> Option<Place> {
         prolog: Hook::Due,
         epilog: Hook::Due,
         tasks_starting: 0,
+        steps: Vec::new(),
         lacked_helper: false,
     })
 }
@@ -315,13 +317,44 @@ pub fn step(world: &World, node: usize) {
             Some("prohibited"),
         ])
         .unwrap();
+    let mode = step_mode.map(|mode| mode.parse().unwrap());
+    let lock = mode.and_then(|mode| world.jobs(node).join_stage(job.id, mode));
     let task = Task {
         step_mode: step_mode.map(str::to_owned),
+        holds_stage: lock.is_some(),
         ..task_of(&job, job.steps)
     };
+    let named_before = world
+        .jobs(node)
+        .read(job.id)
+        .and_then(|verdict| verdict.status().named);
     let starts = run_task(world, &job, node, &task);
-    if starts && step_mode.is_some() && job.named.is_none() {
+    let (true, Some(mode), Some(lock)) = (starts, mode, lock) else {
+        return;
+    };
+    if job.named.is_none() {
         world.count("a step was given its mode");
+    }
+    if named_before.is_some_and(|before| before != mode) {
+        world.count("a step began another stage");
+    }
+    let goes_on = world.one_in(2);
+    change_place(world, &job, node, |place| {
+        assert!(
+            place.steps.iter().all(|(other, _)| *other == mode),
+            "steps of job {} overlap in different modes",
+            job.id
+        );
+        place
+            .steps
+            .extend(goes_on.then_some((mode, Arc::new(lock))));
+    });
+}
+
+pub fn end_steps(world: &World, node: usize) {
+    if let Some(job) = pick_job(world, node, |_, place| !place.steps.is_empty()) {
+        world.tell(&format!("n{node}: the steps of job {} end", job.id));
+        change_place(world, &job, node, |place| place.steps.clear());
     }
 }
 

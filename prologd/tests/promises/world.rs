@@ -90,6 +90,8 @@ pub struct Place {
     pub is_shard: bool,
     pub prolog: Hook,
     pub epilog: Hook,
+    /// The running steps that have named a mode, with their stage locks.
+    pub steps: Vec<(JobMode, Arc<std::fs::File>)>,
     pub tasks_starting: u32,
     /// Its prolog had to do without the helper.
     pub lacked_helper: bool,

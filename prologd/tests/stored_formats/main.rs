@@ -14,7 +14,7 @@ use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::Inventory;
 use gpu_mode_shared::ledger::{Ledger, Phase};
-use gpu_mode_shared::policy::Rule;
+use gpu_mode_shared::policy::{Count, Fact, Rule};
 use gpu_mode_shared::protocol::{self, Reply, Request};
 use gpu_mode_slurm::node::Node;
 use serde::Serialize;
@@ -123,6 +123,7 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
     let status = Status {
         state: State::Running,
         named: Some(JobMode::P2p),
+        is_stage: false,
         in_force: Some(JobMode::P2p),
         device_check: None,
         request: 0,
@@ -228,14 +229,17 @@ fn the_audit_log_opens_whole() {
 #[test]
 fn each_key_of_the_configuration_keeps_its_meaning() {
     let config = Config::parse(sample("prologd.toml").as_bytes()).unwrap();
-    let names = |names: &[&str]| Some(names.iter().map(|name| (*name).to_owned()).collect());
+    let names = |names: &[&str]| names.iter().map(|name| (*name).to_owned()).collect();
     let rule = Rule {
-        partition: names(&["gpu"]),
-        account: names(&["chem"]),
-        user: names(&["alice", "1001"]),
-        group: names(&["alice"]),
-        min_gpus: 1,
-        max_gpus: 2,
+        names: [
+            (Fact::Partition, names(&["gpu"])),
+            (Fact::Account, names(&["chem"])),
+            (Fact::User, names(&["alice", "1001"])),
+            (Fact::Group, names(&["alice"])),
+        ]
+        .into(),
+        gpus: Count { min: 1, max: 2 },
+        job_gpus: Count::default(),
         default: Some(JobMode::P2p),
         allow: vec![JobMode::P2p, JobMode::Exclusive],
     };

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpu_mode_common::EXIT_NODE_FAULT;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::{PLUGIN_STOPS_JOBS, SPARE_PROGRAM};
 use gpu_mode_common::verdict::PROLOG_VARIABLES;
+use gpu_mode_common::{EXIT_NODE_FAULT, STEP_HOLDS_STAGE};
 
 use crate::{Host, ProgramEnd};
 
@@ -31,6 +31,17 @@ pub fn run_hook(host: &dyn Host, args: &Args, words: &[&str], limit: Duration) -
 /// Runs a command that is given all it needs as arguments.
 pub fn run(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
     run_with(host, &args.helper, words, &[], JOB_LIMIT)
+}
+
+/// The same, for a step that holds its stage lock.
+pub fn run_in_stage(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
+    run_with(
+        host,
+        &args.helper,
+        words,
+        &[format!("{STEP_HOLDS_STAGE}=1")],
+        JOB_LIMIT,
+    )
 }
 
 /// Runs the program that stops a refused job when the helper cannot.

@@ -16,6 +16,8 @@ pub use crate::stopping::BatchJob;
 use crate::{Failed, Host, report, stopping};
 
 const LOCK_RETRY: Duration = Duration::from_millis(5);
+const NO_STAGE_LOCK: &str =
+    "this step cannot be kept in its mode, which another step has set; try again";
 
 /// The task that is about to start.
 #[derive(Clone, Debug, Default)]
@@ -29,18 +31,35 @@ pub struct Task {
     /// mode or stop the task.
     pub job_mode: Option<String>,
     pub step_mode: Option<String>,
+    /// Its slurmstepd has the stage lock for `step_mode`.
+    pub holds_stage: bool,
     /// Only for the batch step.
     pub batch_job: Option<BatchJob>,
 }
 
 impl Task {
-    /// A mode that the task asks for and is not the job's. The job's variable counts only if the
-    /// prolog may have missed it: in a heterogeneous job it can be another component's.
-    fn unmet_mode(&self, verdict: &Verdict) -> Option<&str> {
-        let job_mode = self
-            .job_mode
+    /// The job's variable counts only if the prolog may have missed it: in a heterogeneous job it
+    /// can be another component's.
+    fn brought_job_mode(&self, verdict: &Verdict) -> Option<&str> {
+        self.job_mode
             .as_deref()
-            .filter(|_| verdict.gpus().without_alloc);
+            .filter(|_| verdict.gpus().without_alloc)
+    }
+
+    /// Whether a mode that this task is given may end with its step.
+    fn is_in_stage(&self, verdict: &Verdict) -> bool {
+        self.holds_stage && self.brought_job_mode(verdict).is_none()
+    }
+
+    /// Whether the task asks for a mode that another step could take away under it.
+    fn lacks_stage_lock(&self, verdict: &Verdict) -> bool {
+        let asks = self.step_mode.is_some() || self.brought_job_mode(verdict).is_some();
+        asks && verdict.status().is_stage && !self.is_in_stage(verdict)
+    }
+
+    /// A mode that the task asks for and is not the job's.
+    fn unmet_mode(&self, verdict: &Verdict) -> Option<&str> {
+        let job_mode = self.brought_job_mode(verdict);
         let is_the_jobs = |value: &str| {
             value
                 .parse()
@@ -74,9 +93,13 @@ pub fn decide(verdict: Option<&Verdict>, task: &Task) -> Decision {
         .refused_steps
         .iter()
         .find(|step| step.step_id == task.step_id);
+    let lacks_lock = task.lacks_stage_lock(verdict);
     match (status.refusal(), refused_step) {
         (Some(refusal), _) => Decision::Refuse(refusal.text.clone()),
         _ if status.awaits_mode() => Decision::AskHelper,
+        _ if task.unmet_mode(verdict).is_none() && lacks_lock => {
+            Decision::Refuse(NO_STAGE_LOCK.to_owned())
+        }
         _ if task.unmet_mode(verdict).is_none() => Decision::Run,
         (_, Some(step)) => Decision::Refuse(step.text.clone()),
         _ => Decision::AskHelper,
@@ -117,11 +140,14 @@ fn run_helper_for_step(
     let unmet_mode = verdict
         .and_then(|verdict| task.unmet_mode(verdict))
         .unwrap_or_default();
-    match helper::run(
-        host,
-        args,
-        &["step", "--", &job_id, &step_id, &uid, job_mode, unmet_mode],
-    ) {
+    let words = ["step", "--", &job_id, &step_id, &uid, job_mode, unmet_mode];
+    let is_in_stage = verdict.is_some_and(|verdict| task.is_in_stage(verdict));
+    let result = if is_in_stage {
+        helper::run_in_stage(host, args, &words)
+    } else {
+        helper::run(host, args, &words)
+    };
+    match result {
         HelperResult::Done(cause) if cause.is_empty() => Ok(()),
         HelperResult::Done(cause) | HelperResult::NodeFault(cause) => Err(cause),
         HelperResult::Broken(cause) => {
@@ -302,6 +328,29 @@ mod tests {
         verdict.grant(0, &Granted::default()).unwrap();
         transition(&mut verdict);
         Some(verdict)
+    }
+
+    #[test]
+    fn a_step_joins_a_stage_only_with_its_lock() {
+        let stage = Granted {
+            named: Some(JobMode::P2p),
+            is_stage: true,
+            ..Granted::default()
+        };
+        let verdict = running_then(None, |it| it.grant(0, &stage).unwrap());
+        for (step_mode, holds_stage, expected) in [
+            (Some("p2p"), true, Run),
+            (Some("p2p"), false, Refuse(NO_STAGE_LOCK.into())),
+            (Some("exclusive"), true, AskHelper),
+            (None, false, Run),
+        ] {
+            let task = Task {
+                step_mode: step_mode.map(Into::into),
+                holds_stage,
+                ..Task::default()
+            };
+            assert_eq!(decide(verdict.as_ref(), &task), expected, "{task:?}");
+        }
     }
 
     #[test]

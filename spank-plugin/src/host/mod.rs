@@ -211,10 +211,14 @@ impl Spank {
         (result == 0).then_some(value)
     }
 
+    pub fn job_id(&self) -> Option<u32> {
+        self.number(sys::S_JOB_ID)
+    }
+
     /// The task that is about to start, without what its environment says.
     pub fn task(&self) -> Option<Task> {
         Some(Task {
-            job_id: self.number(sys::S_JOB_ID)?,
+            job_id: self.job_id()?,
             step_id: self.number(sys::S_JOB_STEPID)?,
             uid: self.number(sys::S_JOB_UID)?,
             local_id: self.number(sys::S_TASK_ID)?,

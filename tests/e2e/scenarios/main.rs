@@ -36,6 +36,7 @@ macro_rules! scenarios {
     };
 }
 
+mod accounting;
 mod building;
 mod cgroup_v2;
 mod commands;
@@ -44,8 +45,11 @@ mod crashes;
 mod damage;
 mod defence;
 mod doctor;
+mod fleet;
 mod harmless;
+mod job_submit;
 mod jobs;
+mod lua_policy;
 mod neighbours;
 mod option;
 mod packaged;
@@ -59,9 +63,11 @@ mod removal;
 mod selftest;
 mod sites;
 mod slurms_files;
+mod stages;
 mod stopping;
 mod upgrades;
 mod which_gpus;
+mod workflows;
 
 /// Tests that run on every release, unless their file says otherwise.
 const EACH_RELEASE: &[(&str, &[Scenario])] = &[
@@ -76,6 +82,9 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("crashes", crashes::ALL),
     ("damage", damage::ALL),
     ("policy", policy::ALL),
+    ("accounting", accounting::ALL),
+    ("job_submit", job_submit::ALL),
+    ("stages", stages::ALL),
     ("commands", commands::ALL),
     ("doctor", doctor::ALL),
     ("harmless", harmless::ALL),
@@ -92,6 +101,9 @@ const ONE_RELEASE: &[(&str, &[Scenario])] = &[
     ("removal", removal::ALL),
     ("plugin_folder", plugin_folder::ALL),
     ("selftest", selftest::ALL),
+    ("workflows", workflows::ALL),
+    ("fleet", fleet::ALL),
+    ("lua_policy", lua_policy::ALL),
     ("conformance", conformance::ALL),
 ];
 

@@ -25,8 +25,9 @@ fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
         "nm -D --defined-only -j {plugin} | LC_ALL=C sort | xargs"
     ))
     .is(
-        "plugin_name plugin_type plugin_version slurm_spank_init slurm_spank_init_post_opt \
-         slurm_spank_job_epilog slurm_spank_job_prolog slurm_spank_task_init_privileged",
+        "plugin_name plugin_type plugin_version slurm_spank_exit slurm_spank_init \
+         slurm_spank_init_post_opt slurm_spank_job_epilog slurm_spank_job_prolog \
+         slurm_spank_task_init_privileged",
     );
     host(&format!("readelf -d {plugin}"))
         .has("NODELETE")
@@ -237,19 +238,16 @@ fn a_step_may_name_a_mode_which_the_job_then_keeps(release: Release) {
 
 fn a_step_that_contradicts_its_job_is_refused(release: Release) {
     let cluster = Spec::new(release).start();
-    for (job, first) in [("--gpu-mode=p2p", "true"), ("", "srun --gpu-mode=p2p true")] {
-        let script =
-            format!("{first}; srun --gpu-mode=exclusive echo ran || echo failed; srun -n1 modes");
-        let job = cluster.submit(&format!("-n4 --gres=gpu:1 {job}"), &script);
-        job.completes()
-            .has_once("n1: this job's GPUs are in p2p mode")
-            .has("failed\nDEEE")
-            .lacks_line("ran");
-        assert_eq!(
-            cluster.n1().story(job.id),
-            ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]
-        );
-    }
+    let script = "srun --gpu-mode=exclusive echo ran || echo failed; srun -n1 modes";
+    let job = cluster.submit("-n4 --gres=gpu:1 --gpu-mode=p2p", script);
+    job.completes()
+        .has_once("n1: this job's GPUs are in p2p mode")
+        .has("failed\nDEEE")
+        .lacks_line("ran");
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]
+    );
     cluster
         .user("salloc -n2 srun -n1 --gpu-mode=p2p true : -n1 true")
         .fails()

@@ -8,7 +8,6 @@ scenarios![
         rules_go_by_facts_that_the_user_cannot_forge,
         a_step_can_replace_a_default,
         the_first_recipe_gives_p2p_to_one_account,
-        the_lua_recipe_keeps_modes_on_equipped_nodes,
     ],
     one_release: [
         a_default_that_is_refused_lets_the_job_run,
@@ -98,20 +97,16 @@ fn a_default_that_is_refused_lets_the_job_run(release: Release) {
 
 fn a_step_can_replace_a_default(release: Release) {
     let cluster = Spec::new(release).config("baseline = 'exclusive'").start();
-    let script = |first: &str, second: &str| {
-        format!("srun --gpu-mode={first} true; srun --gpu-mode={second} true; srun modes")
-    };
+    let script = |mode: &str| format!("srun --gpu-mode={mode} true; srun modes");
     cluster
-        .submit("--gres=gpu:1", &script("p2p", "exclusive"))
+        .submit("--gres=gpu:1", &script("p2p"))
         .completes()
-        .has("are in p2p mode")
-        .has("DEEE");
+        .is("DEEE");
     let before = cluster.n1().sessions();
     cluster
-        .submit("--gres=gpu:1", &script("exclusive", "p2p"))
+        .submit("--gres=gpu:1", &script("exclusive"))
         .completes()
-        .has("are in exclusive mode")
-        .has("EEEE");
+        .is("EEEE");
     assert_eq!(cluster.n1().sessions() - before, 2);
     cluster.assert_clean();
 }
@@ -160,37 +155,5 @@ fn the_first_recipe_gives_p2p_to_one_account(release: Release) {
     cluster
         .submit("-A physics --gres=gpu:2 --gpu-mode=p2p", "echo ran")
         .is_refused("allowed here: exclusive");
-    cluster.assert_clean();
-}
-
-fn the_lua_recipe_keeps_modes_on_equipped_nodes(release: Release) {
-    // n1 is the node image without gpu-mode, where the include matches nothing.
-    let cluster = Spec::new(release)
-        .two_nodes()
-        .set("JobSubmitPlugins", "lua")
-        .file(
-            "/etc/slurm/job_submit.lua",
-            &documented("docs/install.md", "One rack first"),
-        )
-        .prepare(
-            "sed -i 's/^NodeName=n1/& Features=fast/; s/^NodeName=n2/& \
-             Features=fast,big,gpumode/' /etc/slurm/slurm.conf",
-        )
-        .prepare("on n1 mount -t tmpfs tmpfs /usr/share/gpu-mode")
-        .start();
-    let show = "echo $SLURMD_NODENAME $(modes)";
-    for options in ["", "-C fast", "-C 'fast|big'"] {
-        cluster
-            .submit(&format!("--gres=gpu:1 --gpu-mode=p2p {options}"), show)
-            .completes()
-            .is("n2 DEEE");
-    }
-    cluster
-        .submit("--gres=gpu:1 -w n1", show)
-        .completes()
-        .is("n1 EEEE");
-    cluster
-        .user("sbatch -w n1 --gres=gpu:1 --gpu-mode=p2p --wrap true")
-        .fails();
     cluster.assert_clean();
 }

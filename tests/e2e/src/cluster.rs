@@ -100,7 +100,7 @@ impl Spec {
                 release,
                 scratch.path(),
                 "nodes",
-                &[layer, tools, nvml, staged(release)],
+                &[&[layer, tools, nvml, staged(release)], &self.layers[..]].concat(),
             ),
             Platform::BareSystemd => {
                 open_sandbox(release, scratch.path(), "systemd", &[layer, tools, nvml])

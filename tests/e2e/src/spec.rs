@@ -2,8 +2,9 @@
 //! device cgroup.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use crate::{Driver, Release};
+use crate::{Driver, Release, cache};
 
 /// The UUID of the GPU that starts at this NVML index.
 pub fn uuid(node: &str, index: usize) -> String {
@@ -37,6 +38,8 @@ pub struct Spec {
     pub(crate) daemon: bool,
     pub(crate) platform: Platform,
     pub(crate) prepare: String,
+    /// More folders to copy over the root.
+    pub(crate) layers: Vec<PathBuf>,
 }
 
 const SETTINGS: &str = "ClusterName=sim SlurmctldHost=ctl SlurmUser=root \
@@ -71,6 +74,7 @@ impl Spec {
             daemon: true,
             platform: Platform::Nodes,
             prepare: String::new(),
+            layers: Vec::new(),
         }
     }
 
@@ -165,6 +169,20 @@ impl Spec {
         self.prepare("ip link add eth0 type veth peer eth1; ip address add 192.0.2.1/24 dev eth0")
             .prepare("ip link set eth0 up; ip link set eth1 up")
             .prepare("mkdir .prte; echo hwloc_default_binding_policy=none >.prte/mca-params.conf")
+    }
+
+    /// slurmdbd on MariaDB, with the accounts that `start-accounting` lists.
+    pub fn accounting(self) -> Spec {
+        self.set("AccountingStorageType", "accounting_storage/slurmdbd")
+            .set("AccountingStorageHost", "ctl")
+            .set("AccountingStorageEnforce", "associations,qos")
+            .prepare("start-accounting")
+    }
+
+    /// submitit, dask-jobqueue and Snakemake, on Slurm 24.11.
+    pub fn workflow_tools(mut self) -> Spec {
+        self.layers.push(cache().join("workflows"));
+        self
     }
 
     pub fn without_daemon(self) -> Spec {

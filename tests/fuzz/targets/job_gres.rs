@@ -3,7 +3,7 @@
 #![no_main]
 
 use gpu_mode_shared::gpu::Position;
-use gpu_mode_slurm::job_gres::parse;
+use gpu_mode_slurm::job_gres::{count_all, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, 7, "n1");
@@ -27,5 +27,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             (vec![Position(2), Position(3)], None)
         );
     }
+    let count = count_all(
+        &show(
+            "RUNNING",
+            "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:2-3)\n",
+        ),
+        7,
+    );
+    assert_eq!(count.unwrap_or(4), 4);
     assert!(parse(&show("PENDING", ""), 7, "n1").is_err());
 });

@@ -1,27 +1,28 @@
 //! `gpu-mode audit`.
 
+mod file;
 pub mod open_changes;
+mod printer;
+mod rotations;
 mod search;
 
-use std::io::{self, BufWriter, StdoutLock, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use gpu_mode_common::{RUN_DIR, files};
+use gpu_mode_shared::audit::{self, GpuChange, Record};
+use gpu_mode_shared::config::Config;
+use gpu_mode_shared::gpu::GpuId;
+use gpu_mode_shared::ledger::Ledger;
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use self::file::Damage;
 use self::open_changes::OpenChanges;
-use self::search::{Damage, Entry};
-use super::table::{self, Style, or_dash};
-use super::{CommandResult, Output, names_gpu, warn};
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::audit::{self, GpuChange, Record};
-use gpu_mode_shared::config::Config;
-use gpu_mode_shared::gpu::GpuId;
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::util::{join, name_of};
+pub use self::printer::Printer;
+use super::{CommandResult, Output, job_number, names_gpu, warn};
 
 #[derive(clap::Args)]
 pub struct Query {
@@ -29,8 +30,9 @@ pub struct Query {
     /// its rotations]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Only this job
-    #[arg(long, value_name = "ID")]
+    /// Only this job, by its own number, which for part of an array or a heterogeneous job is its
+    /// JobIDRaw
+    #[arg(long, value_name = "ID", value_parser = job_number)]
     job: Option<u32>,
     /// Only this user, by name or uid, as a job's owner or as the admin who ran a command
     #[arg(long, value_name = "USER")]
@@ -101,92 +103,6 @@ impl Query {
     }
 }
 
-/// Prints records as they come, so the columns have fixed widths.
-pub struct Printer {
-    out: BufWriter<StdoutLock<'static>>,
-    output: Output,
-    zone: TimeZone,
-    any: bool,
-}
-
-const HEADER: [&str; 9] = [
-    "TIME",
-    "NODE",
-    "JOB",
-    "USER",
-    "EVENT",
-    "RESULT",
-    "MODE",
-    "SOURCE",
-    "GPUS AND REASON",
-];
-const WIDTHS: [usize; 9] = [19, 8, 8, 10, 7, 7, 10, 8, 0];
-
-/// As in `0,1: exclusive -> p2p`.
-fn changes(gpus: &[GpuChange]) -> impl Iterator<Item = String> {
-    let short = |name: &str| {
-        ComputeMode::named(name).map_or_else(|| name.to_owned(), |mode| mode.to_string())
-    };
-    gpus.chunk_by(|a, b| (&a.before, &a.after) == (&b.before, &b.after))
-        .map(move |alike| {
-            format!(
-                "{}: {} -> {}",
-                join(alike.iter().map(|gpu| gpu.minor), ","),
-                short(&alike[0].before),
-                short(&alike[0].after)
-            )
-        })
-}
-
-impl Printer {
-    pub fn new(output: Output) -> Printer {
-        Printer {
-            out: BufWriter::new(io::stdout().lock()),
-            output,
-            zone: TimeZone::system(),
-            any: false,
-        }
-    }
-
-    pub fn print(&mut self, record: &Record, json: &str) -> io::Result<()> {
-        let first = !std::mem::replace(&mut self.any, true);
-        if self.output.json {
-            return writeln!(self.out, "{json}");
-        }
-        if first {
-            writeln!(
-                self.out,
-                "{}",
-                Style::Bold.paint(&table::line(&HEADER, &WIDTHS))
-            )?;
-        }
-        let by = record.admin.as_ref().map(|admin| format!("by {admin}"));
-        let cells = [
-            self.zone
-                .to_datetime(record.time)
-                .strftime("%F %T")
-                .to_string(),
-            record.node.clone(),
-            or_dash(record.job_id),
-            or_dash(record.user.as_ref()),
-            name_of(&record.event),
-            name_of(&record.result),
-            or_dash(record.mode),
-            or_dash(record.source.as_ref().map(name_of)),
-            join(
-                changes(&record.gpus).chain(by).chain(record.reason.clone()),
-                "; ",
-            ),
-        ];
-        writeln!(self.out, "{}", table::line(&cells, &WIDTHS))
-    }
-
-    /// Returns whether anything was printed.
-    pub fn finish(mut self) -> io::Result<bool> {
-        self.out.flush().map(|()| self.any)
-    }
-}
-
 fn add_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     if !path.metadata().map_err(files::at(path))?.is_dir() {
         found.push(path.to_owned());
@@ -229,60 +145,122 @@ fn files_to_search(named: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn std::error
     Ok(found)
 }
 
-pub fn run(query: &Query) -> CommandResult {
-    let paths = files_to_search(&query.paths)?;
-    // Logs from many nodes overlap in time, so one for each node is open at once.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    let mut all_read = true;
-    let mut report = |damage: Damage<'_>| match damage {
-        Damage::Line(path, line) => warn(&format!(
+fn warn_of(damage: &Damage<'_>) {
+    warn(&match damage {
+        Damage::Line(path, line) => format!(
             "{}: line {line} is damaged, and was skipped",
             path.display()
-        )),
-        Damage::File(path, error) => {
-            warn(&format!("{}: {error}", path.display()));
-            all_read = false;
+        ),
+        Damage::MoreLines(path, count) => {
+            format!("{}: {count} more lines are damaged", path.display())
         }
-    };
+        Damage::File(path, error) => format!("{}: {error}", path.display()),
+    });
+}
 
-    let (mut printer, mut open, mut unexplained) =
-        (Printer::new(query.output), OpenChanges::default(), false);
-    let ledger = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
-    let mut list_open = |printer: &mut Printer, records: Vec<Record>| {
-        records
-            .into_iter()
-            .filter(|record| query.matches(record))
-            .try_for_each(|mut record| {
-                let mut held = ledger
-                    .holdings
-                    .iter()
-                    .filter(|holding| holding.is_held())
-                    .filter_map(|it| it.owner.job());
-                if held.any(|job| Some(job.id.job_id) == record.job_id && job.node == record.node) {
-                    record.reason = Some("the job still holds these GPUs".to_owned());
-                } else {
-                    unexplained = true;
-                }
-                printer.print(&record, &record.to_json())
-            })
+/// Damaged lines are only warned of.
+fn list(query: &Query, logs: Vec<Vec<PathBuf>>) -> CommandResult {
+    let (mut printer, mut has_read_all_files) = (Printer::new(query.output), true);
+    let mut report = |damage: Damage<'_>| {
+        warn_of(&damage);
+        has_read_all_files &= !matches!(damage, Damage::File(..));
     };
     search::merge(
-        &paths,
+        logs,
         &mut report,
-        &mut |Entry { record, json }| match query.check {
-            true => list_open(&mut printer, open.follow(record)),
-            false if query.matches(record) => printer.print(record, json),
+        &mut |entry| match query.matches(&entry.record) {
+            true => printer.print(&entry.record, &entry.json),
             false => Ok(()),
         },
     )?;
-    list_open(&mut printer, open.finish())?;
-    if !printer.finish()? && !query.output.json {
-        warn(if query.check {
-            "every change has its restore"
-        } else {
-            "no record matches"
-        });
+    let has_printed = printer.finish()?;
+    if !has_printed && !query.output.json {
+        warn("no record matches");
     }
-    Ok(all_read && !unexplained)
+    Ok(has_read_all_files)
+}
+
+/// Prints the changes that have no restore.
+struct CheckReport<'a> {
+    query: &'a Query,
+    printer: Printer,
+    ledger: Ledger,
+    has_unexplained: bool,
+}
+
+impl CheckReport<'_> {
+    fn is_still_held(&self, change: &Record) -> bool {
+        let held = self
+            .ledger
+            .holdings
+            .iter()
+            .filter(|holding| holding.is_held());
+        held.filter_map(|holding| holding.owner.job())
+            .any(|job| Some(job.id.job_id) == change.job_id && job.node == change.node)
+    }
+
+    fn add(&mut self, changes: Vec<Record>) -> io::Result<()> {
+        for mut change in changes
+            .into_iter()
+            .filter(|change| self.query.matches(change))
+        {
+            if self.is_still_held(&change) {
+                change.reason = Some("the job still holds these GPUs".to_owned());
+            } else {
+                self.has_unexplained = true;
+            }
+            self.printer.print(&change, &change.to_json())?;
+        }
+        Ok(())
+    }
+}
+
+/// Any damage may hide a change, so it rules out the all-clear.
+fn check(query: &Query, logs: Vec<Vec<PathBuf>>) -> CommandResult {
+    let ledger = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
+    let mut found = CheckReport {
+        query,
+        printer: Printer::new(query.output),
+        ledger,
+        has_unexplained: false,
+    };
+    let are_all_empty = logs.iter().flatten().all(|file| {
+        file.metadata()
+            .is_ok_and(|it| it.is_file() && it.len() == 0)
+    });
+    let (mut open, mut has_records, mut is_whole) = (OpenChanges::default(), false, true);
+    let mut report = |damage: Damage<'_>| {
+        warn_of(&damage);
+        is_whole = false;
+    };
+    search::merge(logs, &mut report, &mut |entry| {
+        has_records = true;
+        found.add(open.follow(&entry.record))
+    })?;
+    found.add(open.finish())?;
+    let has_printed = found.printer.finish()?;
+    if !is_whole {
+        warn("not all of the log could be read, so a change without a restore may be missing here");
+        return Ok(false);
+    }
+    if !has_records && !are_all_empty {
+        warn("these files have no audit record in them");
+        return Ok(false);
+    }
+    if !has_printed && !query.output.json {
+        warn("every change has its restore");
+    }
+    Ok(!found.has_unexplained)
+}
+
+pub fn run(query: &Query) -> CommandResult {
+    let logs = rotations::into_logs(files_to_search(&query.paths)?);
+    // Logs from many nodes overlap in time, so one file for each node is open at once.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    if query.check {
+        check(query, logs)
+    } else {
+        list(query, logs)
+    }
 }

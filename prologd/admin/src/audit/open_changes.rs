@@ -3,16 +3,35 @@
 
 use std::collections::BTreeMap;
 
-use gpu_mode_shared::audit::{Event, GpuChange, Outcome, Record};
+use gpu_mode_shared::audit::{Boot, Event, GpuChange, Outcome, Record};
 use gpu_mode_shared::gpu::Uuid;
 
-/// By node and GPU: the record that changed it, cut down to that GPU.
 #[derive(Default)]
-pub struct OpenChanges(BTreeMap<(String, Uuid), Record>);
+pub struct OpenChanges {
+    /// By node and GPU: the record that changed it, cut down to that GPU.
+    changes: BTreeMap<(String, Uuid), Record>,
+    /// By node: the boot in which its daemon last started.
+    boot_ids: BTreeMap<String, String>,
+}
 
 impl OpenChanges {
+    /// A reboot has ended every change that came before it. The times decide only where the log
+    /// does not tell of the last boot, since a clock can be wrong.
+    fn follow_start(&mut self, node: &str, boot: &Boot) {
+        let last_boot = self.boot_ids.insert(node.to_owned(), boot.id.clone());
+        let is_ended = |change: &Record| match &last_boot {
+            Some(id) => *id != boot.id,
+            None => change.time < boot.time,
+        };
+        self.changes
+            .retain(|(its_node, _), change| its_node != node || !is_ended(change));
+    }
+
     /// Takes in the next record. Returns earlier changes that it proves will have no restore.
     pub fn follow(&mut self, record: &Record) -> Vec<Record> {
+        if let Some(boot) = &record.boot {
+            self.follow_start(&record.node, boot);
+        }
         let mut abandoned = Vec::new();
         let is_restore = matches!(record.event, Event::Restore | Event::Reclaim);
         // A drift record with no job is an idle GPU going to the baseline, where it is meant to
@@ -21,15 +40,19 @@ impl OpenChanges {
         for gpu in &record.gpus {
             let key = (record.node.clone(), gpu.uuid.clone());
             let changed = gpu.pending || (record.result == Outcome::Ok && gpu.before != gpu.after);
-            match self.0.get(&key).filter(|open| open.job_id == record.job_id) {
+            match self
+                .changes
+                .get(&key)
+                .filter(|open| open.job_id == record.job_id)
+            {
                 Some(open) => {
                     let is_back = |first: &GpuChange| first.before == gpu.after;
                     if !gpu.pending && (is_restore || open.gpus.iter().all(is_back)) {
-                        self.0.remove(&key);
+                        self.changes.remove(&key);
                     }
                 }
                 None if changed && !is_baseline && (gpu.pending || !is_restore) => {
-                    abandoned.extend(self.0.insert(
+                    abandoned.extend(self.changes.insert(
                         key,
                         Record {
                             gpus: vec![gpu.clone()],
@@ -45,7 +68,7 @@ impl OpenChanges {
 
     /// What is still open, oldest first, with the GPUs of one record together again.
     pub fn finish(self) -> Vec<Record> {
-        let mut open: Vec<Record> = self.0.into_values().collect();
+        let mut open: Vec<Record> = self.changes.into_values().collect();
         open.sort_by_key(|record| {
             (
                 record.time,

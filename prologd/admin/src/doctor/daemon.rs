@@ -12,9 +12,10 @@ use super::site::unit_state;
 use crate::jobs_here;
 use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
-use gpu_mode_shared::config::{self, Config};
+use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
 use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
 use gpu_mode_shared::protocol::Status;
+use gpu_mode_shared::troubles::Troubles;
 use gpu_mode_slurm::node::Node;
 
 /// For an error that names the command already.
@@ -35,7 +36,7 @@ pub fn check_config(report: &mut Report) -> Config {
     config.unwrap_or_default()
 }
 
-pub fn check_running(report: &mut Report) -> Option<Status> {
+pub fn check_running(config: &Config, report: &mut Report) -> Option<Status> {
     let start = "systemctl enable --now prologd; if that fails, see `journalctl -u prologd`";
     // While systemd holds the sockets, a connection would start the daemon, which may then restore
     // GPUs.
@@ -66,10 +67,21 @@ pub fn check_running(report: &mut Report) -> Option<Status> {
     let (greeting, status) = answers
         .map_err(|problem| report.error("daemon", problem, start))
         .ok()?;
+    let is_edited = config
+        .sha256
+        .as_ref()
+        .zip(greeting.config_sha256)
+        .is_some_and(|(on_disk, loaded)| *on_disk != loaded);
     if let Some(error) = greeting.reload_error {
         report.warning(
             "daemon",
             format!("still has its old configuration: {error}"),
+            "systemctl reload prologd",
+        );
+    } else if is_edited {
+        report.warning(
+            "daemon",
+            format!("has not loaded the edits to {CONFIG_PATH}"),
             "systemctl reload prologd",
         );
     } else if status.version != env!("CARGO_PKG_VERSION") {
@@ -82,6 +94,29 @@ pub fn check_running(report: &mut Report) -> Option<Status> {
         report.ok("daemon", format!("prologd {} answers", status.version));
     }
     Some(status)
+}
+
+pub fn check_troubles(report: &mut Report) {
+    for trouble in Troubles::load(Path::new(RUN_DIR)).worth_telling() {
+        let (cause, time) = (trouble.cause.name(), trouble.time.strftime("%F %T UTC"));
+        let message = format!(
+            "{cause}, last at {time} ({} in all): {}",
+            trouble.times, trouble.reason
+        );
+        let which = trouble
+            .minor
+            .map(|minor| format!(" --gpu {minor}"))
+            .unwrap_or_default();
+        let fix = format!(
+            "mend that, and then run `gpu-mode selftest{which}`; this is reported until a mode \
+             is set there"
+        );
+        if trouble.cause.is_refusal() {
+            report.warning("recent", message, fix);
+        } else {
+            report.error("recent", message, fix);
+        }
+    }
 }
 
 pub fn check_audit_log(config: &Config, node: &Node, report: &mut Report) {

@@ -5,18 +5,34 @@ mod daemon;
 mod gpus;
 mod plugin_file;
 mod plugstack;
+mod rules;
+mod script_tree;
 mod scripts;
+pub mod shell;
 mod site;
 mod slurmd;
 
 use std::io::{self, Write};
 
 use gpu_mode_common::text::printable;
+use gpu_mode_slurm::commands::Commands;
 use serde::Serialize;
 
 use super::table::Style;
 use super::{CommandResult, Output, print_json, say};
 use site::{Site, SiteError};
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// Print only warnings and errors, so that healthy nodes print nothing
+    #[arg(long)]
+    quiet: bool,
+    /// Exit with 1 on a warning too
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    output: Output,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -97,7 +113,7 @@ impl Report {
         }
     }
 
-    fn print(&self) -> io::Result<()> {
+    fn print_findings(&self) -> io::Result<()> {
         for Finding {
             level,
             check,
@@ -115,6 +131,11 @@ impl Report {
             fix.iter()
                 .try_for_each(|fix| say(&format!("{:>21} {fix}", "fix:")))?;
         }
+        Ok(())
+    }
+
+    fn print(&self) -> io::Result<()> {
+        self.print_findings()?;
         gpus::print_map(&self.map)?;
         say("")?;
         say(&format!(
@@ -145,9 +166,15 @@ fn examine(report: &mut Report) {
     if !nix::unistd::geteuid().is_root() {
         return report.note(
             "node",
-            "slurmd, the daemon and the GPUs were not checked; that needs root",
+            "the rules' names, slurmd, the daemon and the GPUs were not checked; that needs root",
         );
     }
+    let slurm = site
+        .commands
+        .as_ref()
+        .ok()
+        .map(|(slurm, _)| slurm as &dyn Commands);
+    rules::check(&config.policy, slurm, report);
     if site.slurmd.is_none() && site.node.is_none() {
         return report.note(
             "node",
@@ -170,18 +197,26 @@ fn examine(report: &mut Report) {
     }
     daemon::check_audit_log(&config, &node, report);
     daemon::check_ledger(report);
-    if let Some(status) = daemon::check_running(report) {
+    daemon::check_troubles(report);
+    if let Some(status) = daemon::check_running(&config, report) {
         gpus::check(&node, &status, report);
     }
 }
 
-pub fn run(output: Output) -> CommandResult {
+pub fn run(doctor: &Doctor) -> CommandResult {
     let mut report = Report::default();
     examine(&mut report);
-    if output.json {
-        print_json(&report)?;
-    } else {
-        report.print()?;
+    if doctor.quiet {
+        report
+            .findings
+            .retain(|finding| matches!(finding.level, Level::Warning | Level::Error));
+        report.map.clear();
     }
-    Ok(report.count(Level::Error) == 0)
+    match (doctor.output.json, doctor.quiet) {
+        (true, _) => print_json(&report)?,
+        (false, true) => report.print_findings()?,
+        (false, false) => report.print()?,
+    }
+    let fails_on_warnings = doctor.strict && report.count(Level::Warning) > 0;
+    Ok(report.count(Level::Error) == 0 && !fails_on_warnings)
 }

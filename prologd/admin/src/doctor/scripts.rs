@@ -1,54 +1,32 @@
 //! Does Slurm run our hooks when it should, and does anything else set compute modes?
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 
+use super::script_tree::{self, Event, matching};
 use super::site::{Site, installed, to_edit};
-use super::{Report, plugin_file};
-use gpu_mode_slurm::{conf, plugstack};
+use super::{Report, plugin_file, shell};
+use gpu_mode_slurm::conf;
 
-fn matching(pattern: &Path) -> Vec<PathBuf> {
-    plugstack::matching(Path::new("/"), &pattern.to_string_lossy()).unwrap_or_default()
-}
-
-/// The scripts that one of slurm.conf's keys names, with their code.
-fn scripts(site: &Site, key: &str) -> Vec<(PathBuf, String)> {
-    let paths = site
-        .conf
-        .all(key)
-        .into_iter()
-        .flat_map(|pattern| matching(&site.conf.path_of(pattern)));
-    let code = |text: String| {
-        text.lines()
-            .filter(|line| !line.trim_start().starts_with('#'))
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
-    paths
-        .filter_map(|path| Some((path.clone(), code(conf::read_text(&path).ok()?))))
-        .collect()
-}
-
-fn sets_mode(line: &str) -> bool {
-    let is_flag = |word: &str| {
-        word.starts_with("--compute-mode") || word.starts_with("-c") && !word.starts_with("-cc")
-    };
-    line.contains("nvmlDeviceSetComputeMode")
-        || line.split_once("nvidia-smi").is_some_and(|(_, rest)| {
-            rest.split(['|', ';', '&', '\0'])
-                .next()
-                .unwrap_or_default()
-                .split_whitespace()
-                .any(is_flag)
-        })
-}
-
-fn calls(line: &str, hook: &str) -> bool {
-    line.contains(&format!("gpu-mode {hook}")) || line.contains(&format!("gpu-mode/{hook}"))
+/// What the scripts of one of slurm.conf's keys do.
+fn events_of(site: &Site, key: &str) -> Vec<Event> {
+    let mut scripts = Vec::new();
+    for value in site.conf.all(key) {
+        let pattern = site.conf.path_of(value);
+        let found = matching(&pattern.to_string_lossy());
+        // A login node need not have the compute nodes' scripts, and they are then unread.
+        scripts.extend(if found.is_empty() {
+            vec![pattern]
+        } else {
+            found
+        });
+    }
+    script_tree::events_of(&scripts)
 }
 
 fn check_flags(site: &Site, report: &mut Report) {
     let (conf, file) = (&site.conf, to_edit(&site.slurm_conf));
-    let has_hook = |key, hook| scripts(site, key).iter().any(|(_, code)| calls(code, hook));
+    let has_hook = |key, hook| events_of(site, key).contains(&Event::RunsHook(hook));
     let add = |flags: &str| {
         let all = conf
             .get("PrologFlags")
@@ -94,6 +72,42 @@ fn check_flags(site: &Site, report: &mut Report) {
     }
 }
 
+fn check_scripts(site: &Site, key: &str, report: &mut Report) {
+    let mut events = events_of(site, key);
+    // Our prolog mends whatever has run before it.
+    let last_of_ours = events
+        .iter()
+        .rposition(|event| key == "Prolog" && *event == Event::RunsHook("prolog"));
+    events.drain(..last_of_ours.unwrap_or(0));
+    let (mut rivals, mut unread) = (BTreeSet::new(), BTreeSet::new());
+    for event in events {
+        match event {
+            Event::SetsMode(script) => rivals.insert(script),
+            Event::Unread(sentence) => unread.insert(sentence),
+            Event::RunsHook(_) => continue,
+        };
+    }
+    let or = if key == "Prolog" {
+        ", or run `gpu-mode prolog` after it"
+    } else {
+        ""
+    };
+    for script in rivals {
+        let fix = format!("remove that line and set baseline in /etc/gpu-mode/prologd.toml{or}");
+        report.warning(
+            "rivals",
+            format!("{key}: {} also sets compute modes", script.display()),
+            fix,
+        );
+    }
+    for sentence in unread {
+        report.note(
+            "rivals",
+            format!("{key}: {sentence}; check by hand that it sets no compute mode"),
+        );
+    }
+}
+
 fn check_rivals(site: &Site, report: &mut Report) {
     let before = report.findings.len();
     for entry in site.stack.entries.iter().filter(|entry| !entry.is_ours()) {
@@ -102,11 +116,16 @@ fn check_rivals(site: &Site, report: &mut Report) {
             .words
             .iter()
             .filter(|word| word.starts_with('/'))
-            .flat_map(|it| matching(Path::new(it)));
+            .flat_map(|it| matching(it));
         let is_rival = |file: &PathBuf| {
             file.to_string_lossy().contains("gpu_cmode")
-                || conf::read_text(file)
-                    .is_ok_and(|text| text.contains("gpu_cmode") || text.lines().any(sets_mode))
+                || conf::read_text(file).is_ok_and(|text| {
+                    text.contains("gpu_cmode")
+                        || text
+                            .lines()
+                            .flat_map(shell::commands)
+                            .any(|it| shell::sets_mode(&it))
+                })
         };
         if let Some(rival) = files
             .chain([plugin_file::find(site, &entry.plugin).unwrap_or(entry.plugin.clone())])
@@ -124,25 +143,7 @@ fn check_rivals(site: &Site, report: &mut Report) {
         }
     }
     for key in ["Prolog", "Epilog", "HealthCheckProgram"] {
-        for (path, code) in scripts(site, key) {
-            let last = code
-                .lines()
-                .rfind(|line| sets_mode(line) || (key == "Prolog" && calls(line, "prolog")));
-            if last.is_some_and(sets_mode) {
-                let or = if key == "Prolog" {
-                    ", or end the script with `gpu-mode prolog`"
-                } else {
-                    ""
-                };
-                let fix =
-                    format!("remove that line and set baseline in /etc/gpu-mode/prologd.toml{or}");
-                report.warning(
-                    "rivals",
-                    format!("{key}={} also sets compute modes", path.display()),
-                    fix,
-                );
-            }
-        }
+        check_scripts(site, key, report);
     }
     if report.findings.len() == before {
         report.ok(

@@ -8,7 +8,7 @@ use crate::text::printable;
 
 /// The variables of Slurm's prolog environment that matter. All but `SPANK_GPU_MODE` come from the
 /// controller.
-pub const PROLOG_VARIABLES: [&str; 15] = [
+pub const PROLOG_VARIABLES: [&str; 17] = [
     "CUDA_VISIBLE_DEVICES",
     "SLURMD_NODENAME",
     "SLURM_CLUSTER_NAME",
@@ -18,7 +18,9 @@ pub const PROLOG_VARIABLES: [&str; 15] = [
     "SLURM_JOB_GID",
     "SLURM_JOB_GPUS",
     "SLURM_JOB_ID",
+    "SLURM_JOB_NODELIST",
     "SLURM_JOB_PARTITION",
+    "SLURM_JOB_QOS",
     "SLURM_JOB_RESTART_COUNT",
     "SLURM_JOB_START_TIME",
     "SLURM_JOB_UID",

@@ -82,6 +82,7 @@ impl Verdict {
         put(file, "cuda_devices", &gpus.cuda_devices);
         put(file, "hearsay", &gpus.without_alloc);
         put(file, "held", &status.daemon_may_hold);
+        put_if_any(file, "stage", status.is_stage.then_some(true));
         if gpus.known == Known::NotAtAll {
             put(file, "prolog", &"missed");
         }
@@ -151,6 +152,7 @@ impl Verdict {
                 "held" => status.daemon_may_hold = value.parse().ok()?,
                 "request" => status.request = value.parse().ok()?,
                 "named" => status.named = Some(value.parse().ok()?),
+                "stage" => status.is_stage = value.parse().ok()?,
                 "in_force" => status.in_force = Some(value.parse().ok()?),
                 "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
                 "notice" => status.notices.push(text),
@@ -186,6 +188,7 @@ mod tests {
         let mut verdict = Verdict::without_prolog(facts, Some(JobMode::P2p));
         let answer = Granted {
             named: None,
+            is_stage: true,
             in_force: Some(JobMode::P2p),
             device_check: DeviceCheck::parse("0,1//3"),
             notices: vec!["a=b".into(), "c".into()],

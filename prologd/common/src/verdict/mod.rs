@@ -68,6 +68,10 @@ pub struct Status {
     pub state: State,
     /// The mode that the job, or one of its steps, asked for.
     pub named: Option<JobMode>,
+    /// `named` is a step's, and each step that names it holds the job's [stage
+    /// lock](crate::jobs::Jobs::join_stage). A later step may name another once they have all
+    /// ended.
+    pub is_stage: bool,
     /// The mode that the job's GPUs were verified to be in.
     pub in_force: Option<JobMode>,
     /// What each task checks before it starts. The first release wrote none.

@@ -14,6 +14,8 @@ const REFUSED_STEPS_KEPT: usize = 128;
 pub struct Granted {
     /// The mode that was asked for, if any.
     pub named: Option<JobMode>,
+    /// It was asked for by a step that holds the stage lock.
+    pub is_stage: bool,
     pub in_force: Option<JobMode>,
     pub device_check: Option<DeviceCheck>,
     pub notices: Vec<String>,
@@ -83,6 +85,7 @@ impl Verdict {
             return Err(Superseded);
         }
         self.status.state = State::Running;
+        self.status.is_stage |= answer.is_stage;
         self.status.named = answer.named.or(self.status.named);
         self.status.in_force = answer.in_force;
         self.status.device_check = answer.device_check.clone();
@@ -94,6 +97,8 @@ impl Verdict {
     /// `before` it.
     pub fn keep_mode(&mut self, request: u32, before: &Verdict) {
         if self.awaits(request) && request == before.status.request.wrapping_add(1) {
+            self.status.named = before.status.named;
+            self.status.is_stage = before.status.is_stage;
             self.status.in_force = before.status.in_force;
             self.status.device_check = before.status.device_check.clone();
         }
@@ -140,9 +145,16 @@ impl Verdict {
         });
     }
 
+    /// No step is bound to the mode that steps have named, so the job is again one that named none.
+    /// Its GPUs stay as they are.
+    pub fn end_stage(&mut self) {
+        self.status.named = None;
+        self.status.is_stage = false;
+    }
+
     /// A step was given its mode on the wrong GPUs. The job is again one that named none.
     pub fn take_back_steps_mode(&mut self, step_id: u32, text: &str) {
-        self.status.named = None;
+        self.end_stage();
         self.run_without_mode(None);
         self.refuse_step(step_id, text);
     }

@@ -106,7 +106,10 @@ impl Work<'_> {
         let verdict = engine.jobs.read_run(id.job_id, id.run);
         let situation = Situation {
             has: ledger.get(OwnerId::Job(id)).map(|holding| holding.grant()),
-            in_force: verdict.and_then(|verdict| verdict.status().in_force),
+            in_force: verdict
+                .as_ref()
+                .and_then(|verdict| verdict.status().in_force),
+            named: verdict.and_then(|verdict| verdict.status().named),
             has_leftovers: ledger.has_leftovers_for(id, request.allocation.part, &minors),
         };
         plan::for_request(&self.config.policy, request, situation)

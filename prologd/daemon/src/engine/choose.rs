@@ -67,7 +67,7 @@ pub fn expected(view: &View, layout: &Layout, kept: Option<&Inventory>) -> Vec<M
 fn check_faults(minors: &[Minor], scan: &Scan) -> Result<(), Problem> {
     let fault = minors
         .iter()
-        .find_map(|minor| Some(scan.fault_of(*minor)?.about(minor.gpu_name())));
+        .find_map(|minor| Some(scan.fault_of(*minor)?.about_minor(*minor)));
     fault.map_or(Ok(()), Err)
 }
 
@@ -128,7 +128,7 @@ fn choose_by_agreement(
     match (chosen_in(allocation, scan.inventory()), scan.fault_of(lost)) {
         (Ok(chosen), _) => Ok(chosen),
         (Err(_), Some(fault)) if is_shuffled && allocation.layout.has(lost) => {
-            Err(fault.about(lost.gpu_name()))
+            Err(fault.about_minor(lost))
         }
         (Err(_), _) => Err(renumbered(lost)),
     }

@@ -32,13 +32,14 @@ impl Move {
         match answer {
             Ok(reading) => {
                 self.after = Some(reading.mode);
-                self.problem = (reading.mode != mode).then(|| wrong(&self.gpu, mode, reading.mode));
+                self.problem = (reading.mode != mode)
+                    .then(|| wrong(&self.gpu, mode, reading.mode).on_gpu(self.gpu.minor));
             }
             Err(error) => {
                 let declined =
                     matches!(error, DriverError::NotSupported | DriverError::NoPermission);
                 self.after = self.before.filter(|_| declined);
-                self.problem = Some(error.about(&self.gpu));
+                self.problem = Some(error.about_gpu(&self.gpu));
             }
         }
     }
@@ -80,10 +81,14 @@ impl Work<'_> {
     pub(super) fn run(&mut self, calls: &[Call]) -> Vec<Answer> {
         let answers = self.session.run(calls);
         let mut metrics = lock(&self.engine.metrics);
-        answers
-            .iter()
-            .flatten()
-            .for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
+        for (call, answer) in calls.iter().zip(&answers) {
+            match (call, answer) {
+                (_, Ok(reading)) => metrics.saw(&reading.gpu, reading.mode),
+                (Call::Read { gpu, .. }, Err(_)) => metrics.missed(gpu.minor),
+                (_, Err(error)) if error.about("").cause.is_refusal() => {}
+                (_, Err(_)) => metrics.missed(call.gpu().minor),
+            }
+        }
         answers
     }
 
@@ -109,7 +114,7 @@ impl Work<'_> {
                         gpu: gpu.clone(),
                         before: None,
                         after: None,
-                        problem: Some(error.about(gpu)),
+                        problem: Some(error.about_gpu(gpu)),
                     });
                     continue;
                 }

@@ -21,7 +21,8 @@ impl Engine {
     pub(super) fn keep_inventory(&self, inventory: &Inventory) {
         let mut kept = lock(&self.inventory);
         if kept.as_ref() != Some(inventory) {
-            lock(&self.metrics).keep_only(|uuid| inventory.known().any(|gpu| gpu.id.uuid == *uuid));
+            lock(&self.metrics)
+                .keep_only(|minor| inventory.known().any(|gpu| gpu.id.minor == minor));
             // Without the file, the next daemon only has to search again.
             let json = serde_json::to_vec(inventory).unwrap_or_default();
             let _ = files::replace(&self.run_dir.join(INVENTORY_FILE), &json, 0o600);
@@ -38,10 +39,9 @@ impl<'a> Work<'a> {
         view: &View,
     ) -> Result<Option<Chosen>, Problem> {
         let kept = self.engine.inventory();
-        let mut scan = self
-            .session
-            .scan(view)
-            .map_err(|error| error.about("the GPUs"))?;
+        let scan = self.session.scan(view);
+        lock(&self.engine.metrics).scanned(scan.as_ref());
+        let mut scan = scan.map_err(|error| error.about("the GPUs"))?;
         scan.add_vanished(choose::expected(view, &allocation.layout, kept.as_ref()));
         if *view == View::All && scan.is_whole() {
             self.engine.keep_inventory(&scan.inventory());
@@ -77,7 +77,7 @@ impl<'a> Work<'a> {
         let answers = gpus
             .iter()
             .zip(self.run(&calls))
-            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)));
+            .map(|(gpu, answer)| answer.map_err(|error| error.about_gpu(gpu)));
         Ok(Located {
             readings: answers.collect::<Result<_, _>>()?,
             inventory,
@@ -89,7 +89,7 @@ impl<'a> Work<'a> {
     pub(super) fn read_all(&mut self, gpus: &[&GpuId]) -> Result<Vec<Reading>, Problem> {
         let answers = gpus.iter().zip(self.read(gpus));
         answers
-            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)))
+            .map(|(gpu, answer)| answer.map_err(|error| error.about_gpu(gpu)))
             .collect()
     }
 
@@ -103,7 +103,7 @@ impl<'a> Work<'a> {
         let calls: Vec<Call> = (1..gpus.len()).map(to_later).collect();
         let answers = gpus.iter().zip(self.run(&calls));
         answers
-            .map(|(gpu, answer)| answer.map_err(|error| error.about(gpu)))
+            .map(|(gpu, answer)| answer.map_err(|error| error.about_gpu(gpu)))
             .collect()
     }
 

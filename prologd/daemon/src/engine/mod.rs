@@ -35,16 +35,18 @@ use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::verdict::new_run;
-use gpu_mode_shared::audit::{Event, Record};
+use gpu_mode_shared::audit::{Boot, Event, Record};
 use gpu_mode_shared::config::{self, Config};
 use gpu_mode_shared::gpu::Inventory;
 use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
 use gpu_mode_shared::node::node_name;
 use gpu_mode_shared::owner::{Admin, Owner, OwnerId};
 use gpu_mode_shared::problem::Problem;
+use gpu_mode_shared::troubles::Troubles;
+use gpu_mode_shared::unanswered;
 use gpu_mode_shared::util::lock;
 
-use crate::metrics::Metrics;
+use crate::metrics::{About, Metrics};
 use crate::nvml::Driver;
 use claims::{Claims, Key};
 pub use snapshot::Snapshot;
@@ -78,6 +80,7 @@ pub struct Engine {
     inventory: Mutex<Option<Inventory>>,
     claims: Claims,
     metrics: Mutex<Metrics>,
+    troubles: Mutex<Troubles>,
     /// Counts the ledger's changes, so that a [`Snapshot`] can tell that it is out of date.
     changes: AtomicU64,
 }
@@ -121,10 +124,14 @@ impl Engine {
             ledger: Mutex::new(ledger),
             inventory: Mutex::new(Inventory::load(run_dir)),
             claims: Claims::default(),
-            metrics: Mutex::default(),
+            metrics: Mutex::new(Metrics::new()),
+            troubles: Mutex::new(Troubles::load(run_dir)),
             changes: AtomicU64::new(0),
         };
-        let start = Record::new(Event::Start, &Owner::Admin(engine.admin("")), None);
+        let start = Record {
+            boot: Boot::current(),
+            ..Record::new(Event::Start, &Owner::Admin(engine.admin("")), None)
+        };
         engine.record(&match damage {
             Some(problem) => start.failed(&problem),
             None => start,
@@ -203,12 +210,14 @@ impl Engine {
 
     fn record(&self, record: &Record) {
         lock(&self.metrics).count(record);
+        lock(&self.troubles).follow_and_store(record, &self.run_dir);
         self.parts.sink.write(record, &self.config().audit_path);
     }
 
     /// Writes the metrics file, if the site wants one.
     pub fn publish_metrics(&self) {
-        let Some(template) = &self.config().metrics_path else {
+        let config = self.config();
+        let Some(template) = &config.metrics_path else {
             return;
         };
         // One writer at a time, so that the last file written has the latest counts.
@@ -216,7 +225,12 @@ impl Engine {
         if turn.is_err() {
             return;
         }
-        let text = lock(&self.metrics).render();
+        let about = About {
+            config_sha256: config.sha256.as_deref().unwrap_or_default(),
+            has_reload_failed: lock(&self.reload_error).is_some(),
+            unanswered_requests: unanswered::count(&self.run_dir),
+        };
+        let text = lock(&self.metrics).render(&about);
         let path = config::for_node(template, &node_name(&self.run_dir));
         let written = files::replace(&path, text.as_bytes(), 0o644);
         if let Err(error) = written {

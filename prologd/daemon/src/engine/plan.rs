@@ -1,14 +1,17 @@
 //! The decisions: what a request comes to, and what will then be held. These are pure functions.
 
+use std::collections::BTreeSet;
+
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_shared::allocation::Part;
 use gpu_mode_shared::gpu::Uuid;
 use gpu_mode_shared::ledger::{HeldGpu, Holding, Ledger};
 use gpu_mode_shared::owner::Owner;
-use gpu_mode_shared::policy::{Grant, JobFacts, Policy};
+use gpu_mode_shared::policy::{Decision, Fact, Grant, Policy, Source};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Apply;
+use gpu_mode_shared::util::join;
 
 use crate::nvml::Reading;
 
@@ -19,6 +22,8 @@ pub struct Situation {
     pub has: Option<Grant>,
     /// What its verdict says. After a failed step, the ledger only says what should be.
     pub in_force: Option<JobMode>,
+    /// The mode that its verdict says the job or a step has named.
+    pub named: Option<JobMode>,
     /// One of its GPUs is still in the ledger under an earlier owner.
     pub has_leftovers: bool,
 }
@@ -44,28 +49,57 @@ impl Plan {
     }
 }
 
+/// What the rules and the baseline make of a request.
+fn by_policy(policy: &Policy, request: &Apply) -> Decision {
+    // A default is not for a job that could change nothing.
+    if request.asked.is_none() && request.allocation.part.is_some() {
+        return Decision::Give(None);
+    }
+    policy.decide(&request.facts(), request.asked)
+}
+
+pub fn missing_facts(policy: &Policy, request: &Apply) -> BTreeSet<Fact> {
+    match by_policy(policy, request) {
+        Decision::DependsOn(facts) => facts,
+        Decision::Give(_) | Decision::Refuse(_) => BTreeSet::new(),
+    }
+}
+
+fn rule_unknown(facts: &BTreeSet<Fact>, request: &Apply) -> Problem {
+    let facts = join(facts.iter().map(|fact| fact.in_words()), " and ");
+    let why = request
+        .more
+        .failure
+        .as_ref()
+        .map(|why| format!(" ({why})"))
+        .unwrap_or_default();
+    Problem::new(
+        Cause::RuleUnknown,
+        format!("the site's rules depend on this job's {facts}, which could not be learned{why}"),
+    )
+    .advise("try again, or tell your admin")
+}
+
 /// The mode that the job is to have, if any.
 fn grant_for(
     policy: &Policy,
     request: &Apply,
-    has: Option<Grant>,
+    situation: Situation,
 ) -> Result<Option<Grant>, Problem> {
-    let allocation = &request.allocation;
-    match (has, request.asked) {
-        (Some(has), Some(asked)) if has.source.is_named() && has.mode != asked.mode => {
+    // A step's mode binds later steps only for as long as the verdict names it.
+    let is_binding = |has: Grant| {
+        has.source.is_named() && (has.source != Source::Step || situation.named.is_some())
+    };
+    match (situation.has, request.asked) {
+        (Some(has), Some(asked)) if is_binding(has) && has.mode != asked.mode => {
             Err(Problem::step_conflict(has.mode, asked.mode))
         }
-        (Some(has), asked) if has.source.is_named() || asked.is_none() => Ok(Some(has)),
-        // A default is not for a job that could change nothing.
-        (_, None) if allocation.part.is_some() => Ok(None),
-        (_, asked) => {
-            let facts = JobFacts {
-                job: &request.job,
-                groups: &request.groups,
-                gpus: allocation.positions.len(),
-            };
-            policy.decide(&facts, asked)
-        }
+        (Some(has), asked) if is_binding(has) || asked.is_none() => Ok(Some(has)),
+        _ => match by_policy(policy, request) {
+            Decision::Give(grant) => Ok(grant),
+            Decision::Refuse(problem) => Err(problem),
+            Decision::DependsOn(facts) => Err(rule_unknown(&facts, request)),
+        },
     }
 }
 
@@ -74,7 +108,7 @@ pub fn for_request(
     request: &Apply,
     situation: Situation,
 ) -> Result<Plan, Problem> {
-    let Some(grant) = grant_for(policy, request, situation.has)? else {
+    let Some(grant) = grant_for(policy, request, situation)? else {
         return Ok(if situation.has_leftovers {
             Plan::ReclaimOnly
         } else {
@@ -227,7 +261,6 @@ mod tests {
     use gpu_mode_shared::allocation::Allocation;
     use gpu_mode_shared::examples::inventory;
     use gpu_mode_shared::owner::{Job, RunId};
-    use gpu_mode_shared::policy::Source;
 
     use super::*;
 
@@ -285,6 +318,7 @@ mod tests {
         let has = |grant: Grant, in_force| Situation {
             has: Some(grant),
             in_force,
+            named: grant.source.is_named().then_some(grant.mode),
             has_leftovers: false,
         };
         let fresh = Situation::default();
@@ -333,6 +367,15 @@ mod tests {
                 Some(step(Exclusive)),
                 Err(Cause::StepConflict),
             ),
+            (
+                None,
+                Situation {
+                    named: None,
+                    ..has(step(P2p), None)
+                },
+                Some(step(Exclusive)),
+                Ok(Plan::Set(step(Exclusive))),
+            ),
         ] {
             let policy = Policy {
                 baseline,
@@ -344,6 +387,7 @@ mod tests {
                 asked,
                 allocation: Allocation::default(),
                 request: None,
+                more: Default::default(),
             };
             let plan = for_request(&policy, &request, situation).map_err(|problem| problem.cause);
             assert_eq!(plan, expected, "{situation:?} {asked:?}");

@@ -1,10 +1,11 @@
 //! Hands each request of a connection to the part of the engine that carries it out.
 
 use gpu_mode_shared::owner::{NO_JOB, Owner, OwnerId};
+use gpu_mode_shared::policy::Fact;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
 use gpu_mode_shared::util::lock;
 
-use super::Engine;
+use super::{Engine, plan};
 
 /// One client, from its greeting until it hangs up.
 pub struct Connection<'a> {
@@ -29,7 +30,11 @@ impl Engine {
             nvml_timeout_secs: config.nvml_timeout.as_secs() as u32,
             has_default: config.policy.has_default(),
             has_baseline: config.policy.baseline.is_some(),
-            needs_groups: config.policy.needs_groups(),
+            needs_groups: config.policy.has_condition(Fact::Group),
+            may_need_controller: [Fact::AccountTree, Fact::Qos, Fact::JobGpus]
+                .into_iter()
+                .any(|fact| config.policy.has_condition(fact)),
+            config_sha256: config.sha256.clone(),
             reload_error: lock(&self.reload_error).clone(),
         }
     }
@@ -48,6 +53,12 @@ impl Connection<'_> {
                 self.has_applied = true;
                 let mut work = engine.work(None);
                 send(Reply::Applied(work.apply(&apply)));
+            }
+            Request::MissingFacts(apply) => {
+                send(Reply::MissingFacts(plan::missing_facts(
+                    &engine.config().policy,
+                    &apply,
+                )));
             }
             Request::Restore { job_id, admin } => {
                 let mut work = engine.work(admin.as_deref());

@@ -186,9 +186,16 @@ impl Engine {
             changes,
         };
         let mut metrics = lock(&self.metrics);
-        snapshot
-            .readings()
-            .for_each(|reading| metrics.saw(&reading.gpu, reading.mode));
+        if snapshot.driver.is_err() {
+            metrics.missed_all();
+        }
+        for seen in &snapshot.gpus {
+            match (&seen.answer, seen.minor) {
+                (Ok(reading), _) => metrics.saw(&reading.gpu, reading.mode),
+                (Err(DriverError::InHand), _) | (Err(_), None) => {}
+                (Err(_), Some(minor)) => metrics.missed(minor),
+            }
+        }
         snapshot
     }
 

@@ -113,6 +113,8 @@ fn judge(gpu: &HeldGpu, moved: &Move, reason: Reason<'_>) -> Undone {
         cause: Cause::RestoreFailed,
         what_happened: format!("cannot restore {}: {}", moved.gpu, problem.what_happened),
         what_to_do: problem.what_to_do.clone(),
+        gpu: Some(moved.gpu.minor),
+        rule: None,
     })
 }
 

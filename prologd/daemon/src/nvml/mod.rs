@@ -122,6 +122,15 @@ impl DriverError {
         matches!(self, DriverError::Hung | DriverError::Busy)
     }
 
+    pub fn about_gpu(&self, gpu: &GpuId) -> Problem {
+        self.about(gpu).on_gpu(gpu.minor)
+    }
+
+    /// For a GPU of which nothing else is known.
+    pub fn about_minor(&self, minor: Minor) -> Problem {
+        self.about(minor.gpu_name()).on_gpu(minor)
+    }
+
     /// The problem for a job. `subject` names the GPU that the call was about.
     pub fn about(&self, subject: impl std::fmt::Display) -> Problem {
         let reset = "an admin must reset it or reboot the node";

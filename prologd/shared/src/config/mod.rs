@@ -1,6 +1,7 @@
 //! `/etc/gpu-mode/prologd.toml`.
 
 pub mod deadlines;
+pub mod file;
 mod parse;
 
 use std::path::{Path, PathBuf};
@@ -33,6 +34,8 @@ pub struct Config {
     pub audit_path: String,
     pub metrics_path: Option<String>,
     pub slurm_prefix: Option<PathBuf>,
+    /// Of the file, if this was loaded from the node's.
+    pub sha256: Option<String>,
 }
 
 impl Default for Config {
@@ -44,6 +47,7 @@ impl Default for Config {
             audit_path: "/var/log/gpu-mode/audit.jsonl".to_owned(),
             metrics_path: None,
             slurm_prefix: None,
+            sha256: None,
         }
     }
 }
@@ -76,7 +80,12 @@ impl Config {
     pub fn load() -> Result<Config, ConfigError> {
         let path = Path::new(CONFIG_PATH);
         check_ownership(path)?;
-        let bytes = files::read_trusted(path)?.unwrap_or_default();
-        Config::parse(&bytes).map_err(|mistakes| ConfigError::Mistakes(path.to_owned(), mistakes))
+        let bytes = file::read_trusted(path)?;
+        let config = Config::parse(&bytes)
+            .map_err(|mistakes| ConfigError::Mistakes(path.to_owned(), mistakes))?;
+        Ok(Config {
+            sha256: Some(file::sha256(&bytes)),
+            ..config
+        })
     }
 }

@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::Config;
 use crate::config::Sees;
-use crate::policy::{Rule, USUALLY_ALLOWED};
+use crate::policy::{Coverage, Fact, Rule, USUALLY_ALLOWED};
 use gpu_mode_common::mode::JobMode;
 
 pub const KEYS: [&str; 7] = [
@@ -23,18 +23,29 @@ pub const KEYS: [&str; 7] = [
     "slurm_prefix",
     "rule",
 ];
-pub const RULE_KEYS: [&str; 8] = [
+pub const RULE_KEYS: [&str; 12] = [
     "partition",
     "account",
+    "account_tree",
+    "qos",
     "user",
     "group",
     "min_gpus",
     "max_gpus",
+    "min_job_gpus",
+    "max_job_gpus",
     "default",
     "allow",
 ];
 
-/// With [`crate::protocol::patience`], this keeps the longest request under the plugin's own limit.
+const MISTAKES_SHOWN: usize = 50;
+const MESSAGE_LIMIT: usize = 400;
+/// A rule is compared with this many of the first ones, to see if it can ever apply. Comparing all
+/// with all would take minutes for the largest file.
+const RULES_COMPARED: usize = 100;
+
+/// With [`super::deadlines::request_limit`], this keeps the longest request under the plugin's own
+/// limit.
 const TIMEOUT_SECS: RangeInclusive<u32> = 1..=600;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -135,7 +146,7 @@ fn list<T>(
     }
 }
 
-fn names(value: &DeValue<'_>) -> Result<Option<Vec<String>>, String> {
+fn names(value: &DeValue<'_>, fact: Fact) -> Result<Vec<String>, String> {
     let name = |value: &DeValue<'_>| match value {
         DeValue::Integer(_) => number(value, 0..=u32::MAX).map(|id| id.to_string()),
         _ => string(value),
@@ -148,30 +159,65 @@ fn names(value: &DeValue<'_>) -> Result<Option<Vec<String>>, String> {
         None if names.is_empty() => {
             Err("is an empty list, so this rule can never apply".to_owned())
         }
-        None => Ok(Some(names)),
+        None => Ok(names.iter().map(|name| fact.normalise(name)).collect()),
     }
 }
 
-struct Reader<'a> {
-    text: &'a str,
+/// `key` is one of [`RULE_KEYS`].
+fn set_key(rule: &mut Rule, key: &str, value: &DeValue<'_>) -> Result<(), String> {
+    if let Some(fact) = Fact::NAMED.into_iter().find(|fact| fact.key() == key) {
+        rule.names.insert(fact, names(value, fact)?);
+        return Ok(());
+    }
+    let count = || number(value, 0..=u32::MAX);
+    match key {
+        "min_gpus" => rule.gpus.min = count()?,
+        "max_gpus" => rule.gpus.max = count()?,
+        "min_job_gpus" => rule.job_gpus.min = count()?,
+        "max_job_gpus" => rule.job_gpus.max = count()?,
+        "default" => rule.default = Some(mode(value)?),
+        _ => rule.allow = list(value, mode)?,
+    }
+    Ok(())
+}
+
+struct Reader {
+    /// The offsets of the text's newlines.
+    line_ends: Vec<usize>,
     mistakes: Vec<Mistake>,
 }
 
-impl Reader<'_> {
+impl Reader {
+    fn new(text: &str) -> Reader {
+        Reader {
+            line_ends: text.match_indices('\n').map(|(offset, _)| offset).collect(),
+            mistakes: Vec::new(),
+        }
+    }
+
     fn line(&self, offset: usize) -> usize {
-        1 + self
-            .text
-            .bytes()
-            .take(offset)
-            .filter(|byte| *byte == b'\n')
-            .count()
+        1 + self.line_ends.partition_point(|end| *end < offset)
     }
 
     fn report(&mut self, offset: usize, message: &str) {
         self.mistakes.push(Mistake {
             line: self.line(offset),
-            message: printable(message),
+            message: printable(&format!("{message:.MESSAGE_LIMIT$}")),
         });
+    }
+
+    /// In the order of their lines. The daemon passes them on in one message, so there is a limit.
+    fn into_mistakes(mut self) -> Vec<Mistake> {
+        self.mistakes.sort_by_key(|mistake| mistake.line);
+        if self.mistakes.len() > MISTAKES_SHOWN + 1 {
+            let rest = self.mistakes.split_off(MISTAKES_SHOWN);
+            let message = format!("there are {} more mistakes from here on", rest.len());
+            self.mistakes.push(Mistake {
+                line: rest[0].line,
+                message,
+            });
+        }
+        self.mistakes
     }
 
     /// Passes each key of `table` to `take`, after checking that it is `known`.
@@ -203,7 +249,7 @@ impl Reader<'_> {
         }
     }
 
-    fn rule(&mut self, value: &Value<'_>, earlier: &[(usize, Rule)]) -> Option<Rule> {
+    fn rule(&mut self, value: &Value<'_>, earlier: &[(usize, Coverage)]) -> Option<Rule> {
         let Some(table) = value.get_ref().as_table() else {
             self.report(
                 value.span().start,
@@ -211,37 +257,15 @@ impl Reader<'_> {
             );
             return None;
         };
-        let mut rule = Rule {
-            partition: None,
-            account: None,
-            user: None,
-            group: None,
-            min_gpus: 0,
-            max_gpus: u32::MAX,
-            default: None,
-            allow: USUALLY_ALLOWED.to_vec(),
-        };
+        let mut rule = Rule::default();
         let before = self.mistakes.len();
         self.keys(table, &RULE_KEYS, |key, value| {
-            match key {
-                "partition" => rule.partition = names(value)?,
-                "account" => {
-                    rule.account = names(value)?
-                        .map(|all| all.iter().map(|a| a.to_ascii_lowercase()).collect())
-                }
-                "user" => rule.user = names(value)?,
-                "group" => rule.group = names(value)?,
-                "min_gpus" => rule.min_gpus = number(value, 0..=u32::MAX)?,
-                "max_gpus" => rule.max_gpus = number(value, 0..=u32::MAX)?,
-                "default" => rule.default = Some(mode(value)?),
-                _ => rule.allow = list(value, mode)?,
-            }
-            Ok(())
+            set_key(&mut rule, key, value)
         });
         let fault = if self.mistakes.len() > before {
             return None;
-        } else if rule.min_gpus.max(1) > rule.max_gpus {
-            "this rule can never apply: no job with a GPU fits min_gpus and max_gpus".to_owned()
+        } else if rule.fits_no_count() {
+            "this rule can never apply: no job with a GPU fits its counts of GPUs".to_owned()
         } else if let Some((line, _)) = earlier.iter().find(|(_, first)| first.covers(&rule)) {
             format!(
                 "this rule can never apply: the rule on line {line} takes all its jobs; put this \
@@ -260,10 +284,7 @@ impl Reader<'_> {
 impl Config {
     pub fn parse(bytes: &[u8]) -> Result<Config, Vec<Mistake>> {
         let text = decode(bytes);
-        let mut reader = Reader {
-            text: &text,
-            mistakes: Vec::new(),
-        };
+        let mut reader = Reader::new(&text);
         let table = match DeTable::parse(&text) {
             Ok(table) => table.into_inner(),
             Err(error) => {
@@ -298,24 +319,26 @@ impl Config {
             }
             Ok(())
         });
-        let mut rules = Vec::new();
+        let mut earlier = Vec::new();
         for value in table
             .get("rule")
             .and_then(|rules| rules.get_ref().as_array())
             .into_iter()
             .flatten()
         {
-            if let Some(rule) = reader.rule(value, &rules) {
-                rules.push((reader.line(value.span().start), rule));
+            let Some(rule) = reader.rule(value, &earlier) else {
+                continue;
+            };
+            if earlier.len() < RULES_COMPARED {
+                earlier.push((reader.line(value.span().start), Coverage::of(&rule)));
             }
+            config.policy.rules.push(rule);
         }
-        config.policy.rules = rules.into_iter().map(|(_, rule)| rule).collect();
 
-        reader.mistakes.sort_by_key(|mistake| mistake.line);
         if reader.mistakes.is_empty() {
             Ok(config)
         } else {
-            Err(reader.mistakes)
+            Err(reader.into_mistakes())
         }
     }
 }
@@ -356,6 +379,23 @@ mod tests {
     }
 
     #[test]
+    fn a_flood_of_mistakes_is_cut_short() {
+        let long_key = "k".repeat(100_000);
+        let keys: String = (0..100_000).map(|number| format!("{number}=1\n")).collect();
+        let mistakes = Config::parse(format!("{long_key}=1\n{keys}").as_bytes()).unwrap_err();
+        assert!(
+            mistakes
+                .iter()
+                .all(|mistake| mistake.message.len() <= MESSAGE_LIMIT)
+        );
+        let last = Mistake {
+            line: 51,
+            message: "there are 99951 more mistakes from here on".into(),
+        };
+        assert_eq!(mistakes[MISTAKES_SHOWN..], [last]);
+    }
+
+    #[test]
     fn each_mistake_comes_with_its_line() {
         for (text, line, part) in [
             ("\nbasline = 'keep'", 2, "unknown key 'basline'"),
@@ -369,7 +409,7 @@ mod tests {
             ("nvml_timeout_secs = 0", 1, "from 1 to 600"),
             ("audit_path = 'audit.log'", 1, "absolute"),
             ("[rule]\nuser = 'a'", 1, "double brackets"),
-            ("[[rule]]\nqos = 'a'", 2, "unknown key 'qos'"),
+            ("[[rule]]\nwckey = 'a'", 2, "unknown key 'wckey'"),
             ("[[rule]]\nbaseline = 'p2p'", 2, "above the first"),
             ("[[rule]]\nuser = []", 2, "never apply"),
             ("[[rule]]\npartition = 'a,b'", 2, "never match"),
