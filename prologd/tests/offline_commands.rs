@@ -235,10 +235,18 @@ fn folder_with(files: &[(&str, &[u8])]) -> TempDir {
 fn check_gives_no_all_clear_for_what_it_could_not_read() {
     let whole = record(1, 0, "n1", "apply", "ok") + &record(1, 1, "n1", "restore", "ok");
     let torn = whole.clone() + &record(2, 0, "n1", "apply", "ok")[..60];
+    let headless = whole[60..].to_owned();
+    let joined = format!(
+        "Mar  2 01:00:00 n1 kernel: torMar  2 02:00:00 n1 gpu-mode[7]: gpu-mode audit: {}",
+        record(2, 0, "n1", "apply", "ok")
+    );
     for (name, bytes, complaint) in [
         ("other.jsonl", torn.as_bytes(), "line 3 is damaged"),
         ("other.jsonl", b"junk\n", "line 1 is damaged"),
         ("messages", b"\x7fELF\0\0", "line 1 is damaged"),
+        ("junk.log", b"junk\n", "neither records nor"),
+        ("audit.log", headless.as_bytes(), "neither records nor"),
+        ("messages", joined.as_bytes(), "line 1 is damaged"),
         ("messages.1.xz", b"\xfd7zXZ\0", "xzcat"),
     ] {
         let dir = folder_with(&[("audit.jsonl", whole.as_bytes()), (name, bytes)]);
@@ -250,7 +258,7 @@ fn check_gives_no_all_clear_for_what_it_could_not_read() {
         );
     }
     let (code, _, complaints) = run(
-        folder_with(&[("notes", b"junk\n")]).path(),
+        folder_with(&[("messages", b"Mar  2 01:00:00 n1 kernel: text\n")]).path(),
         "audit --check .",
     );
     assert!(

@@ -107,7 +107,7 @@ pub struct Record {
     /// The rule that refused the job, counted from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<u32>,
-    /// On a `start`.
+    /// On a `start`, and on an `apply` that has set a mode, whose start may be in an older file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boot: Option<Boot>,
     #[serde(default)]

@@ -26,12 +26,13 @@ pub fn with_module(spec: Spec, options: &str) -> Spec {
 fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
     let rules = "[[rule]]\ngroup = 'ops'\npartition = 'staff'\n[[rule]]\npartition = ['gpu', \
                  'staff', 'whole']\nmax_job_gpus = 1\nallow = 'exclusive'\n[[rule]]\nuser = \
-                 'bob'\nmax_gpus = 2\nallow = []";
+                 'bob'\nmax_gpus = 2\nallow = []\n[[rule]]\npartition = 'big'\nmin_gpus = \
+                 3\nallow = []";
     let spec = Spec::new(release)
         .two_nodes()
         .line(
-            "PartitionName=open Nodes=ALL\nPartitionName=staff Nodes=ALL\nPartitionName=whole \
-             Nodes=ALL OverSubscribe=EXCLUSIVE",
+            "PartitionName=open Nodes=ALL\nPartitionName=big Nodes=ALL\nPartitionName=staff \
+             Nodes=ALL\nPartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE",
         )
         .config(rules);
     let cluster = with_module(spec, "").start();
@@ -60,6 +61,9 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
 
     for (user, options, is_accepted) in [
         ("alice", "--gpus=1", false),
+        ("alice", "-n1 --gpus-per-task=1", false),
+        ("alice", "-n2 --gpus-per-task=1", true),
+        ("alice", "-N2 --gpus-per-task=1", true),
         ("alice", "-p gpu -N1 --gpus-per-node=1 --array=1-2", false),
         ("alice", "-p gpu,open --gres=gpu:1", true),
         ("alice", "-p staff --gres=gpu:1", true),
@@ -71,6 +75,9 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
         ("alice", "", true),
         ("bob", "-p open --gres=gpu:2", false),
         ("bob", "-p open -N2 --gpus=5", true),
+        ("alice", "-p big --gres=gpu:2 --gpus-per-node=2", true),
+        ("alice", "-p big -n1 --gpus=4", false),
+        ("alice", "-p big --gpus-per-task=3", false),
     ] {
         let output = cluster.root(&format!(
             "as-user {user} sbatch --test-only {options} --gpu-mode=p2p --wrap true"
@@ -113,7 +120,7 @@ fn the_feature_keeps_modes_on_equipped_nodes(release: Release) {
         .prepare("on n1 mount -t tmpfs tmpfs /usr/share/gpu-mode")
         .start();
     let show = "echo $SLURMD_NODENAME $(modes)";
-    for options in ["", "-C fast", "-C 'fast|big'"] {
+    for options in ["", "-C fast", "-C 'fast|big'", "--prefer=fast"] {
         cluster
             .submit(&format!("--gres=gpu:1 --gpu-mode=p2p {options}"), show)
             .completes()

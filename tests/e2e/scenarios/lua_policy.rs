@@ -118,7 +118,8 @@ fn random_case(rng: &mut Rng) -> Case {
             ),
             format!("tres_per_node = 'gres:nic,gres:gpu:{each}', num_tasks = {nodes}"),
             format!("tres_per_job = 'gres/gpu={all}'"),
-            format!("tres_per_task = 'cpu=2,gres/gpu=1', num_tasks = {all}"),
+            format!("tres_per_node = 'gres/gpu:{each},gres/gpu:{each}', min_nodes = {nodes}"),
+            format!("tres_per_task = 'cpu=2,gres/gpu=1', num_tasks = {all}, bitflags = 16384"),
             "tres_per_node = 'gres/gpu', shared = 0".into(),
         ],
     ];

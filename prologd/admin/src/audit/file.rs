@@ -31,6 +31,8 @@ pub enum Damage<'a> {
     Line(&'a Path, u64),
     /// How many came after those that were named.
     MoreLines(&'a Path, u64),
+    /// How many are neither records nor in a syslog file.
+    OtherLines(&'a Path, u64),
     File(&'a Path, io::Error),
 }
 
@@ -42,6 +44,26 @@ fn in_syslog(line: &str) -> Option<&str> {
     (!header.contains(": ") && (header.is_empty() || header.contains("gpu-mode"))).then_some(json)
 }
 
+/// Whether a line starts as syslog's and the journal's do: with a month, a date or a priority.
+fn looks_like_syslog(line: &str) -> bool {
+    let first_word = line.split(' ').next().unwrap_or_default();
+    let is_month = first_word.len() == 3 && first_word.chars().all(char::is_alphabetic);
+    (is_month || first_word.starts_with(|c: char| c.is_ascii_digit() || c == '<'))
+        && times_in(line) > 0
+}
+
+/// How many times of day, such as `10:04:31`, the text has.
+fn times_in(text: &str) -> usize {
+    let is_time = |bytes: &&[u8]| matches!(bytes, [a, b':', b, c, b':', d] if [a, b, c, d].iter().all(|it| it.is_ascii_digit()));
+    text.as_bytes().windows(6).filter(is_time).count()
+}
+
+/// Whether another program's line was cut short, and a record of ours follows on the same line.
+fn hides_record(line: &str) -> bool {
+    line.split_once(RECORD_MARK)
+        .is_some_and(|(header, _)| times_in(header) > 1)
+}
+
 pub struct LogFile {
     path: PathBuf,
     reader: Box<dyn BufRead>,
@@ -49,6 +71,9 @@ pub struct LogFile {
     damaged_lines: u64,
     /// In an audit file every line should be a record. In a syslog file few are.
     only_records: bool,
+    is_syslog: bool,
+    /// Those that were passed over before it was clear which kind of file this is.
+    other_lines: u64,
     buffer: Vec<u8>,
 }
 
@@ -79,6 +104,8 @@ impl LogFile {
             line: 0,
             damaged_lines: 0,
             only_records,
+            is_syslog: false,
+            other_lines: 0,
             buffer: Vec::new(),
         })
     }
@@ -105,11 +132,16 @@ impl LogFile {
         let is_bare = line.starts_with('{');
         let Some(json) = (if is_bare { Some(line) } else { in_syslog(line) }) else {
             // No log has a NUL in it, unless a crash has left a hole.
-            let is_junk = (self.only_records && !line.is_empty()) || line.contains('\0');
+            let is_junk = (self.only_records && !line.is_empty())
+                || line.contains('\0')
+                || hides_record(line);
+            self.is_syslog |= looks_like_syslog(line);
+            self.other_lines += u64::from(!is_junk && !line.is_empty());
             return if is_junk { Err(()) } else { Ok(None) };
         };
         let record = serde_json::from_str(json).map_err(drop)?;
         self.only_records |= is_bare;
+        self.is_syslog |= !is_bare;
         Ok(Some(Entry {
             record,
             json: json.to_owned(),
@@ -134,6 +166,9 @@ impl LogFile {
             if self.damaged_lines <= DAMAGED_LINES_NAMED {
                 report(Damage::Line(&self.path, self.line));
             }
+        }
+        if self.other_lines > 0 && !self.is_syslog {
+            report(Damage::OtherLines(&self.path, self.other_lines));
         }
         if self.damaged_lines > DAMAGED_LINES_NAMED {
             report(Damage::MoreLines(

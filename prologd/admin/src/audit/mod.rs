@@ -154,6 +154,10 @@ fn warn_of(damage: &Damage<'_>) {
         Damage::MoreLines(path, count) => {
             format!("{}: {count} more lines are damaged", path.display())
         }
+        Damage::OtherLines(path, count) => format!(
+            "{}: {count} lines are neither records nor syslog's",
+            path.display()
+        ),
         Damage::File(path, error) => format!("{}: {error}", path.display()),
     });
 }

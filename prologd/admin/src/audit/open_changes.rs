@@ -10,14 +10,14 @@ use gpu_mode_shared::gpu::Uuid;
 pub struct OpenChanges {
     /// By node and GPU: the record that changed it, cut down to that GPU.
     changes: BTreeMap<(String, Uuid), Record>,
-    /// By node: the boot in which its daemon last started.
+    /// By node: the last boot that a record has told of.
     boot_ids: BTreeMap<String, String>,
 }
 
 impl OpenChanges {
     /// A reboot has ended every change that came before it. The times decide only where the log
     /// does not tell of the last boot, since a clock can be wrong.
-    fn follow_start(&mut self, node: &str, boot: &Boot) {
+    fn follow_boot(&mut self, node: &str, boot: &Boot) {
         let last_boot = self.boot_ids.insert(node.to_owned(), boot.id.clone());
         let is_ended = |change: &Record| match &last_boot {
             Some(id) => *id != boot.id,
@@ -30,7 +30,7 @@ impl OpenChanges {
     /// Takes in the next record. Returns earlier changes that it proves will have no restore.
     pub fn follow(&mut self, record: &Record) -> Vec<Record> {
         if let Some(boot) = &record.boot {
-            self.follow_start(&record.node, boot);
+            self.follow_boot(&record.node, boot);
         }
         let mut abandoned = Vec::new();
         let is_restore = matches!(record.event, Event::Restore | Event::Reclaim);

@@ -3,6 +3,7 @@
 
 mod daemon;
 mod gpus;
+mod invocation;
 mod plugin_file;
 mod plugstack;
 mod rules;
@@ -24,7 +25,7 @@ use site::{Site, SiteError};
 
 #[derive(clap::Args)]
 pub struct Doctor {
-    /// Print only warnings and errors, so that healthy nodes print nothing
+    /// Print only warnings, errors and what could not be checked
     #[arg(long)]
     quiet: bool,
     /// Exit with 1 on a warning too
@@ -79,6 +80,11 @@ impl Report {
 
     fn note(&mut self, check: &'static str, message: impl ToString) {
         self.add(Level::Note, check, message, None);
+    }
+
+    /// A note that `--quiet` keeps, since silence would say that all is well.
+    fn unchecked(&mut self, check: &'static str, message: impl ToString, fix: &str) {
+        self.add(Level::Note, check, message, Some(fix.to_owned()));
     }
 
     fn warning(&mut self, check: &'static str, message: impl ToString, fix: impl Into<String>) {
@@ -164,9 +170,10 @@ fn examine(report: &mut Report) {
     scripts::check(&site, report);
     let config = daemon::check_config(report);
     if !nix::unistd::geteuid().is_root() {
-        return report.note(
+        return report.unchecked(
             "node",
             "the rules' names, slurmd, the daemon and the GPUs were not checked; that needs root",
+            "sudo gpu-mode doctor",
         );
     }
     let slurm = site
@@ -207,9 +214,7 @@ pub fn run(doctor: &Doctor) -> CommandResult {
     let mut report = Report::default();
     examine(&mut report);
     if doctor.quiet {
-        report
-            .findings
-            .retain(|finding| matches!(finding.level, Level::Warning | Level::Error));
+        report.findings.retain(|finding| finding.fix.is_some());
         report.map.clear();
     }
     match (doctor.output.json, doctor.quiet) {

@@ -1,6 +1,6 @@
 //! Follows one of the site's scripts into the scripts and folders that it runs. Nothing is run.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 
 use gpu_mode_slurm::plugstack;
 
+use super::invocation::{self, Invocation, SHELLS};
 use super::shell::{self, Variables};
 
 const SIZE_LIMIT: u64 = 1 << 20;
 const FILES_LIMIT: usize = 500;
-/// These run the file that is named after them.
-const SHELLS: [&str; 6] = [".", "source", "sh", "bash", "dash", "ksh"];
+/// The variable that `$(dirname "$0")` is read as.
+const OWN_FOLDER: &str = "0%/*";
+const LOCAL_FOLDERS: [&str; 2] = ["/usr/local/sbin", "/usr/local/bin"];
 /// The distribution's own programs set no modes by themselves.
 const SYSTEM_FOLDERS: [&str; 4] = ["/bin", "/sbin", "/usr/bin", "/usr/sbin"];
 
@@ -42,7 +44,7 @@ pub fn matching(pattern: &str) -> Vec<PathBuf> {
 pub fn events_of(scripts: &[PathBuf]) -> Vec<Event> {
     let mut walk = Walk::default();
     for script in scripts {
-        walk.file(script, &[], &mut Variables::new());
+        walk.file(script, &[], &mut Scope::default());
     }
     walk.events
 }
@@ -68,48 +70,58 @@ fn is_shell_script(text: &str) -> bool {
             .any(|word| SHELLS.contains(&word))
 }
 
-fn hook_in(words: &[String]) -> Option<&'static str> {
-    let runs = |hook: &&str| {
-        let is_script = words
-            .iter()
-            .any(|word| word.ends_with(&format!("/gpu-mode/{hook}")));
-        is_script
-            || words
-                .windows(2)
-                .any(|pair| pair[0].ends_with("gpu-mode") && pair[1] == *hook)
-    };
-    ["prolog", "epilog"].into_iter().find(runs)
+/// The files that a word names: itself, those that it matches, or those in it if it is a folder.
+/// `None` if that cannot be told.
+fn files_named(word: &str) -> Option<Vec<PathBuf>> {
+    if !word.starts_with('/') || word.contains('$') {
+        return None;
+    }
+    let is_folder = Path::new(word).is_dir();
+    let mut files = matching(&if is_folder {
+        format!("{word}/*")
+    } else {
+        word.to_owned()
+    });
+    files.retain(|file| file.is_file());
+    Some(files)
 }
 
-/// The scripts that a command takes from a folder, as `run-parts prolog.d` and `for script in
-/// prolog.d/*` do.
-fn folder_scripts(program: &str, arguments: &[String]) -> Vec<PathBuf> {
-    let mut scripts = Vec::new();
-    for word in arguments.iter().filter(|word| word.starts_with('/')) {
-        let folder = word
-            .split('*')
-            .next()
-            .unwrap_or_default()
-            .trim_end_matches('/');
-        let is_for_scripts =
-            program.contains("run-parts") || folder.ends_with(".d") || word.ends_with("*.sh");
-        let is_folder = Path::new(word).is_dir();
-        if is_for_scripts {
-            scripts.extend(matching(&if is_folder {
-                format!("{word}/*")
-            } else {
-                word.clone()
-            }));
+fn is_executable(file: &Path) -> bool {
+    file.metadata()
+        .is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+}
+
+/// What is known while one script, and those that it sources, are read.
+#[derive(Default)]
+struct Scope {
+    variables: Variables,
+    /// The files that each loop's variable stands for, by `$NAME` and `${NAME}`.
+    loops: BTreeMap<String, Vec<PathBuf>>,
+}
+
+impl Scope {
+    fn begin_loop(&mut self, name: &str, items: &[String]) {
+        self.variables.remove(name);
+        let files: Option<Vec<Vec<PathBuf>>> = items.iter().map(|item| files_named(item)).collect();
+        for word in [format!("${name}"), format!("${{{name}}}")] {
+            match &files {
+                Some(files) => self.loops.insert(word, files.concat()),
+                None => self.loops.remove(&word),
+            };
         }
     }
-    // A loop may source its files, which then need not be executable.
-    let would_run = |script: &PathBuf| {
-        script.metadata().is_ok_and(|it| {
-            it.is_file() && (program == "for" || it.permissions().mode() & 0o111 != 0)
-        })
-    };
-    scripts.retain(would_run);
-    scripts
+
+    /// A name that is found nowhere is a builtin, a function, or a pattern of a `case`.
+    fn find_program(&self, name: &str) -> Option<PathBuf> {
+        let own_path = self.variables.get("PATH").map_or("", String::as_str);
+        let folders = own_path
+            .split(':')
+            .filter(|folder| folder.starts_with('/'))
+            .chain(LOCAL_FOLDERS);
+        folders
+            .map(|folder| Path::new(folder).join(name))
+            .find(|file| is_executable(file))
+    }
 }
 
 impl Walk {
@@ -117,17 +129,20 @@ impl Walk {
         self.events.push(Event::Unread(sentence));
     }
 
-    fn file(&mut self, path: &Path, arguments: &[String], variables: &mut Variables) {
+    fn not_followed(&mut self, script: &Path, what: &str) {
+        self.unread(format!(
+            "{} runs `{what:.60}`, which was not followed",
+            script.display()
+        ));
+    }
+
+    fn file(&mut self, path: &Path, arguments: &[String], scope: &mut Scope) {
         if self.open.iter().any(|open| open == path) {
             return;
         }
         // A folder may have our hook as a link.
-        let target = path
-            .canonicalize()
-            .unwrap_or_default()
-            .display()
-            .to_string();
-        if let Some(hook) = hook_in(&[target]) {
+        let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        if let Some(hook) = invocation::hook_script(&target.to_string_lossy()) {
             return self.events.push(Event::RunsHook(hook));
         }
         self.files_read += 1;
@@ -146,108 +161,104 @@ impl Walk {
                 path.display()
             ));
         }
-        variables.insert(
-            "0%/*".to_owned(),
-            path.parent().unwrap_or(path).display().to_string(),
-        );
-        variables.extend(
+        let folder = path.parent().unwrap_or(path).display().to_string();
+        let outer_folder = scope.variables.insert(OWN_FOLDER.to_owned(), folder);
+        scope.variables.extend(
             (1..)
                 .map(|number: u32| number.to_string())
                 .zip(arguments.iter().cloned()),
         );
         self.open.push(path.to_owned());
-        let mut loop_variables = BTreeSet::new();
         for command in shell::commands(&text) {
             if is_shell {
-                self.command(path, &command, variables, &mut loop_variables);
+                self.command(path, &command, scope);
             } else if shell::sets_mode(&command) {
                 self.events.push(Event::SetsMode(path.to_owned()));
             }
         }
         self.open.pop();
+        scope
+            .variables
+            .extend(outer_folder.map(|folder| (OWN_FOLDER.to_owned(), folder)));
     }
 
-    /// `followed` are the variables of loops whose scripts have been read.
-    fn command(
-        &mut self,
-        script: &Path,
-        command: &[String],
-        variables: &mut Variables,
-        followed: &mut BTreeSet<String>,
-    ) {
+    fn command(&mut self, script: &Path, command: &[String], scope: &mut Scope) {
         let command: Vec<String> = command
             .iter()
-            .map(|word| shell::expand(word, variables))
+            .map(|word| shell::expand(word, &scope.variables))
             .collect();
         for (name, value) in command.iter().filter_map(|word| shell::assignment(word)) {
-            variables.insert(name.to_owned(), value.to_owned());
+            scope.variables.insert(name.to_owned(), value.to_owned());
         }
-        let words = shell::from_program(&command);
-        let Some((program, arguments)) = words.split_first() else {
+        match invocation::of(&command) {
+            Invocation::Nothing => {}
+            Invocation::SetsMode => self.events.push(Event::SetsMode(script.to_owned())),
+            Invocation::Hook(hook) => self.events.push(Event::RunsHook(hook)),
+            Invocation::Loop(name, items) => scope.begin_loop(name, items),
+            Invocation::Sources(file, arguments) => self.sourced(script, file, arguments, scope),
+            Invocation::RunsFolders(arguments) => self.folders(script, arguments),
+            Invocation::Runs(program, arguments) => self.program(script, program, arguments, scope),
+            Invocation::Opaque => {
+                self.not_followed(script, &shell::from_program(&command).join(" "))
+            }
+        }
+    }
+
+    fn sourced(&mut self, script: &Path, word: &str, arguments: &[String], scope: &mut Scope) {
+        match scope.loops.get(word).cloned() {
+            Some(files) => files
+                .iter()
+                .for_each(|file| self.file(file, arguments, scope)),
+            None if word.starts_with('/') && !word.contains('$') => {
+                self.file(Path::new(word), arguments, scope)
+            }
+            None => self.not_followed(script, word),
+        }
+    }
+
+    fn each_executable(&mut self, files: &[PathBuf]) {
+        for file in files.iter().filter(|file| is_executable(file)) {
+            self.file(file, &[], &mut Scope::default());
+        }
+    }
+
+    fn folders(&mut self, script: &Path, arguments: &[String]) {
+        for word in arguments
+            .iter()
+            .filter(|word| !word.starts_with('-') && !word.contains('>'))
+        {
+            match files_named(word) {
+                Some(files) => self.each_executable(&files),
+                None => self.not_followed(script, word),
+            }
+        }
+    }
+
+    fn program(&mut self, script: &Path, program: &str, arguments: &[String], scope: &Scope) {
+        if let Some(files) = scope.loops.get(program) {
+            return self.each_executable(files);
+        }
+        let path = match program {
+            _ if program.contains('$') => return self.not_followed(script, program),
+            _ if program.starts_with('/') => Some(PathBuf::from(program)),
+            _ if program.contains('/') => return self.not_followed(script, program),
+            name => scope.find_program(name),
+        };
+        let is_the_systems = |path: &PathBuf| {
+            SYSTEM_FOLDERS
+                .iter()
+                .any(|folder| path.parent() == Some(Path::new(folder)))
+        };
+        let Some(path) = path.filter(|path| !is_the_systems(path)) else {
             return;
         };
-        if let Some(hook) = hook_in(words) {
-            return self.events.push(Event::RunsHook(hook));
-        }
-        let may_be_nvidia_smi =
-            program.starts_with('$') && program.to_ascii_lowercase().contains("smi");
-        if shell::sets_mode(words)
-            || (may_be_nvidia_smi && shell::are_arguments_to_set_mode(arguments))
-        {
-            return self.events.push(Event::SetsMode(script.to_owned()));
-        }
-
-        let in_folders = folder_scripts(program, arguments);
-        if let ("for", Some(name), false) =
-            (program.as_str(), arguments.first(), in_folders.is_empty())
-        {
-            variables.remove(name);
-            followed.extend([format!("${name}"), format!("${{{name}}}")]);
-        }
-        match arguments.split_first() {
-            Some((file, rest))
-                if SHELLS.contains(&program.as_str()) && !followed.contains(file) =>
-            {
-                self.sourced(script, file, rest, variables)
-            }
-            _ if followed.contains(program) => {}
-            _ => self.program(script, program, arguments),
-        }
-        for path in in_folders {
-            self.file(&path, &[], &mut Variables::new());
-        }
-    }
-
-    fn sourced(
-        &mut self,
-        script: &Path,
-        file: &str,
-        arguments: &[String],
-        variables: &mut Variables,
-    ) {
-        if !file.starts_with('/') || file.contains('$') {
-            return self.unread(format!(
-                "{} runs `{file:.60}`, which was not followed",
-                script.display()
-            ));
-        }
-        let own_folder = variables.get("0%/*").cloned().unwrap_or_default();
-        self.file(Path::new(file), arguments, variables);
-        variables.insert("0%/*".to_owned(), own_folder);
-    }
-
-    fn program(&mut self, script: &Path, program: &str, arguments: &[String]) {
-        let path = Path::new(program);
-        let is_the_systems = SYSTEM_FOLDERS
+        self.file(&path, arguments, &mut Scope::default());
+        // A script of the site's that is given such a folder is there to run it.
+        for folder in arguments
             .iter()
-            .any(|folder| path.parent() == Some(Path::new(folder)));
-        if program.contains('$') || program.starts_with("./") || program == "eval" {
-            self.unread(format!(
-                "{} runs `{program:.60}`, which was not followed",
-                script.display()
-            ));
-        } else if path.is_absolute() && !is_the_systems && !program.ends_with("/nvidia-smi") {
-            self.file(path, arguments, &mut Variables::new());
+            .filter(|word| word.trim_end_matches('/').ends_with(".d"))
+        {
+            self.each_executable(&files_named(folder).unwrap_or_default());
         }
     }
 }
@@ -292,11 +303,9 @@ mod tests {
                 "here=$(dirname \"$0\")\nfor part in $here/parts.d/*; do . ${part}; done",
                 &["50-mode sets", "prolog"],
             ),
-            (
-                "@/run @/parts.d",
-                &["50-mode sets", "prolog", "unread", "50-mode sets", "prolog"],
-            ),
+            ("@/run @/parts.d", &["unread", "50-mode sets", "prolog"]),
             ("rm -f @/parts.d/lock; ls @", &[]),
+            ("for file in @/parts.d/*; do cat $file; done", &[]),
         ] {
             let parts = [
                 ("parts.d/90-ours", "/usr/libexec/gpu-mode/prolog"),
@@ -325,10 +334,34 @@ mod tests {
             ("@/binary", &["unread"]),
             ("@/python", &["unread"]),
             ("@/main; /bin/true", &[]),
+            ("/bin/bash -e @/set", &["set sets"]),
+            ("sudo -u root @/set", &["set sets"]),
+            ("PATH=@:$PATH; set", &["set sets"]),
+            (
+                "cat <<-'END' >/dev/null\n\tdon't\n\tEND\n@/set",
+                &["set sets"],
+            ),
+            ("for part in @/se?; do $part; done", &["set sets"]),
+            ("echo $((1 << 2))\n@/set", &["set sets"]),
+            ("echo don't\n@/set", &["unread"]),
+            ("run-parts $DIR", &["unread"]),
+            ("cd @; run-parts parts.d", &["unread"]),
+            ("cd @/..; parts/50", &["unread"]),
+            ("find @ -type f -exec {} \\;", &["unread"]),
+            ("python3.11 @/python", &["unread"]),
+            ("flock /run/lock @/set", &["unread"]),
+            ("bash -ec \"$text\"", &["unread"]),
+            ("nvidia-smi $OPTIONS", &["unread"]),
+            ("nvidia-smi -i $gpu -pm 1", &[]),
+            (
+                "[ -x /usr/libexec/gpu-mode/prolog ] || logger gpu-mode prolog",
+                &[],
+            ),
         ] {
             let others = [
                 ("settings", "TOOL=nvidia-smi"),
                 ("binary", "\0"),
+                ("set", "nvidia-smi -c 3"),
                 ("python", "#!/usr/bin/python3"),
             ];
             assert_eq!(

@@ -101,9 +101,10 @@ fn check_scripts(site: &Site, key: &str, report: &mut Report) {
         );
     }
     for sentence in unread {
-        report.note(
+        report.unchecked(
             "rivals",
-            format!("{key}: {sentence}; check by hand that it sets no compute mode"),
+            format!("{key}: {sentence}"),
+            "check by hand that it sets no compute mode",
         );
     }
 }

@@ -69,7 +69,37 @@ impl Splitter {
     }
 }
 
+/// The word that ends the here-document which this line starts.
+fn here_document_end(line: &str) -> Option<&str> {
+    let (before, after) = line.split_once("<<")?;
+    let word = after.trim_start_matches(['-', ' ', '\'', '"', '\\']);
+    let end = word
+        .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .unwrap_or(word.len());
+    let is_one =
+        !before.contains('#') && word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    is_one.then_some(&word[..end])
+}
+
+/// Their text is not commands, and its quotes need not pair up.
+fn without_here_documents(script: &str) -> String {
+    let (mut kept, mut skipped, mut end) = (String::new(), String::new(), None);
+    for line in script.split_inclusive('\n') {
+        match end {
+            Some(word) if line.trim() == word => (end, skipped) = (None, String::new()),
+            Some(_) => skipped += line,
+            None => {
+                kept += line;
+                end = here_document_end(line);
+            }
+        }
+    }
+    // What has no end was no here-document.
+    kept + &skipped
+}
+
 pub fn commands(script: &str) -> Vec<Command> {
+    let script = without_here_documents(script);
     let (mut splitter, mut chars) = (Splitter::default(), script.chars().peekable());
     let mut is_in_backticks = false;
     while let Some(c) = chars.next() {
@@ -100,6 +130,12 @@ pub fn commands(script: &str) -> Vec<Command> {
         }
     }
     splitter.end_command();
+    if splitter.quote.is_some() {
+        // It has swallowed the rest, which so counts as a command that is not known.
+        splitter
+            .commands
+            .push(vec!["$(a quote that is not closed)".to_owned()]);
+    }
     splitter
         .commands
         .extend(splitter.outer.into_iter().map(|(words, ..)| words));
@@ -153,7 +189,15 @@ pub fn from_program(command: &[String]) -> &[String] {
             || assignment(word).is_some()
             || word.starts_with(|c: char| c == '-' || c.is_ascii_digit())
     };
-    &command[command.iter().take_while(|word| is_before(word)).count()..]
+    let mut rest = command;
+    loop {
+        rest = match rest {
+            // As in `sudo -u root` and `timeout -s KILL`.
+            [option, _, after @ ..] if ["-u", "-g", "-s"].contains(&option.as_str()) => after,
+            [word, after @ ..] if is_before(word) => after,
+            _ => return rest,
+        };
+    }
 }
 
 /// Whether these are the arguments with which `nvidia-smi` sets a compute mode. After a subcommand

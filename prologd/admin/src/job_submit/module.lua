@@ -37,6 +37,7 @@ local site = { spellings = {}, rules = {} }
 -- What Slurm has in a number of 16 or 32 bits that was not set.
 local NO_VAL16, NO_VAL = 65534, 4294967294
 local SHARED_OK = 1
+local JOB_NTASKS_SET = 2 ^ 14
 
 -- The rules --------------------------------------------------------------------------------------
 
@@ -172,18 +173,29 @@ local function qos_of(job)
     return qos and qos:lower() or nil
 end
 
--- The GPUs in a list such as `gres/gpu:a100:2,gres/nic:1`, or 0. Before 23.02 it is `gres:gpu:2`.
+-- The GPUs in a list such as `gres/gpu:a100:2,gres/nic:1`. Before 23.02 it is `gres:gpu:2`. Slurm
+-- adds up some items, and lets others replace each other.
 ---@param list string?
----@return number
+---@return Count
 local function gpus_in(list)
-    local sum = 0
+    local count = { min = 0, max = 0 }
     for _, item in ipairs(split(list or "")) do
         local rest = (item:gsub("^gres[:/]", "") .. ":"):match("^gpu([:=].*)$")
         if rest then
-            sum = sum + (tonumber(rest:match("[:=](%d+):$")) or 1)
+            local number = tonumber(rest:match("[:=](%d+):$")) or 1
+            count.min = count.max == 0 and number or math.min(count.min, number)
+            count.max = count.max + number
         end
     end
-    return sum
+    return count
+end
+
+-- The job's `--ntasks`. Without that option, `num_tasks` is only Slurm's guess.
+---@param job Job
+---@return number?
+local function tasks_of(job)
+    local is_set = math.floor((job.bitflags or 0) / JOB_NTASKS_SET) % 2 == 1
+    return is_set and number_if_set(job.num_tasks, NO_VAL) or nil
 end
 
 ---@param job Job
@@ -195,14 +207,16 @@ local function nodes_of(job, partition)
     if max and max >= min then
         return { min = min, max = max }
     end
+    if min > 1 or is_given(job.req_nodes) or is_given(job.features) or (partition.min_nodes or 0) > 1 then
+        return { min = min, max = math.huge }
+    end
     local is_one_task = (number_if_set(job.num_tasks, NO_VAL) or 1) == 1
         and (number_if_set(job.min_cpus, NO_VAL) or 1) <= (number_if_set(job.cpus_per_task, NO_VAL16) or 1)
-    local may_spread = min > 1 or is_given(job.req_nodes) or is_given(job.features)
-        or is_given(job.tres_per_job) or (partition.min_nodes or 0) > 1
-    return { min = min, max = (is_one_task and not may_spread) and 1 or math.huge }
+        and not is_given(job.tres_per_job)
+    return { min = 1, max = tasks_of(job) or is_one_task and 1 or math.huge }
 end
 
--- Whether the job may get more GPUs than its `--gres`, `--gpus` or `--gpus-per-node` say.
+-- Whether the job may get GPUs by other means than a count for each node, each task or all of it.
 ---@param job Job
 ---@param partition Partition
 ---@return boolean
@@ -210,8 +224,16 @@ local function may_get_more(job, partition)
     local shared = number_if_set(job.shared, NO_VAL16) or SHARED_OK
     local has_whole_nodes = shared ~= SHARED_OK or (partition.max_share or 0) == 0
     return has_whole_nodes
-        or gpus_in(job.tres_per_task) + gpus_in(job.tres_per_socket) > 0
+        or gpus_in(job.tres_per_socket).max > 0
         or number_if_set(job.ntasks_per_tres, NO_VAL16) ~= nil
+end
+
+-- The GPUs that a job has in all, if it has `each` for each of `number` nodes or tasks.
+---@param each Count
+---@param number Count
+---@return Count
+local function times(each, number)
+    return { min = each.min * number.min, max = each.max > 0 and each.max * number.max or 0 }
 end
 
 -- The GPUs on each node that has any, and those of the whole job.
@@ -219,16 +241,18 @@ end
 ---@param partition Partition
 ---@return Count, Count
 local function gpus_of(job, partition)
-    local each, all = gpus_in(job.tres_per_node), gpus_in(job.tres_per_job)
-    local nodes = nodes_of(job, partition)
-    local on_node = { min = math.max(each, 1), max = each > 0 and each or all }
-    if each == 0 and nodes.max == 1 then
-        on_node.min = math.max(all, 1)
-    end
-    local in_job = { min = math.max(all, each * nodes.min, 1), max = all }
-    if each > 0 then
-        in_job.max = math.max(all, each * nodes.max)
-    end
+    local per_node, per_task = gpus_in(job.tres_per_node), gpus_in(job.tres_per_task)
+    local nodes, tasks = nodes_of(job, partition), tasks_of(job)
+    local by_nodes, by_job = times(per_node, nodes), gpus_in(job.tres_per_job)
+    local by_tasks = times(per_task, { min = tasks or 1, max = tasks or math.huge })
+    local in_job = {
+        min = math.max(by_job.min, by_nodes.min, by_tasks.min, 1),
+        max = math.max(by_job.max, by_nodes.max, by_tasks.max),
+    }
+    local on_node = {
+        min = nodes.max == 1 and in_job.min or math.max(per_node.min, per_task.min, 1),
+        max = by_job.max + per_task.max == 0 and per_node.max or in_job.max,
+    }
     if may_get_more(job, partition) then
         on_node.max, in_job.max = math.huge, math.huge
     end
@@ -242,8 +266,8 @@ end
 ---@param job Job
 ---@return boolean
 local function asks_for_gpus(job)
-    return gpus_in(job.tres_per_node) + gpus_in(job.tres_per_job) + gpus_in(job.tres_per_task)
-        + gpus_in(job.tres_per_socket) > 0
+    return gpus_in(job.tres_per_node).min + gpus_in(job.tres_per_job).min
+        + gpus_in(job.tres_per_task).min + gpus_in(job.tres_per_socket).min > 0
 end
 
 -- The controller does not tell Lua the accounts above the job's, or the user's other groups.
@@ -420,15 +444,26 @@ local function show_mode(job, mode)
     end
 end
 
----@param job Job
+---@param constraint string?
 ---@param feature string
-local function require_feature(job, feature)
-    local wanted = job.features or ""
+---@return string
+local function with_feature(constraint, feature)
+    local wanted = constraint or ""
     -- Slurm reads a constraint from left to right, and takes no parentheses inside others.
     if wanted:find("|") and not wanted:find("[%[%(]") then
         wanted = "(" .. wanted .. ")"
     end
-    job.features = wanted == "" and feature or wanted .. "&" .. feature
+    return wanted == "" and feature or wanted .. "&" .. feature
+end
+
+-- A preference that Slurm can meet takes the place of the constraint.
+---@param job Job
+---@param feature string
+local function require_feature(job, feature)
+    job.features = with_feature(job.features, feature)
+    if is_given(job.prefer) then
+        job.prefer = with_feature(job.prefer, feature)
+    end
 end
 
 -- Returns why the job is refused, or `nil`.

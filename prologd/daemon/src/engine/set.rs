@@ -1,6 +1,6 @@
 //! The one way to a mode: write the ledger, set, read back, audit, and on any failure undo.
 
-use gpu_mode_shared::audit::{Event, Record};
+use gpu_mode_shared::audit::{Boot, Event, Record};
 use gpu_mode_shared::ledger::Holding;
 use gpu_mode_shared::problem::Problem;
 
@@ -80,6 +80,7 @@ impl Work<'_> {
         };
         let record = Record::new(event, &wanted.owner, Some(wanted.grant));
         self.audit(Record {
+            boot: Boot::current().filter(|_| event == Event::Apply),
             gpus: moves.iter().map(Move::change).collect(),
             ..record
         });

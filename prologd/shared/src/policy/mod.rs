@@ -68,6 +68,16 @@ pub enum Decision {
     DependsOn(BTreeSet<Fact>),
 }
 
+impl Decision {
+    /// It makes no difference to a job whether a rule or the baseline gives it a mode.
+    fn agrees_with(&self, other: &Decision) -> bool {
+        match (self, other) {
+            (Decision::Give(Some(one)), Decision::Give(Some(other))) => one.mode == other.mode,
+            _ => self == other,
+        }
+    }
+}
+
 impl Candidate {
     fn decide(&self, asked: Option<Grant>) -> Decision {
         match asked {
@@ -141,10 +151,13 @@ impl Policy {
     /// Only a job that `asked` can be refused. A fact that is not known never decides for the job.
     pub fn decide(&self, job: &JobFacts, asked: Option<Grant>) -> Decision {
         let candidates = self.candidates(job);
-        let mut decisions = candidates.iter().map(|candidate| candidate.decide(asked));
+        let mut decisions = candidates
+            .iter()
+            .rev()
+            .map(|candidate| candidate.decide(asked));
         let agreed = decisions
             .next()
-            .filter(|first| decisions.all(|other| other == *first));
+            .filter(|last| decisions.all(|other| other.agrees_with(last)));
         agreed.unwrap_or_else(|| {
             Decision::DependsOn(
                 candidates
@@ -176,6 +189,7 @@ mod tests {
         partition = "lab"
         account_tree = "Science"
         qos = "long"
+        default = "exclusive"
         allow = "exclusive"
         [[rule]]
         account = "Chem"
@@ -253,6 +267,7 @@ mod tests {
             (job("gpu", "", 1), None, "{JobGpus}"),
             (job("gpu", "", 1), Some(P2p), "p2p by Option"),
             (lab(), Some(Exclusive), "exclusive by Option"),
+            (job("lab", "", 5), None, "exclusive by Baseline"),
             (lab(), Some(P2p), "{AccountTree, Qos}"),
             (below_science(), Some(P2p), "{Qos}"),
             (
