@@ -39,8 +39,8 @@ run() {
     scratch=$(mktemp -d)
     unshare --mount --pid --net --fork --kill-child "$0" enter "$root" "$work" "$script" "$scratch" || status=$?
     rmdir "$scratch"
-    # Under sudo, what is built in the repository should still belong to the user.
-    chown -R --no-dereference --reference="$work" "$work"
+    # Under sudo, what is built in the repository should still belong to the user. Other tests may be reading the rest.
+    find "$work" ! -uid "$(stat -c %u "$work")" -exec chown --no-dereference --reference="$work" {} +
     return "$status"
 }
 

@@ -211,10 +211,7 @@ fn the_user_guides_scripts_run(release: Release) {
             ranks
         );
         let without = cluster.submit("", &guide(heading).replace("#SBATCH --gpu-mode=p2p\n", ""));
-        assert_eq!(without.end(), "FAILED");
-        without
-            .output()
-            .has("all CUDA-capable devices are busy or unavailable");
+        without.stop_at_error("all CUDA-capable devices are busy or unavailable");
     }
     let matlab = guide("MATLAB");
     let arguments = matlab

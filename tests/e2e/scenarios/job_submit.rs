@@ -75,9 +75,8 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
         ("alice", "", true),
         ("bob", "-p open --gres=gpu:2", false),
         ("bob", "-p open -N2 --gpus=5", true),
-        ("alice", "-p big --gres=gpu:2 --gpus-per-node=2", true),
         ("alice", "-p big -n1 --gpus=4", false),
-        ("alice", "-p big --gpus-per-task=3", false),
+        ("alice", "-p big -n2 --gpus-per-task=3", false),
     ] {
         let output = cluster.root(&format!(
             "as-user {user} sbatch --test-only {options} --gpu-mode=p2p --wrap true"
@@ -88,6 +87,11 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
             "{output:?}"
         );
     }
+
+    // This is two GPUs, where Slurm takes it at all.
+    cluster
+        .user("sbatch --test-only -p big --gres=gpu:2 --gpus-per-node=2 --gpu-mode=p2p --wrap true")
+        .lacks("does not allow");
 
     let job = cluster.submit("--hold --gres=gpu:2 --gpu-mode=0", "modes");
     cluster

@@ -52,6 +52,10 @@ fn p2p_changes_exactly_the_jobs_gpus_and_puts_them_back(release: Release) {
         fields.remove("time").unwrap().as_str().unwrap().len(),
         "2026-12-25T10:04:31.207Z".len()
     );
+    assert_eq!(
+        fields.remove("boot").unwrap()["id"],
+        node.records()[0]["boot"]["id"]
+    );
     assert!(fields.remove("duration_ms").unwrap().is_u64());
     let gpu = |at: usize| {
         json!({"uuid": uuid("n1", at), "minor": at, "pci": format!("00000000:1{at}:00.0"),

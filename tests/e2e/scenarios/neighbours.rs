@@ -24,11 +24,8 @@ fn mpirun_over_two_nodes(release: Release, launcher: &str) -> usize {
          exit $ended' | sort"
     );
 
-    let without = cluster.submit(job, &script);
-    assert_eq!(without.end(), "FAILED");
-    without
-        .output()
-        .has("all CUDA-capable devices are busy or unavailable");
+    let without = cluster.submit(job, &format!("{mpirun} open-gpus"));
+    without.stop_at_error("all CUDA-capable devices are busy or unavailable");
 
     let with = cluster.submit(&format!("{job} --gpu-mode=p2p"), &script);
     // mpirun sometimes adds warnings of its own.

@@ -93,6 +93,15 @@ impl Job<'_> {
         self.output()
     }
 
+    /// Waits for a rank's error, and then ends the job. Open MPI's launcher now and then hangs
+    /// after a rank has failed.
+    #[track_caller]
+    pub fn stop_at_error(&self, error: &str) {
+        wait_until(error, || self.output().text.contains(error));
+        self.cluster.root(&format!("scancel {}", self.id));
+        assert_ne!(self.end(), "COMPLETED");
+    }
+
     /// Checks that the job failed, with one line that names its node and has `cause`, and that it
     /// printed no "ran".
     #[track_caller]
