@@ -416,9 +416,15 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
         .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl enable munge slurmctld slurmd")
         .ok();
     let assert_slurmd_starts = |command: &str| {
-        cluster.root("systemctl stop slurmd prologd").ok();
+        cluster
+            .root("systemctl stop slurmd prologd && rm -f /run/slurmd.pid")
+            .ok();
         let start = Instant::now();
         cluster.root(command);
+        // A reboot stops every process, and an `nsenter` whose command was stopped never goes on.
+        wait_until("slurmd's process", || {
+            cluster.path("/run/slurmd.pid").exists()
+        });
         wait_until("slurmd", || {
             cluster.root("systemctl is-active slurmd").code == 0
         });
