@@ -46,7 +46,7 @@ groups:
       # These causes lie with the node. The others lie with the job.
       - alert: GpuModeNodeRefusesJobs
         expr: >-
-          increase(gpu_mode_refusals_total{cause=~"not_supported|forgotten|uncertain|prolog_skipped|rule_unknown|internal"}[1h]) >= 3
+          increase(gpu_mode_refusals_total{cause=~"not_supported|forgotten|uncertain|prolog_skipped|rule_unknown|mps|internal"}[1h]) >= 3
         labels:
           severity: warning
         annotations:

@@ -34,6 +34,9 @@ _gpumode() {
             gpumode,job-submit)
                 cmd="gpumode__subcmd__job__subcmd__submit"
                 ;;
+            gpumode,mps-env)
+                cmd="gpumode__subcmd__mps__subcmd__env"
+                ;;
             gpumode,prolog)
                 cmd="gpumode__subcmd__prolog"
                 ;;
@@ -56,7 +59,7 @@ _gpumode() {
 
     case "${cmd}" in
         gpumode)
-            opts="-h -V --help --version status doctor audit restore reconcile check-config explain job-submit selftest prolog epilog"
+            opts="-h -V --help --version status doctor audit restore reconcile check-config explain job-submit selftest mps-env prolog epilog"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -225,6 +228,24 @@ _gpumode() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        gpumode__subcmd__mps__subcmd__env)
+            opts="-h --job --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --job)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         gpumode__subcmd__prolog)
             opts="-h --on-node-fault --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
@@ -276,7 +297,7 @@ _gpumode() {
             return 0
             ;;
         gpumode__subcmd__selftest)
-            opts="-h --gpu --all --json --help"
+            opts="-h --gpu --all --mps --json --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -43,8 +43,14 @@ enum Command {
     JobSubmit(admin::job_submit::JobSubmit),
     /// Set and restore an idle GPU, and report what the driver really does (root)
     Selftest(admin::selftest::Selftest),
+    /// Print the variables that lead an ssh login to its job's MPS daemon
+    MpsEnv(admin::mps_env::MpsEnv),
     #[command(flatten)]
     Hook(Hook),
+    #[command(hide = true)]
+    MpsEnter(gpu_mode_helper::mps::Enter),
+    #[command(hide = true)]
+    SelftestMpsDaemon { gpus: String },
     #[command(hide = true)]
     CudaProbe,
 }
@@ -61,6 +67,9 @@ pub fn main() -> ExitCode {
         Command::Explain(explain) => admin::explain::run(&explain),
         Command::JobSubmit(options) => admin::job_submit::run(&options),
         Command::Selftest(selftest) => admin::selftest::run(&selftest),
+        Command::MpsEnv(options) => admin::mps_env::run(&options),
+        Command::MpsEnter(enter) => return enter.run(),
+        Command::SelftestMpsDaemon { gpus } => admin::selftest::mps::become_daemon(&gpus),
         Command::CudaProbe => admin::cuda::probe(),
     };
     match result {

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::mps;
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::BATCH_STEP_ID;
+use gpu_mode_common::stopping::{BATCH_STEP_ID, EXTERN_STEP_ID};
 use gpu_mode_node::task::{self, BatchJob, Task};
 use gpu_mode_node::{Failed, HookResult, Host, ProgramEnd};
 
@@ -19,6 +20,9 @@ use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
 /// Only slurmstepd's main thread touches this, which is also the one that forks the tasks. They
 /// close the file when they start their program.
 static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
+
+/// Kept from one hook of a task to the next, which both run in the task's own process.
+static MPS_ANSWER: Mutex<Option<String>> = Mutex::new(None);
 
 pub struct RealHost;
 
@@ -113,10 +117,44 @@ pub fn start_task(spank: &Spank, args: &Args) -> HookResult {
         batch_job: (ids.step_id == BATCH_STEP_ID).then(|| batch_job(spank)),
         ..ids
     };
-    let in_force = task::start(&RealHost, args, &task)?;
+    let admission = task::start(&RealHost, args, &task)?;
     // Not before now, so that a second line in plugstack.conf cannot admit a task that an optional
     // one refused.
     spank.set_task_variable(STEP_VARIABLE, None);
-    spank.set_task_variable(IN_FORCE_VARIABLE, in_force.map(JobMode::name));
+    spank.set_task_variable(IN_FORCE_VARIABLE, admission.in_force.map(JobMode::name));
+    // A step can bring another job's, or another component's.
+    mps::inherited(&|name| spank.task_variable(name))
+        .for_each(|name| spank.set_task_variable(name, None));
+    if admission.mps.is_some() {
+        for (name, value) in mps::variables(&task.job_id) {
+            spank.set_task_variable(name, Some(&value));
+        }
+        *MPS_ANSWER.try_lock().map_err(|_| Failed)? = admission.mps;
+    }
+    Ok(())
+}
+
+/// As the user, once Slurm has bound the task to its GPUs.
+pub fn name_tasks_gpus(spank: &Spank, _: &Args) -> HookResult {
+    let Some(answer) = MPS_ANSWER
+        .try_lock()
+        .ok()
+        .and_then(|mut answer| answer.take())
+    else {
+        return Ok(());
+    };
+    let from_slurm = spank.long_task_variable(mps::DEVICES_VARIABLE, &mut [0; 1024]);
+    let can_open = |minor| host::access_to_gpu(minor) != Access::Denied;
+    if let Some(uuids) = mps::visible_devices(&answer, from_slurm.as_deref(), &can_open) {
+        spank.set_task_variable(mps::DEVICES_VARIABLE, Some(&uuids));
+    }
+    Ok(())
+}
+
+/// In slurmstepd. The extern step has no task, and comes here once.
+pub fn after_fork(spank: &Spank, args: &Args) -> HookResult {
+    if let (Some(job_id), Some(EXTERN_STEP_ID)) = (spank.job_id(), spank.step_id()) {
+        gpu_mode_node::mps::extern_step_starts(&RealHost, args, job_id);
+    }
     Ok(())
 }

@@ -20,6 +20,28 @@ static plugin_type: [u8; 6] = *b"spank\0";
 #[unsafe(no_mangle)]
 static plugin_version: u32 = sys::SLURM_VERSION_NUMBER;
 
+/// # Safety
+/// The first three arguments are those that Slurm passed to the hook that is running.
+#[inline(never)]
+unsafe fn run_hook(
+    handle: sys::spank_t,
+    count: c_int,
+    words: *const *const c_char,
+    body: fn(&Spank, &Args) -> HookResult,
+    on_panic: HookResult,
+) -> c_int {
+    fence(on_panic, || {
+        #[cfg(test)]
+        tests::crash();
+        // SAFETY: Slurm passes `count` C strings that outlive the call.
+        let word = |at| unsafe { host::text(*words.add(at)) };
+        let args = Args::parse((0..count.max(0) as usize).map(word));
+        // SAFETY: this is the handle of the hook that is running.
+        let spank = unsafe { Spank::new(handle) };
+        body(&spank, &args)
+    })
+}
+
 /// Exports a hook. The last argument is its result if it panics.
 macro_rules! hook {
     ($symbol:ident, $body:expr, $on_panic:expr) => {
@@ -29,23 +51,16 @@ macro_rules! hook {
             count: c_int,
             words: *const *const c_char,
         ) -> c_int {
-            fence($on_panic, || {
-                #[cfg(test)]
-                tests::crash();
-                // SAFETY: Slurm passes `count` C strings that outlive the call.
-                let word = |at| unsafe { host::text(*words.add(at)) };
-                let args = Args::parse((0..count.max(0) as usize).map(word));
-                // SAFETY: this is the handle of the hook that is running.
-                let spank = unsafe { Spank::new(handle) };
-                $body(&spank, &args)
-            })
+            // SAFETY: these are the arguments of the hook that is running.
+            unsafe { run_hook(handle, count, words, $body, $on_panic) }
         }
     };
 }
 
-// A failure in the first four stops slurmd or drains the node. One in the last two fails a single
-// job.
+// A failure in the first five stops slurmd, drains the node or holds a job. One in the last three
+// fails a single job.
 hook!(slurm_spank_init, init, Ok(()));
+hook!(slurm_spank_task_post_fork, compute_node::after_fork, Ok(()));
 hook!(slurm_spank_exit, compute_node::end_step, Ok(()));
 hook!(
     slurm_spank_job_prolog,
@@ -65,6 +80,12 @@ hook!(
 hook!(
     slurm_spank_task_init_privileged,
     compute_node::start_task,
+    Err(Failed)
+);
+
+hook!(
+    slurm_spank_task_init,
+    compute_node::name_tasks_gpus,
     Err(Failed)
 );
 

@@ -1,10 +1,10 @@
 //! In `sbatch`, `salloc` and `srun`: checks the option and hands it to Slurm.
 
 use std::ffi::c_int;
-use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::mps;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::variable;
 use gpu_mode_common::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
@@ -57,18 +57,22 @@ fn fail(text: &str) -> Failed {
 }
 
 fn program_is(name: &str) -> bool {
-    let program = std::env::args_os().next().unwrap_or_default();
-    Path::new(&program)
-        .file_name()
-        .is_some_and(|file| file.to_string_lossy().contains(name))
+    has_part(&host::program_name(), name)
+}
+
+/// Unlike `str::contains`, this adds no search algorithm to the plugin.
+fn has_part(text: &str, part: &str) -> bool {
+    text.as_bytes()
+        .windows(part.len())
+        .any(|window| window == part.as_bytes())
 }
 
 pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
     spank.register(
         GPU_MODE,
         c"gpu-mode",
-        c"Compute mode of the job's GPUs: p2p (many processes per GPU) or exclusive (one process \
-          per GPU)",
+        c"Compute mode of the job's GPUs: p2p (many processes per GPU), exclusive (one process \
+          per GPU) or, where the site allows it, mps (many, through NVIDIA's MPS)",
         callback,
     );
     if args.gpu_cmode {
@@ -185,6 +189,7 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     if !in_job {
         host::set_own_variable(JOB_VARIABLE, job_mode.as_deref());
         host::set_own_variable(IN_FORCE_VARIABLE, None);
+        mps::inherited(&variable).for_each(|name| host::set_own_variable(name, None));
     }
     if !spank.set_for_prolog(JOB_CONTROL_NAME, job_mode.as_deref()) && mode.is_some() {
         return Err(fail(

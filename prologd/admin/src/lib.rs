@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod explain;
 pub mod job_submit;
 mod jobs_here;
+pub mod mps_env;
 pub mod reconcile;
 pub mod repairs;
 pub mod restore;

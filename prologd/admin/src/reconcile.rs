@@ -24,6 +24,8 @@ pub fn reconcile(on: &dyn Surroundings, admin: &str) -> io::Result<Repairs> {
     let (running, over) = sort_runs(on, &mut repairs)?;
     stop_refused_jobs(on, &running, &mut repairs);
 
+    remove_mps_of_ended_jobs(on, &mut repairs);
+
     let greeting = match on.greeting() {
         Ok(greeting) => greeting,
         Err(problem) => {
@@ -118,6 +120,29 @@ fn stop_refused_jobs(on: &dyn Surroundings, running: &[RunId], repairs: &mut Rep
             Err(error) => repairs.failures.push(format!(
                 "job {job_id} was refused, and cannot be stopped yet: {error}"
             )),
+        }
+    }
+}
+
+/// For jobs whose epilog has not got as far.
+fn remove_mps_of_ended_jobs(on: &dyn Surroundings, repairs: &mut Repairs) {
+    let job_ids = on.jobs_with_mps();
+    if job_ids.is_empty() {
+        return;
+    }
+    // `sort_runs` has said so if the controller cannot be asked.
+    let Ok(here) = jobs_here::running(on) else {
+        return;
+    };
+    for job_id in job_ids.into_iter().filter(|id| !here.contains(id)) {
+        match on.remove_mps(job_id) {
+            Ok(()) => repairs.remarks.push(format!(
+                "job {job_id} is over, so its MPS folder was removed"
+            )),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => repairs
+                .failures
+                .push(format!("job {job_id} is over: {error}")),
         }
     }
 }

@@ -10,6 +10,13 @@ use gpu_mode_shared::protocol::GpuStatus;
 use gpu_mode_slurm::slurmd::Process;
 use std::path::Path;
 
+fn mode_name(gpu: &GpuStatus) -> String {
+    match gpu.job_mode {
+        Some(given) if gpu.mode == Some(given.compute_mode()) => given.to_string(),
+        _ => or_dash(gpu.mode),
+    }
+}
+
 fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
     let mark = if gpu.yours { " (yours)" } else { "" };
     let owner = match (gpu.job_id, &gpu.user) {
@@ -27,7 +34,7 @@ fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
             } else {
                 Style::Plain
             },
-            or_dash(gpu.mode),
+            mode_name(gpu),
         ),
     };
     let device = or_dash(gpu.minor.map(|minor| format!("/dev/nvidia{minor}")));

@@ -17,6 +17,8 @@ pub enum Cause {
     PrologSkipped,
     /// Which rule applies depends on something that could not be learned.
     RuleUnknown,
+    /// The node cannot run an MPS daemon, or the job's does not work.
+    Mps,
     GpuLost,
     GpuHung,
     ReadBack,
@@ -42,7 +44,7 @@ pub enum Kind {
 }
 
 impl Cause {
-    pub const ALL: [Cause; 18] = [
+    pub const ALL: [Cause; 19] = [
         Cause::BadValue,
         Cause::Policy,
         Cause::StepConflict,
@@ -54,6 +56,7 @@ impl Cause {
         Cause::Uncertain,
         Cause::PrologSkipped,
         Cause::RuleUnknown,
+        Cause::Mps,
         Cause::GpuLost,
         Cause::GpuHung,
         Cause::ReadBack,
@@ -76,6 +79,7 @@ impl Cause {
             Cause::Uncertain => "uncertain",
             Cause::PrologSkipped => "prolog_skipped",
             Cause::RuleUnknown => "rule_unknown",
+            Cause::Mps => "mps",
             Cause::GpuLost => "gpu_lost",
             Cause::GpuHung => "gpu_hung",
             Cause::ReadBack => "read_back",
@@ -104,6 +108,7 @@ impl Cause {
             | Cause::Uncertain
             | Cause::PrologSkipped
             | Cause::RuleUnknown
+            | Cause::Mps
             | Cause::Internal => Kind::NodesRefusal,
             Cause::Driver | Cause::Daemon => Kind::NoAnswer,
             Cause::GpuLost | Cause::GpuHung | Cause::ReadBack => Kind::GpuFault,

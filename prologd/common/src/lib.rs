@@ -8,6 +8,7 @@ pub mod files;
 pub mod jobs;
 pub mod lock;
 pub mod mode;
+pub mod mps;
 pub mod plugin_args;
 pub mod stopping;
 pub mod text;

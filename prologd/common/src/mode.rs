@@ -16,10 +16,17 @@ pub enum JobMode {
     Exclusive,
     /// No compute.
     Prohibited,
+    /// Many processes per GPU, through one MPS server that has it exclusively.
+    Mps,
 }
 
 impl JobMode {
-    pub const ALL: [JobMode; 3] = [JobMode::P2p, JobMode::Exclusive, JobMode::Prohibited];
+    pub const ALL: [JobMode; 4] = [
+        JobMode::P2p,
+        JobMode::Exclusive,
+        JobMode::Prohibited,
+        JobMode::Mps,
+    ];
 
     /// The name that users type and see.
     pub fn name(self) -> &'static str {
@@ -27,6 +34,7 @@ impl JobMode {
             JobMode::P2p => "p2p",
             JobMode::Exclusive => "exclusive",
             JobMode::Prohibited => "prohibited",
+            JobMode::Mps => "mps",
         }
     }
 
@@ -36,6 +44,7 @@ impl JobMode {
             JobMode::P2p => &["p2p", "shared", "default", "0"],
             JobMode::Exclusive => &["exclusive", "exclusive_process", "3"],
             JobMode::Prohibited => &["prohibited", "2"],
+            JobMode::Mps => &["mps"],
         }
     }
 
@@ -43,7 +52,7 @@ impl JobMode {
     pub fn compute_mode(self) -> ComputeMode {
         match self {
             JobMode::P2p => ComputeMode::Default,
-            JobMode::Exclusive => ComputeMode::ExclusiveProcess,
+            JobMode::Exclusive | JobMode::Mps => ComputeMode::ExclusiveProcess,
             JobMode::Prohibited => ComputeMode::Prohibited,
         }
     }
@@ -114,7 +123,7 @@ impl fmt::Display for BadMode {
         write!(
             f,
             "'{}' is not a GPU mode{}; use p2p (many processes per GPU), exclusive (one process \
-             per GPU) or, where the site allows it, prohibited",
+             per GPU) or, where the site allows them, mps or prohibited",
             self.echo, self.hint
         )
     }
@@ -137,7 +146,6 @@ impl FromStr for JobMode {
             "1" | "exclusive_thread" => {
                 ": NVIDIA removed the exclusive-thread mode, and exclusive replaces it"
             }
-            "mps" => ": MPS is a service, which you get with --gres=mps:N or start in your job",
             _ => "",
         };
         let harmless = |c: char| {
@@ -182,7 +190,6 @@ mod tests {
         for (text, hint) in [
             ("1", "removed"),
             ("Exclusive-Thread", "removed"),
-            ("mps", "--gres=mps"),
             ("", "use p2p"),
         ] {
             assert!(

@@ -10,6 +10,9 @@ pub const PLUGIN_STOPS_JOBS: &str = "GPU_MODE_PLUGIN_STOPS_JOBS";
 /// `SLURM_BATCH_SCRIPT` in slurm.h.
 pub const BATCH_STEP_ID: u32 = 0xffff_fffb;
 
+/// `SLURM_EXTERN_CONT` in slurm.h.
+pub const EXTERN_STEP_ID: u32 = 0xffff_fffc;
+
 /// Who wants Slurm told what a verdict owes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {

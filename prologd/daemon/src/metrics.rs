@@ -57,6 +57,7 @@ pub struct Metrics {
 pub struct About<'a> {
     pub config_sha256: &'a str,
     pub has_reload_failed: bool,
+    pub mps_gpus: usize,
     pub unanswered_requests: u64,
 }
 
@@ -153,6 +154,8 @@ impl Metrics {
     pub fn render(&self, about: &About<'_>) -> String {
         let mut text = Text::default();
         self.render_gpus(&mut text);
+        text.family("mps_gpus", "gauge", "GPUs that jobs hold with mps.");
+        text.sample("mps_gpus", "", about.mps_gpus);
         self.render_counts(&mut text);
         self.render_latency(&mut text);
         let now = SystemTime::now()

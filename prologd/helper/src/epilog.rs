@@ -11,6 +11,7 @@ use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Request;
 
 use crate::exit::Exit;
+use crate::mps_hooks;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, StartedBy};
 
@@ -27,6 +28,7 @@ pub fn run(on: &dyn Surroundings) -> Exit {
         let _ = tell_slurm::stop_job(on, &verdict, Caller::Other, StartedBy::Other);
     }
     jobs.end(job_id);
+    mps_hooks::remove(on, job_id);
     let may_hold_gpus =
         jobs.is_marked(job_id) || on.ledger().is_ok_and(|ledger| ledger.has_job(job_id));
     if !may_hold_gpus {

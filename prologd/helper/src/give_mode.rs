@@ -144,7 +144,7 @@ impl<'a> ModeRequest<'a> {
             answer.device_check = answer.named.map(|_| self.device_check(&node, &[]));
             return self.grant_without_daemon(gpus, answer);
         }
-        let (request, applied) = self.ask_daemon(gpus, allocation)?;
+        let (request, applied) = self.ask_daemon(&node, gpus, allocation)?;
         answer.in_force = applied.grant.map(|grant| grant.mode);
         answer.device_check = applied
             .minors
@@ -195,7 +195,12 @@ impl<'a> ModeRequest<'a> {
     }
 
     /// Returns the request's number in the verdict, and what was granted.
-    fn ask_daemon(&mut self, gpus: Gpus, allocation: Allocation) -> Result<(u32, Applied), Denial> {
+    fn ask_daemon(
+        &mut self,
+        node: &Node,
+        gpus: Gpus,
+        allocation: Allocation,
+    ) -> Result<(u32, Applied), Denial> {
         let (on, asked) = (self.on, self.asked);
         // This is stored even if the daemon does not answer, since it tells `status` and
         // `reconcile` whose GPUs these are.
@@ -216,7 +221,19 @@ impl<'a> ModeRequest<'a> {
             request: Some(request),
             more: MoreFacts::default(),
         };
-        rule_facts::add(on, &greeting?, &self.verdict, &mut apply);
+        let greeting = greeting?;
+        rule_facts::add(on, &greeting, &self.verdict, &mut apply);
+        apply.more.mps = match greeting.allows_mps {
+            Some(true) => Some(self.check_node_for_mps(node)),
+            None if asked.is_some_and(|asked| asked.mode == JobMode::Mps) => {
+                return Err(
+                    Problem::new(Cause::Mps, "this node's prologd is too old for mps")
+                        .advise("an admin must restart it")
+                        .into(),
+                );
+            }
+            Some(false) | None => None,
+        };
         let apply = Request::Apply(apply);
         let Reply::Applied(applied) = self.through_restart(|| on.ask_daemon(&apply))? else {
             return Err(client::unexpected().into());
@@ -235,6 +252,13 @@ impl<'a> ModeRequest<'a> {
                 })
             }
         }
+    }
+
+    fn check_node_for_mps(&self, node: &Node) -> Result<(), Problem> {
+        node.obstacles_to_mps()
+            .into_iter()
+            .next()
+            .map_or_else(|| self.on.find_mps_programs(), Err)
     }
 
     /// Tries again for a while after the first failure to reach the daemon, if the job has named a

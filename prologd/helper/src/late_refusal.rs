@@ -23,7 +23,7 @@ pub(crate) fn prolog_cut_short() -> Problem {
     .advise("submit it again")
 }
 
-fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
+pub(crate) fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
     let asked = verdict.status().named.map(|mode| Grant {
         mode,
         source: Source::Option,

@@ -11,6 +11,8 @@ mod exit;
 mod find_gpus;
 mod give_mode;
 pub mod late_refusal;
+pub mod mps;
+mod mps_hooks;
 mod prolog;
 mod rule_facts;
 mod step;
@@ -50,6 +52,8 @@ pub enum Hook {
     Step(step::Step),
     #[command(hide = true)]
     UnsetGpu(unset_gpu::UnsetGpu),
+    #[command(hide = true)]
+    MpsStep(mps_hooks::MpsStep),
     #[command(flatten)]
     Stop(StopHook),
 }
@@ -64,6 +68,7 @@ impl Hook {
             Hook::Capture => capture_node(node),
             Hook::Step(step) => step::run(node, step),
             Hook::UnsetGpu(found) => unset_gpu::run(node, found),
+            Hook::MpsStep(step) => mps_hooks::run(node, step),
             Hook::Stop(hook) => hook.run(node),
         }
     }

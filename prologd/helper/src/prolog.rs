@@ -6,6 +6,7 @@
 
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::{Asker, OnNodeFault};
+use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::verdict::{Owed, State, Verdict, default_missed, requested_mode};
 use gpu_mode_shared::allocation::Allocation;
@@ -16,6 +17,7 @@ use gpu_mode_shared::protocol::Request;
 
 use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
+use crate::mps_hooks;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, StartedBy};
 
@@ -60,7 +62,19 @@ pub fn run(on: &dyn Surroundings, from_plugin: Option<OnNodeFault>) -> Exit {
         Ok(verdict) => settle(on, verdict, settings.on_node_fault),
         Err(error) => deny(on, &fresh, None, &error.into(), settings.on_node_fault),
     };
+    let verdict = start_mps_in_job(on, &verdict).unwrap_or(verdict);
     finish(on, &verdict, settings.started_by)
+}
+
+/// With `PrologFlags=RunInJob`, the extern step has started before the prolog, and so has found no
+/// mode.
+fn start_mps_in_job(on: &dyn Surroundings, verdict: &Verdict) -> Option<Verdict> {
+    verdict
+        .status()
+        .in_force
+        .filter(|mode| *mode == JobMode::Mps)?;
+    on.stored_node().filter(|node| node.run_in_job)?;
+    mps_hooks::start(on, verdict)
 }
 
 /// Settles the verdict of a prolog that has panicked.

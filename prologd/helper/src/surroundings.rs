@@ -9,7 +9,7 @@ use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::client;
-use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::Groups;
 use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::problem::Problem;
@@ -53,6 +53,13 @@ pub trait Surroundings {
     fn groups_of(&self, job: &Facts) -> Groups;
     /// The GPUs that have a device file.
     fn present_gpus(&self) -> Vec<Minor>;
+
+    /// Fails if NVIDIA's MPS programs are missing.
+    fn find_mps_programs(&self) -> Result<(), Problem>;
+    /// Makes sure that the job has an MPS daemon for these GPUs that answers.
+    fn ensure_mps(&self, job: &Facts, step_id: u32, gpus: &[Uuid]) -> Result<(), Problem>;
+    fn jobs_with_mps(&self) -> Vec<u32>;
+    fn remove_mps(&self, job_id: u32) -> io::Result<()>;
 
     /// These two write to the system log alone.
     fn log_record(&self, record: &Record);

@@ -10,7 +10,7 @@ use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::client::Control;
 use gpu_mode_shared::config::Config;
-use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::{self, Groups};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
@@ -22,6 +22,7 @@ use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::slurmd::Slurmd;
 use nix::unistd::{Uid, User};
 
+use crate::mps;
 use crate::surroundings::{NodeFor, Surroundings};
 
 pub struct ThisNode {
@@ -107,6 +108,22 @@ impl Surroundings for ThisNode {
 
     fn present_gpus(&self) -> Vec<Minor> {
         devices::present()
+    }
+
+    fn find_mps_programs(&self) -> Result<(), Problem> {
+        mps::program::check_installed()
+    }
+
+    fn ensure_mps(&self, job: &Facts, step_id: u32, gpus: &[Uuid]) -> Result<(), Problem> {
+        mps::ensure(job, step_id, gpus)
+    }
+
+    fn jobs_with_mps(&self) -> Vec<u32> {
+        mps::job_ids()
+    }
+
+    fn remove_mps(&self, job_id: u32) -> io::Result<()> {
+        mps::remove(job_id)
     }
 
     fn log_record(&self, record: &Record) {

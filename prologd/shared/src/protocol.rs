@@ -38,6 +38,9 @@ pub struct Greeting {
     /// A rule has a condition that the controller may have to be asked about.
     #[serde(default)]
     pub may_need_controller: bool,
+    /// Whether any rule allows `mps`. A daemon that does not know that mode does not say.
+    #[serde(default)]
+    pub allows_mps: Option<bool>,
     /// Why the last reload was turned down.
     pub reload_error: Option<String>,
     /// Of the configuration file that is loaded.
@@ -68,6 +71,8 @@ pub struct MoreFacts {
     pub job_gpus: Option<u32>,
     /// The name service has not told all of the user's groups.
     pub has_more_groups: bool,
+    /// Whether the node could run an MPS daemon. The helper looks only if a rule allows one.
+    pub mps: Option<Result<(), Problem>>,
     /// Why something could not be learned.
     pub failure: Option<String>,
 }
@@ -204,6 +209,9 @@ pub struct GpuStatus {
     pub model: Option<String>,
     #[serde(with = "by_name::optional")]
     pub mode: Option<ComputeMode>,
+    /// The mode that the owner was given, which tells `mps` from `exclusive`.
+    #[serde(default, with = "by_name::optional")]
+    pub job_mode: Option<JobMode>,
     pub in_use: bool,
     pub yours: bool,
     pub job_id: Option<u32>,

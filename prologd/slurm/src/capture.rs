@@ -10,7 +10,7 @@ use gpu_mode_common::consequence::OnNodeFault;
 
 use crate::conf::{Conf, Line};
 use crate::controller::Controller;
-use crate::node::{Node, restart_slurmd};
+use crate::node::{Containment, Node, restart_slurmd};
 use crate::plugstack::{Entry, Stack};
 use crate::print_gres::{self, Printed, Setup};
 use crate::release::Release;
@@ -129,6 +129,12 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         files_name_task_cgroup: Some(conf.lists("TaskPlugin", &["cgroup", "task/cgroup"])),
         denied_to_slurmd: None,
         prolog_timeout_secs: prolog_timeout(&conf),
+        containment: Some(Containment {
+            plugin_has_mps: process.has_plugin_with_spare()?,
+            has_extern_step: conf.lists("PrologFlags", &["Contain", "RunInJob", "X11"]),
+            tracks_by_cgroup: process.plugin("proctrack_cgroup.so")? != Loaded::No,
+            has_linux_namespaces: process.plugin("namespace_linux.so")? != Loaded::No,
+        }),
     })
 }
 

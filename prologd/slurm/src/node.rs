@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
+use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::OnNodeFault;
 use gpu_mode_common::device_check::DeviceCheck;
 use gpu_mode_common::jobs::Jobs;
@@ -53,6 +54,19 @@ pub struct Node {
     /// After this long, Slurm kills a prolog and drains the node.
     #[serde(default)]
     pub prolog_timeout_secs: Option<u64>,
+    #[serde(default)]
+    pub(crate) containment: Option<Containment>,
+}
+
+/// How Slurm keeps a job's processes together, which an MPS daemon depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Containment {
+    /// Its tasks would otherwise get neither a daemon nor the way to one.
+    pub plugin_has_mps: bool,
+    pub has_extern_step: bool,
+    pub tracks_by_cgroup: bool,
+    /// `namespace/linux`, which can give a job PID and user namespaces too.
+    pub has_linux_namespaces: bool,
 }
 
 pub fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
@@ -118,6 +132,45 @@ impl Node {
             .advise("an admin must take no_consume out of the node's Gres="));
         }
         Ok(())
+    }
+
+    /// What keeps a job from having an MPS daemon that Slurm ends with it.
+    pub fn obstacles_to_mps(&self) -> Vec<Problem> {
+        let obstacle = |what: &str, fix: &str| {
+            Problem::new(Cause::Mps, what).advise(format!("an admin must {fix}"))
+        };
+        let Some(slurm) = self.containment else {
+            return vec![obstacle(
+                "slurmd was started before gpu-mode had mps",
+                "restart slurmd",
+            )];
+        };
+        let mut obstacles = Vec::new();
+        if !slurm.plugin_has_mps {
+            obstacles.push(obstacle(
+                "the plugin that slurmd has loaded is too old for mps",
+                "upgrade it, and restart slurmd",
+            ));
+        }
+        if !slurm.has_extern_step {
+            obstacles.push(obstacle(
+                "mps needs the job's extern step",
+                "add Contain to PrologFlags, and restart slurmctld and slurmd",
+            ));
+        }
+        if !slurm.tracks_by_cgroup {
+            obstacles.push(obstacle(
+                "mps needs Slurm to track processes by cgroup",
+                "set ProctrackType=proctrack/cgroup, and restart slurmd",
+            ));
+        }
+        if slurm.has_linux_namespaces {
+            obstacles.push(obstacle(
+                "mps cannot join a job's namespace/linux",
+                "use namespace/tmpfs, or take mps out of the rules",
+            ));
+        }
+        obstacles
     }
 
     /// What the positions and UUIDs in a verdict amount to.

@@ -17,7 +17,7 @@ use crate::{checks, slurmd};
 type Action = fn(&World, usize);
 
 /// Each with its weight.
-const ACTIONS: [(Action, u32); 19] = [
+const ACTIONS: [(Action, u32); 20] = [
     (slurmd::submit, 10),
     (slurmd::prolog, 22),
     (slurmd::second_prolog, 2),
@@ -32,6 +32,7 @@ const ACTIONS: [(Action, u32); 19] = [
     (break_gpu, 3),
     (drift, 2),
     (break_node, 3),
+    (break_mps, 2),
     (break_controller, 1),
     (mend, 8),
     (start_daemon, 6),
@@ -245,6 +246,20 @@ fn break_node(world: &World, node: usize) {
     here.has_been_harmed |= kind != "helper";
 }
 
+/// The users kill their daemons between two steps, and new ones may not start.
+fn break_mps(world: &World, node: usize) {
+    let is_at_rest = world.state().depth == 0;
+    let starts_again = world.one_in(2);
+    world.tell(&format!(
+        "n{node}: MPS daemons are killed: {is_at_rest}; new ones start: {starts_again}"
+    ));
+    let here = &mut world.state().nodes[node];
+    here.mps_starts = starts_again;
+    if is_at_rest {
+        here.mps.values_mut().for_each(|daemon| *daemon = None);
+    }
+}
+
 fn break_controller(world: &World, _: usize) {
     let outage = world
         .pick(vec![Controller::AwayBriefly, Controller::AwayForLong])
@@ -259,7 +274,7 @@ fn mend(world: &World, node: usize) {
     state.controller = Controller::Up;
     let is_at_rest = state.depth == 0;
     let here = &mut state.nodes[node];
-    (here.nvml_loads, here.has_helper) = (true, true);
+    (here.nvml_loads, here.has_helper, here.mps_starts) = (true, true, true);
     here.gpus.iter_mut().for_each(|gpu| gpu.fault = None);
     if is_at_rest {
         here.drain_reason = None;

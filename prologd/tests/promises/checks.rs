@@ -3,11 +3,13 @@
 use gpu_mode_admin::audit::open_changes::OpenChanges;
 use gpu_mode_common::consequence::OnNodeFault;
 use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::mps;
 use gpu_mode_common::verdict::Verdict;
-use gpu_mode_node::task::{Decision, Task, decide};
+use gpu_mode_node::task::{Admission, Decision, Task, decide};
 use gpu_mode_shared::audit::{Event, Outcome};
 use gpu_mode_shared::ledger::{Holding, Ledger};
 use gpu_mode_shared::owner::OwnerId;
+use gpu_mode_shared::util::join;
 
 use crate::driver::gpu_id;
 use crate::world::{Controller, Fault, Hook, Job, JobState, NODES, State, World};
@@ -87,6 +89,37 @@ pub fn the_task_has_what_it_asked_for(
             world.count("a share was granted");
         }
     }
+}
+
+pub fn mps_serves_the_tasks_gpus(world: &World, job: &Job, node: usize, admission: &Admission) {
+    assert_eq!(
+        admission.mps.is_some(),
+        admission.in_force == Some(JobMode::Mps)
+    );
+    let Some(answer) = &admission.mps else { return };
+    let own: Vec<_> = job
+        .on(node)
+        .unwrap()
+        .gpus
+        .iter()
+        .map(|gpu| gpu_id(*gpu).uuid)
+        .collect();
+    let daemon = world.state().nodes[node]
+        .mps
+        .get(&job.id)
+        .cloned()
+        .flatten();
+    assert_eq!(
+        daemon.as_ref(),
+        Some(&own),
+        "job {} is told of MPS on n{node}",
+        job.id
+    );
+    assert_eq!(
+        mps::visible_devices(answer, None, &|_| true),
+        Some(join(own, ","))
+    );
+    world.count("a task was given MPS");
 }
 
 /// A job with no mode has not been left in an earlier job's without a word.
@@ -292,6 +325,7 @@ pub fn nothing_is_left(world: &World) {
         let jobs = world.jobs(node);
         assert_eq!(world.ledger(node), Ledger::default());
         assert_eq!((jobs.live(), jobs.marked()), (Vec::new(), Vec::new()));
+        assert_eq!(world.state().nodes[node].mps, Default::default());
         let mut open = OpenChanges::default();
         let abandoned: Vec<_> = world.state().nodes[node]
             .audit_log

@@ -23,7 +23,7 @@ use world::World;
 const ACTIONS: usize = 120;
 
 /// Each of these must have happened, or the test has stopped reaching what it is for.
-const REACHED: [&str; 20] = [
+const REACHED: [&str; 22] = [
     "a daemon was killed",
     "a helper was killed",
     "a plugin was killed",
@@ -31,6 +31,8 @@ const REACHED: [&str; 20] = [
     "a request came late",
     "a job with a mode started on several nodes",
     "a share was granted",
+    "a task was given MPS",
+    "Refuse Refused Mps",
     "a step was given its mode",
     "a step began another stage",
     "a job was requeued",

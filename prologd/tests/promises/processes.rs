@@ -17,7 +17,7 @@ use gpu_mode_daemon::engine::Engine;
 use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
 use gpu_mode_node::Host;
 use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::gpu::Minor;
+use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::Groups;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
@@ -25,7 +25,7 @@ use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::node::Node;
 
 use crate::controller::ModelCommands;
-use crate::world::{GPUS, Party, World, name_of, unless_killed};
+use crate::world::{GPUS, JobState, Party, World, name_of, unless_killed};
 
 /// One process on a node.
 pub struct Process {
@@ -267,6 +267,45 @@ impl Surroundings for Process {
 
     fn present_gpus(&self) -> Vec<Minor> {
         (0..GPUS as u32).map(Minor).collect()
+    }
+
+    fn find_mps_programs(&self) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    fn ensure_mps(&self, job: &Facts, _: u32, gpus: &[Uuid]) -> Result<(), Problem> {
+        self.point();
+        let here = &mut self.world.state().nodes[self.node];
+        let daemon = here.mps.entry(job.job_id).or_default();
+        if daemon.is_none() && here.mps_starts {
+            *daemon = Some(gpus.to_vec());
+        }
+        daemon
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| Problem::new(Cause::Mps, "the MPS daemon does not start"))
+    }
+
+    fn jobs_with_mps(&self) -> Vec<u32> {
+        self.world.state().nodes[self.node]
+            .mps
+            .keys()
+            .copied()
+            .collect()
+    }
+
+    fn remove_mps(&self, job_id: u32) -> io::Result<()> {
+        let mut state = self.world.state();
+        let is_running = state
+            .jobs
+            .get(&job_id)
+            .is_some_and(|job| job.state == JobState::Running && job.on(self.node).is_some());
+        let daemon = state.nodes[self.node].mps.remove(&job_id).flatten();
+        assert!(
+            !is_running || daemon.is_none(),
+            "job {job_id} loses its MPS daemon"
+        );
+        Ok(())
     }
 
     fn log_record(&self, record: &Record) {

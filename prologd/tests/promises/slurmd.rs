@@ -9,7 +9,7 @@ use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::BATCH_STEP_ID;
 use gpu_mode_helper::Exit;
 use gpu_mode_node::task::{self, BatchJob, Task};
-use gpu_mode_node::{epilog, prolog};
+use gpu_mode_node::{Failed, epilog, mps, prolog};
 use gpu_mode_shared::util::join;
 
 use crate::checks;
@@ -76,6 +76,8 @@ fn new_job(state: &mut State, id: u32) -> Job {
         Some(JobMode::Exclusive),
         Some(JobMode::Exclusive),
         Some(JobMode::Prohibited),
+        Some(JobMode::Mps),
+        Some(JobMode::Mps),
     ];
     Job {
         id,
@@ -202,7 +204,11 @@ pub fn prolog(world: &World, node: usize) {
     world.tell(&format!("n{node}: the prolog of job {}", job.id));
     change_place(world, &job, node, |place| place.prolog = Hook::AtWork);
     let process = process_of(world, &job, node);
-    let result = unless_killed(&[Party::Plugin], || prolog::run(&process, &args(world)));
+    let result = unless_killed(&[Party::Plugin], || {
+        prolog::run(&process, &args(world))?;
+        mps::extern_step_starts(&process, &args(world), job.id);
+        Ok::<(), Failed>(())
+    });
     if result != Some(Ok(())) {
         drain_and_end(world, &job, node);
     }
@@ -246,9 +252,11 @@ fn run_task(world: &World, job: &Job, node: usize, task: &Task) -> bool {
     });
     change_place(world, job, node, |place| place.tasks_starting -= 1);
     let now = world.state().jobs[&job.id].clone();
-    let (Some(Ok(told)), JobState::Running) = (result, now.state) else {
+    let (Some(Ok(admission)), JobState::Running) = (result, now.state) else {
         return false;
     };
+    let told = admission.in_force;
+    checks::mps_serves_the_tasks_gpus(world, &now, node, &admission);
     checks::the_task_has_what_it_asked_for(world, &now, node, task, told);
     checks::a_leftover_mode_is_told(world, &now, node, told, &process.told_user.borrow());
     true
@@ -315,6 +323,7 @@ pub fn step(world: &World, node: usize) {
             Some("p2p"),
             Some("exclusive"),
             Some("prohibited"),
+            Some("mps"),
         ])
         .unwrap();
     let mode = step_mode.map(|mode| mode.parse().unwrap());
@@ -381,6 +390,11 @@ pub fn epilog(world: &World, node: usize) {
         return;
     };
     change_place(world, &job, node, |place| place.epilog = Hook::AtWork);
+    // Slurm has ended the extern step, and the daemon in it.
+    world.state().nodes[node]
+        .mps
+        .entry(job.id)
+        .and_modify(|daemon| *daemon = None);
     let is_skipped = world.one_in(8);
     world.tell(&format!(
         "n{node}: the epilog of job {}, skipped: {is_skipped}",

@@ -68,6 +68,9 @@ pub struct Node {
     pub late_requests: Vec<Request>,
     pub nvml_loads: bool,
     pub has_helper: bool,
+    /// The jobs that have an MPS folder, each with the GPUs of its daemon if that is running.
+    pub mps: BTreeMap<u32, Option<Vec<gpu_mode_shared::gpu::Uuid>>>,
+    pub mps_starts: bool,
     pub drain_reason: Option<String>,
     /// Something has happened here that may drain the node.
     pub has_been_harmed: bool,
@@ -191,6 +194,8 @@ fn new_node(node: usize, rng: &mut Rng) -> Node {
         late_requests: Vec::new(),
         nvml_loads: true,
         has_helper: true,
+        mps: BTreeMap::new(),
+        mps_starts: true,
         drain_reason: None,
         has_been_harmed: false,
         audit_log: Vec::new(),
@@ -220,6 +225,7 @@ fn capture_of(node: usize, on_node_fault: OnNodeFault) -> String {
         "name": name_of(node), "slurmd": {"program": "", "words": []}, "release": [24, 11],
         "slurm_conf": "", "gres": gres, "layout": layout, "prolog_at_allocation": true,
         "run_in_job": false, "disabled": false, "stamps": [], "in_doubt": false,
+        "containment": {"plugin_has_mps": true, "has_extern_step": true, "tracks_by_cgroup": true, "has_linux_namespaces": false},
         "fail_job": on_node_fault == OnNodeFault::FailJob,
     });
     capture.to_string()
@@ -233,6 +239,8 @@ impl World {
             "",
             "baseline = 'exclusive'",
             "[[rule]]\nmin_gpus = 2\ndefault = 'p2p'",
+            "[[rule]]\nallow = ['p2p', 'exclusive', 'mps']",
+            "[[rule]]\nmax_gpus = 1\ndefault = 'mps'\nallow = ['p2p', 'mps']",
         ];
         let config = Config::parse(rng.choice(policies).unwrap().as_bytes()).unwrap();
         let on_node_fault = rng

@@ -8,6 +8,7 @@
 
 pub mod epilog;
 mod helper;
+pub mod mps;
 pub mod prolog;
 pub mod slurmd;
 mod stopping;

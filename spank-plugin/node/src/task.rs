@@ -13,7 +13,7 @@ use gpu_mode_common::verdict::{Verdict, default_missed};
 
 use crate::helper::{self, HelperResult};
 pub use crate::stopping::BatchJob;
-use crate::{Failed, Host, report, stopping};
+use crate::{Failed, Host, mps, report, stopping};
 
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 const NO_STAGE_LOCK: &str =
@@ -181,13 +181,42 @@ fn ask_helper(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<Verdic
 
 /// What a task that may start is told.
 #[derive(Default)]
-struct Admission {
-    in_force: Option<JobMode>,
+pub struct Admission {
+    pub in_force: Option<JobMode>,
+    /// With `mps`, the helper's answer, from which the task's GPUs are named.
+    pub mps: Option<String>,
     notices: Vec<String>,
 }
 
-/// Stops a task that can open a GPU which was not set for its job. With a default, it runs and is
-/// told of no mode.
+/// For a task that cannot have its job's mode. If that is only a default, it runs and is told of
+/// none.
+fn without_mode(verdict: &Verdict, cause: String) -> Result<Admission, String> {
+    match verdict.status().named {
+        Some(_) => Err(cause),
+        None => Ok(Admission {
+            notices: vec![default_missed(&cause)],
+            ..Admission::default()
+        }),
+    }
+}
+
+/// Without its daemon, CUDA would silently run without MPS. So that fails the task even where MPS
+/// is only a default, which earlier tasks may be using.
+fn check_mps(
+    host: &dyn Host,
+    args: &Args,
+    task: &Task,
+    mut admission: Admission,
+) -> Result<Admission, String> {
+    if admission.in_force != Some(JobMode::Mps) {
+        return Ok(admission);
+    }
+    let _turn = wait_for_turn(host, task.job_id)?;
+    admission.mps = Some(mps::serve_step(host, args, task.job_id, task.step_id)?);
+    Ok(admission)
+}
+
+/// Stops a task that can open a GPU which was not set for its job.
 fn check_devices(
     host: &dyn Host,
     args: &Args,
@@ -202,6 +231,7 @@ fn check_devices(
     let Some(minor) = unset_gpu else {
         return Ok(Admission {
             in_force: status.in_force,
+            mps: None,
             notices: status.notices.clone(),
         });
     };
@@ -215,13 +245,7 @@ fn check_devices(
     if let HelperResult::Broken(why) = result {
         report(host, task.job_id, &format!("{cause}; {why}"));
     }
-    match status.named {
-        Some(_) => Err(cause),
-        None => Ok(Admission {
-            in_force: None,
-            notices: vec![default_missed(&cause)],
-        }),
-    }
+    without_mode(verdict, cause)
 }
 
 /// An error is the line that the user is told.
@@ -251,6 +275,7 @@ fn admit(
         return Ok(Admission::default());
     };
     let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;
+    let admission = check_mps(host, args, task, admission).map_err(from_this_node)?;
     let Some(job) = task.batch_job else {
         return Ok(admission);
     };
@@ -263,6 +288,7 @@ fn admit(
             Some(refusal) => Err(message(node, &refusal.text)),
             None => Ok(Admission {
                 in_force: None,
+                mps: None,
                 ..admission
             }),
         },
@@ -283,8 +309,7 @@ fn refuse(host: &dyn Host, args: &Args, task: &Task, line: &str) {
     }
 }
 
-/// Returns the mode that the task is to be told of.
-pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<JobMode>, Failed> {
+pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Admission, Failed> {
     let jobs = host.jobs();
     let stored = jobs.read(task.job_id);
     let node = match &stored {
@@ -306,7 +331,7 @@ pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Option<JobMode
             host.tell_user(&message(&node, notice));
         }
     }
-    Ok(admission.in_force)
+    Ok(admission)
 }
 
 #[cfg(test)]

@@ -42,9 +42,11 @@ type Hook = unsafe extern "C" fn(sys::spank_t, c_int, *const *const c_char) -> c
 
 #[test]
 fn a_panic_fails_one_job_at_most_and_never_a_node() {
-    let hooks: [(Hook, u32, c_int); 8] = [
+    let hooks: [(Hook, u32, c_int); 10] = [
         (slurm_spank_init, sys::S_CTX_SLURMD, 0),
         (slurm_spank_exit, sys::S_CTX_REMOTE, 0),
+        (slurm_spank_task_post_fork, sys::S_CTX_REMOTE, 0),
+        (slurm_spank_task_init, sys::S_CTX_REMOTE, -1),
         (slurm_spank_job_prolog, sys::S_CTX_JOB_SCRIPT, 0),
         (slurm_spank_job_epilog, sys::S_CTX_JOB_SCRIPT, 0),
         (slurm_spank_init_post_opt, sys::S_CTX_REMOTE, 0),

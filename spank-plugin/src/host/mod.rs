@@ -75,13 +75,24 @@ pub fn syslog(line: &str) {
 
 /// Sets or removes a variable of `sbatch`, `salloc` or `srun`, and so of what it starts.
 pub fn set_own_variable(name: &str, value: Option<&str>) {
-    // SAFETY: called only while those commands read their options, where Slurm itself calls setenv.
+    let name = c_string(name);
+    // SAFETY: the C strings outlive the call. It is made only while those commands read their
+    // options, where Slurm itself calls setenv.
     unsafe {
         match value {
-            Some(value) => std::env::set_var(name, value),
-            None => std::env::remove_var(name),
+            Some(value) => libc::setenv(name.as_ptr(), c_string(value).as_ptr(), 1),
+            None => libc::unsetenv(name.as_ptr()),
         }
+    };
+}
+
+/// The last part of the name that this program was started under.
+pub fn program_name() -> String {
+    unsafe extern "C" {
+        static program_invocation_short_name: *const c_char;
     }
+    // SAFETY: glibc sets this to a C string before `main`.
+    unsafe { text(program_invocation_short_name) }
 }
 
 /// Asks the kernel, and so the device cgroup, without opening the file: the driver is not touched.
@@ -167,7 +178,10 @@ impl Spank {
 
     /// A variable of the task, which is the user's to forge. One too long for a mode reads as "?".
     pub fn task_variable(&self, name: &str) -> Option<String> {
-        let mut buffer = [0u8; 64];
+        self.long_task_variable(name, &mut [0; 64])
+    }
+
+    pub fn long_task_variable(&self, name: &str, buffer: &mut [u8]) -> Option<String> {
         let size = buffer.len() as c_int;
         // SAFETY: the handle is live and Slurm writes at most `size` bytes.
         match unsafe {
@@ -179,7 +193,7 @@ impl Spank {
             )
         } {
             0 => Some(
-                CStr::from_bytes_until_nul(&buffer)
+                CStr::from_bytes_until_nul(buffer)
                     .ok()?
                     .to_string_lossy()
                     .into_owned(),
@@ -215,11 +229,15 @@ impl Spank {
         self.number(sys::S_JOB_ID)
     }
 
+    pub fn step_id(&self) -> Option<u32> {
+        self.number(sys::S_JOB_STEPID)
+    }
+
     /// The task that is about to start, without what its environment says.
     pub fn task(&self) -> Option<Task> {
         Some(Task {
             job_id: self.job_id()?,
-            step_id: self.number(sys::S_JOB_STEPID)?,
+            step_id: self.step_id()?,
             uid: self.number(sys::S_JOB_UID)?,
             local_id: self.number(sys::S_TASK_ID)?,
             ..Task::default()

@@ -1,13 +1,15 @@
 //! A node as current distributions run it: systemd, only cgroup v2, and Slurm's units and ours.
 //! Each test here boots a virtual machine, so one test does the work of several.
 
-use e2e::{Cluster, Release, Spec, uuid, wait_until};
+use e2e::{Cluster, Release, Spec, skip, uuid, wait_until};
 
 use crate::defence::check_misread_node;
+use crate::mps::{check_binding, check_sharing, with_mps};
+use crate::mps_harm::check_recovery;
 use crate::races::check_wiped_run_folder;
 
 scenarios![
-    each_release: [a_node_with_device_limits_serves_jobs_steps_and_restarts],
+    each_release: [a_node_with_device_limits_serves_jobs_steps_and_restarts, mps_lives_and_ends_with_its_job],
     one_release: [a_host_with_only_v2_runs_the_v1_tests_in_a_machine],
 ];
 
@@ -42,6 +44,21 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     a_restart_after_a_wipe_serves_jobs(&cluster);
     doctor_starts_no_daemon(&cluster);
     a_slurmd_outside_systemd_keeps_its_limits(&cluster);
+}
+
+fn mps_lives_and_ends_with_its_job(release: Release) {
+    if cfg!(target_arch = "aarch64") {
+        skip("NVIDIA's MPS programs are not fetched for this machine");
+    }
+    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2()).start();
+    cluster
+        .root("gpu-mode doctor")
+        .ok()
+        .has(CLEAN)
+        .has("NVIDIA's programs are there");
+    check_sharing(&cluster);
+    check_binding(&cluster, [3, 0]);
+    check_recovery(&cluster);
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {

@@ -50,6 +50,8 @@ mod harmless;
 mod job_submit;
 mod jobs;
 mod lua_policy;
+mod mps;
+mod mps_harm;
 mod neighbours;
 mod option;
 mod packaged;
@@ -85,6 +87,8 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("accounting", accounting::ALL),
     ("job_submit", job_submit::ALL),
     ("stages", stages::ALL),
+    ("mps", mps::ALL),
+    ("mps_harm", mps_harm::ALL),
     ("commands", commands::ALL),
     ("doctor", doctor::ALL),
     ("harmless", harmless::ALL),

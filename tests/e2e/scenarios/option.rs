@@ -27,7 +27,7 @@ fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
     .is(
         "plugin_name plugin_type plugin_version slurm_spank_exit slurm_spank_init \
          slurm_spank_init_post_opt slurm_spank_job_epilog slurm_spank_job_prolog \
-         slurm_spank_task_init_privileged",
+         slurm_spank_task_init slurm_spank_task_init_privileged slurm_spank_task_post_fork",
     );
     host(&format!("readelf -d {plugin}"))
         .has("NODELETE")
@@ -64,9 +64,9 @@ fn every_command_offers_the_option_and_refuses_a_typo(release: Release) {
             .has("exclusive-thread");
     }
     cluster
-        .user("printf '#!/bin/sh\\n#SBATCH --gpu-mode=mps\\n' | sbatch")
+        .user("printf '#!/bin/sh\\n#SBATCH --gpu-mode=mig\\n' | sbatch")
         .fails()
-        .has("--gres=mps");
+        .has("is not a GPU mode");
     cluster.user("squeue -h -t all").is("");
 }
 

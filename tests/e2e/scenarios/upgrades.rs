@@ -136,6 +136,21 @@ fn assert_refused_jobs_do_not_run(cluster: &Cluster) {
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
     assert_ne!(job.end(), "COMPLETED");
     job.output().lacks_line("ran");
+    // Only the new plugin accepts this. The helper and the daemon may still be the old ones.
+    let sbatch = cluster
+        .user("sbatch --parsable -o /work/%j.out --gres=gpu:1 --gpu-mode=mps --wrap 'echo ran'");
+    match sbatch.text.parse() {
+        Ok(job_id) => {
+            assert_ne!(cluster.job(job_id).end(), "COMPLETED");
+            cluster.job(job_id).output().lacks_line("ran");
+            let refusal = cluster.n1().records_of(job_id).remove(0);
+            assert!(
+                ["bad_value", "policy"].contains(&refusal["cause"].as_str().unwrap()),
+                "{refusal}"
+            );
+        }
+        Err(_) => drop(sbatch.has("is not a GPU mode")),
+    }
 }
 
 /// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after

@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
 
 use sim_state::{self as state, Gpu};
 
@@ -16,16 +17,25 @@ fn is_permitted(gpu: &Gpu) -> bool {
     unsafe { libc::access(file.as_ptr(), libc::R_OK | libc::W_OK) == 0 }
 }
 
-/// The GPUs that `CUDA_VISIBLE_DEVICES` selects, by UUID or by their place among those that can be
-/// opened.
+/// Asked once, when CUDA starts.
+static MPS_SERVERS_GPUS: LazyLock<Option<String>> = LazyLock::new(crate::mps::servers_gpus);
+
+/// The GPUs that `CUDA_VISIBLE_DEVICES` selects. A number counts those that can be opened, or under
+/// MPS the server's.
 pub fn devices() -> Vec<Gpu> {
-    let all: Vec<Gpu> = Gpu::in_nvmls_order()
-        .into_iter()
-        .filter(is_permitted)
-        .collect();
-    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else {
-        return all;
-    };
+    let mut all = Gpu::in_nvmls_order();
+    match &*MPS_SERVERS_GPUS {
+        Some(list) => all = select(&all, list),
+        None => all.retain(is_permitted),
+    }
+    if let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") {
+        all = select(&all, &list);
+    }
+    all.retain(is_permitted);
+    all
+}
+
+fn select(all: &[Gpu], list: &str) -> Vec<Gpu> {
     let find = |name: &str| {
         all.iter()
             .find(|gpu| gpu.uuid == name)
@@ -46,6 +56,8 @@ pub fn open(gpu: &Gpu) -> bool {
     };
     let admitted = match gpu.stored_mode() {
         0 => try_lock(&context, libc::LOCK_SH),
+        // The clients of an MPS server count as one process.
+        3 if MPS_SERVERS_GPUS.is_some() => try_lock(&context, libc::LOCK_SH),
         3 => try_lock(&context, libc::LOCK_EX),
         _ => false,
     };
@@ -77,4 +89,16 @@ extern "C" fn cuDevicePrimaryCtxRetain(_context: *mut usize, device: i32) -> i32
     } else {
         DEVICE_UNAVAILABLE
     }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetUuid(out: *mut [u8; 16], device: i32) -> i32 {
+    let hex = devices()
+        .get(device as usize)
+        .map(|gpu| gpu.uuid["GPU-".len()..].replace('-', ""));
+    let Some(number) = hex.and_then(|hex| u128::from_str_radix(&hex, 16).ok()) else {
+        return INVALID_DEVICE;
+    };
+    unsafe { out.write(number.to_be_bytes()) };
+    0
 }

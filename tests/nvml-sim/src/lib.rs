@@ -9,5 +9,6 @@
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 pub mod cuda;
+mod mps;
 mod nvml;
 mod other_clients;

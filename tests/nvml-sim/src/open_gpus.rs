@@ -16,5 +16,8 @@ fn main() -> ExitCode {
     }
     std::thread::sleep(RUN_TIME);
     println!("opened {} GPUs", gpus.len());
+    if std::env::args().any(|word| word == "--which") {
+        gpus.iter().for_each(|gpu| println!("{}", gpu.uuid));
+    }
     ExitCode::SUCCESS
 }

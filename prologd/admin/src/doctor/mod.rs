@@ -4,6 +4,7 @@
 mod daemon;
 mod gpus;
 mod invocation;
+mod mps;
 mod plugin_file;
 mod plugstack;
 mod rules;
@@ -202,6 +203,7 @@ fn examine(report: &mut Report) {
             "Slurm has no NVIDIA GPU on this node, so it needs no daemon",
         );
     }
+    mps::check(&config.policy, &node, report);
     daemon::check_audit_log(&config, &node, report);
     daemon::check_ledger(report);
     daemon::check_troubles(report);

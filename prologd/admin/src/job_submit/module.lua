@@ -477,7 +477,7 @@ local function check(job, partitions)
     end
     local mode = mode_named(value)
     if not mode then
-        return "GPU_MODE in the job's spank_environment is not a GPU mode; use p2p or exclusive"
+        return "GPU_MODE in the job's spank_environment is not a GPU mode, such as p2p or exclusive"
     end
     local refusal = asks_for_gpus(job) and refusal_by_rules(job, partitions, mode)
     if refusal then

@@ -34,6 +34,7 @@ use std::time::Duration;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
 use gpu_mode_common::jobs::Jobs;
+use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::verdict::new_run;
 use gpu_mode_shared::audit::{Boot, Event, Record};
 use gpu_mode_shared::config::{self, Config};
@@ -228,6 +229,7 @@ impl Engine {
         let about = About {
             config_sha256: config.sha256.as_deref().unwrap_or_default(),
             has_reload_failed: lock(&self.reload_error).is_some(),
+            mps_gpus: self.ledger().gpus_in(JobMode::Mps),
             unanswered_requests: unanswered::count(&self.run_dir),
         };
         let text = lock(&self.metrics).render(&about);

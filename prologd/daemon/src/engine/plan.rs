@@ -80,15 +80,48 @@ fn rule_unknown(facts: &BTreeSet<Fact>, request: &Apply) -> Problem {
     .advise("try again, or tell your admin")
 }
 
+/// Fails unless a job that the rules allow `mps` can have it.
+fn check_mps(request: &Apply, grant: Grant) -> Result<(), Problem> {
+    if grant.source == Source::Step {
+        return Err(Problem::new(
+            Cause::StepConflict,
+            "mps lasts for a whole job, so a step cannot be the first to ask for it",
+        )
+        .advise("give --gpu-mode=mps to sbatch or salloc"));
+    }
+    if let Some(part) = request.allocation.part {
+        let cause = if part == Part::Mig {
+            Cause::Mig
+        } else {
+            Cause::SharedGpu
+        };
+        return Err(
+            Problem::new(cause, "mps needs whole GPUs, and this job has part of one")
+                .advise("drop --gpu-mode or ask for a whole GPU"),
+        );
+    }
+    let not_looked = || {
+        Problem::new(Cause::Mps, "the helper has not checked this node for mps").advise("try again")
+    };
+    request
+        .more
+        .mps
+        .clone()
+        .unwrap_or_else(|| Err(not_looked()))
+}
+
 /// The mode that the job is to have, if any.
 fn grant_for(
     policy: &Policy,
     request: &Apply,
     situation: Situation,
 ) -> Result<Option<Grant>, Problem> {
-    // A step's mode binds later steps only for as long as the verdict names it.
-    let is_binding = |has: Grant| {
-        has.source.is_named() && (has.source != Source::Step || situation.named.is_some())
+    // A step's mode binds later steps only for as long as the verdict names it. An MPS daemon stays
+    // for the whole job, even if it is only a default.
+    let is_binding = |has: Grant| match has.source {
+        _ if has.mode == JobMode::Mps => true,
+        Source::Step => situation.named.is_some(),
+        source => source.is_named(),
     };
     match (situation.has, request.asked) {
         (Some(has), Some(asked)) if is_binding(has) && has.mode != asked.mode => {
@@ -96,6 +129,9 @@ fn grant_for(
         }
         (Some(has), asked) if is_binding(has) || asked.is_none() => Ok(Some(has)),
         _ => match by_policy(policy, request) {
+            Decision::Give(Some(grant)) if grant.mode == JobMode::Mps => {
+                check_mps(request, grant).map(|()| Some(grant))
+            }
             Decision::Give(grant) => Ok(grant),
             Decision::Refuse(problem) => Err(problem),
             Decision::DependsOn(facts) => Err(rule_unknown(&facts, request)),

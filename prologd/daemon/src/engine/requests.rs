@@ -1,5 +1,6 @@
 //! Hands each request of a connection to the part of the engine that carries it out.
 
+use gpu_mode_common::mode::JobMode;
 use gpu_mode_shared::owner::{NO_JOB, Owner, OwnerId};
 use gpu_mode_shared::policy::Fact;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
@@ -34,6 +35,7 @@ impl Engine {
             may_need_controller: [Fact::AccountTree, Fact::Qos, Fact::JobGpus]
                 .into_iter()
                 .any(|fact| config.policy.has_condition(fact)),
+            allows_mps: Some(config.policy.may_allow(JobMode::Mps)),
             config_sha256: config.sha256.clone(),
             reload_error: lock(&self.reload_error).clone(),
         }

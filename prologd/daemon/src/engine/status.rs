@@ -3,7 +3,7 @@
 use super::Engine;
 use super::snapshot::{Seen, Snapshot};
 use crate::nvml::DriverError;
-use gpu_mode_common::mode::ComputeMode;
+use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_common::verdict::Known;
 use gpu_mode_shared::gpu::{Inventory, NvmlIndex, Uuid};
 use gpu_mode_shared::ledger::Ledger;
@@ -25,6 +25,7 @@ fn fault_of(seen: &Seen) -> Option<String> {
 struct User {
     gpu: Uuid,
     owner: Owner,
+    mode: Option<JobMode>,
     returns_to: Option<ComputeMode>,
 }
 
@@ -35,6 +36,7 @@ fn users_in(ledger: Ledger) -> Vec<User> {
             users.push(User {
                 gpu: gpu.id.uuid.clone(),
                 owner: holding.owner.clone(),
+                mode: Some(holding.grant().mode),
                 returns_to: Some(gpu.restore_to),
             });
         }
@@ -66,6 +68,7 @@ fn describe(seen: &Seen, index: Option<NvmlIndex>, all_users: &[User], viewer: u
         mode: reading
             .map(|reading| reading.mode)
             .filter(|_| users.is_empty() || shown.is_some()),
+        job_mode: shown.and_then(|user| user.mode),
         in_use: !users.is_empty(),
         yours: own.is_some(),
         job_id: shown.and_then(|user| user.owner.id().job_id()),
@@ -100,6 +103,7 @@ impl Engine {
                 users.push(User {
                     gpu: gpu.id.uuid.clone(),
                     owner: Owner::Job(verdict.facts().into()),
+                    mode: None,
                     returns_to: None,
                 });
             }

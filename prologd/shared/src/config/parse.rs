@@ -414,9 +414,9 @@ mod tests {
             ("[[rule]]\nuser = []", 2, "never apply"),
             ("[[rule]]\npartition = 'a,b'", 2, "never match"),
             (
-                "[[rule]]\nallow = ['p2p', 'mps']",
+                "[[rule]]\nallow = ['p2p', 'mig']",
                 2,
-                "'mps' is not a GPU mode",
+                "'mig' is not a GPU mode",
             ),
             ("\n[[rule]]\nmin_gpus = 3\nmax_gpus = 2", 2, "never apply"),
             ("[[rule]]\nmax_gpus = 0", 1, "never apply"),

@@ -7,6 +7,7 @@ use std::io;
 use std::path::Path;
 
 use gpu_mode_common::files;
+use gpu_mode_common::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::Part;
@@ -100,6 +101,15 @@ impl Ledger {
         self.holdings
             .iter()
             .filter(|holding| holding.gpu(uuid).is_some())
+    }
+
+    /// How many GPUs are held in this mode.
+    pub fn gpus_in(&self, mode: JobMode) -> usize {
+        let holdings = self
+            .holdings
+            .iter()
+            .filter(|holding| holding.grant().mode == mode);
+        holdings.map(|holding| holding.gpus.len()).sum()
     }
 
     /// Whether any run of this job holds a GPU.

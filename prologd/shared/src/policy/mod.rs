@@ -112,6 +112,10 @@ impl Policy {
         self.baseline.is_some() || self.rules.iter().any(|rule| rule.default.is_some())
     }
 
+    pub fn may_allow(&self, mode: JobMode) -> bool {
+        USUALLY_ALLOWED.contains(&mode) || self.rules.iter().any(|rule| rule.allow.contains(&mode))
+    }
+
     pub fn has_condition(&self, fact: Fact) -> bool {
         self.rules.iter().any(|rule| rule.has_condition(fact))
     }

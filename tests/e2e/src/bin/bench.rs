@@ -9,6 +9,8 @@ use e2e::{
     Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged, wait_until,
 };
 
+use gpu_mode_shared::audit::Record;
+
 /// Some rows, and the word that chooses them on the command line.
 type Part = (&'static str, fn(Release));
 
@@ -335,6 +337,52 @@ fn slurms_own_charge(release: Release) {
     );
 }
 
+/// From when prologd has the request, which leaves out the scheduler's own pauses, to the first
+/// line of the job's script.
+fn start_time(cluster: &Cluster, mode: &str) -> f64 {
+    let job = cluster.submit(
+        &format!("--gres=gpu:1 --gpu-mode={mode}"),
+        "echo $EPOCHREALTIME $SLURM_JOB_GPU_MODE",
+    );
+    let output = job.completes().has(mode).text;
+    let started: f64 = output.split(' ').next().unwrap().parse().unwrap();
+    let record: Record = serde_json::from_value(cluster.n1().records_of(job.id).remove(0)).unwrap();
+    started * 1000.0 - (record.time.as_millisecond() - record.duration_ms as i64) as f64
+}
+
+/// Without `DeferBatch`, the script waits for the extern step and not for the controller.
+fn mps_start(release: Release) {
+    let spec = Spec::new(release)
+        .confined()
+        .set("PrologFlags", "Alloc,Contain");
+    let cluster = spec
+        .config("[[rule]]\nallow = ['exclusive', 'mps']")
+        .start();
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..21 {
+        for (mode, times) in ["mps", "exclusive"].iter().zip(&mut times) {
+            times.push(start_time(&cluster, mode));
+        }
+    }
+    let [mps, exclusive] = times.map(|mut times| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2]
+    });
+    let seen = format!("{mps:.1} ms, {exclusive:.1} ms");
+    row(
+        "A job's start with mps, to exclusive",
+        seen.clone(),
+        mps / exclusive,
+        None,
+    );
+    row(
+        "The same, as more milliseconds",
+        seen,
+        mps - exclusive,
+        Some(50.0),
+    );
+}
+
 /// The seconds and the peak kB of `audit --check` over a log of this length.
 fn search(release: Release, records: u32) -> (f64, f64) {
     let log = tempfile::NamedTempFile::new().unwrap();
@@ -392,11 +440,12 @@ fn main() {
         "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | Seen | \
          Figure | Goal |\n|---|---|---|---|"
     );
-    let parts: [Part; 5] = [
+    let parts: [Part; 6] = [
         ("free", free_attaches),
         ("slow", slow_attaches),
         ("jobs", jobs),
         ("slurm", slurms_own_charge),
+        ("mps", mps_start),
         ("audit", audit_search),
     ];
     let wanted: Vec<String> = std::env::args().skip(2).collect();

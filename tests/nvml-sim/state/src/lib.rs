@@ -14,7 +14,7 @@
 //! | `N.open-error` | opening `/dev/nvidiaN` gives the errno in the file |
 //! | `N.set-timeouts` | this many sets time out in the kernel; the file counts down |
 //! | `init-ms`, `attach-ms` | the start takes this long, and this much longer for each GPU |
-//! | `cuda-ignores-modes` | CUDA admits every process |
+//! | `cuda-ignores-modes`, `cuda-ignores-mps` | CUDA admits every process; it uses no MPS daemon |
 //! | `hang-cuda`, `hang-init`, `hang-shutdown`, `N.hang-open`, `N.hang-read`, `N.hang-set`, `N.hang-after-set` | waits there until the file is gone |
 //! | `unkillable` | names a frozen cgroup's `tasks` file, which a hanging thread joins |
 //! | `N.ignore-set` | a set succeeds and changes nothing |

@@ -3,6 +3,10 @@
 use e2e::{Cluster, wait_until};
 use fastrand::Rng;
 
+/// The job's tasks that have started already are then without MPS, so its id is noted first.
+const KILL_MPS: &str = r"pid=$(pgrep -nf '^/usr/bin/nvidia-cuda-mps-control -d') &&
+    sed -n 's,.*:freezer:.*/job_\([0-9]*\)/.*,\1,p' /proc/$pid/cgroup >>/work/mps-killed && kill -KILL $pid";
+
 /// Hooks last milliseconds, so this lies in wait for one of n1's processes.
 fn catch(pattern: &str) -> String {
     format!(
@@ -48,6 +52,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
             "forced restore",
             format!("gpu-mode restore --job {id} --force | grep restore.*ok"),
         ),
+        (9, _) => ("MPS daemon killed", KILL_MPS.to_owned()),
         _ => return None,
     };
     let is_admins = script.starts_with("gpu-mode");

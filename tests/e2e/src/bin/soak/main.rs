@@ -21,6 +21,10 @@ const STALL_LIMIT: Duration = Duration::from_secs(600);
 /// looks. `$2` is when the step was launched, in milliseconds, or 0.
 const CHECK: &str = r#"#!/bin/bash
 seen=$(modes) && [[ $seen ]] || exit 0
+if [[ $SLURM_JOB_GPU_MODE == mps ]]; then
+    ! nvidia-cuda-mps-control <<<get_server_list 2>&1 | grep -q "Cannot find" || grep -qsx "$SLURM_JOB_ID" /work/mps-killed || seen=no-mps
+    echo >>/work/mps-checks
+fi
 if [[ $seen =~ ^$1+$ ]]; then file=right; else file=wrong; fi
 echo "$SLURM_JOB_ID $HOSTNAME ${2:-0} $1 $seen" >>/work/$file
 "#;
@@ -38,11 +42,12 @@ fn sbatch_line(rng: &mut Rng) -> String {
             step(letter)
         )
     };
-    let (option, script) = match rng.u8(..12) {
+    let (option, script) = match rng.u8(..14) {
         0..=5 => ("--gpu-mode=p2p", life('D')),
         6 | 7 => ("--gpu-mode=exclusive", life('E')),
         8 => ("", format!("srun --gpu-mode=p2p {}", step('D'))),
         9 => ("--gpu-mode=prohibited", STARTED.to_owned()),
+        10 | 11 => ("--gpu-mode=mps", life('E')),
         _ => ("", "true".to_owned()),
     };
     format!(
@@ -129,7 +134,9 @@ fn main() {
     let spec = spec
         .set("JobCompType", "jobcomp/filetxt")
         .set("JobCompLoc", "/work/ends")
-        .set("MinJobAge", "30");
+        .set("MinJobAge", "30")
+        .set("PrologFlags", "Alloc,DeferBatch,Contain")
+        .config("[[rule]]\nallow = ['p2p', 'exclusive', 'mps']");
     let cluster = spec.file("/usr/local/bin/check", CHECK).start();
     // Long enough to be caught in.
     cluster
@@ -177,5 +184,11 @@ fn main() {
         footprints[1].0 <= footprints[0].0 + MEMORY_SLACK_KB && footprints[1].1 == footprints[0].1
     );
     cluster.assert_clean();
-    println!("no GPU left changed, and no node drained");
+    cluster
+        .root("pgrep -a -r R,S,D,T nvidia-cuda-mps; ls -d /nodes/*/run/gpu-mode-mps/* 2>/dev/null")
+        .is("");
+    let mps_checks = cluster.read("/work/mps-checks").lines().count();
+    assert!(mps_checks > 0);
+    println!("checks that asked an MPS daemon: {mps_checks}");
+    println!("no GPU left changed, no MPS daemon or folder left, and no node drained");
 }

@@ -1,6 +1,9 @@
 //! `gpu-mode selftest`: proves on idle GPUs that this node's driver does what gpu-mode relies
 //! on.
 
+mod check;
+pub mod mps;
+
 use std::error::Error;
 use std::io;
 use std::path::Path;
@@ -10,9 +13,9 @@ use gpu_mode_common::RUN_DIR;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cuda::{Admission, Probe};
 use crate::table::{self, Style, or_dash};
 use crate::{CommandResult, Output, admin_name, jobs_here, names_gpu, print_json, say};
+use check::{Check, have_done, read_back};
 use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
@@ -21,7 +24,6 @@ use gpu_mode_shared::config::Sees;
 use gpu_mode_shared::gpu::{Gpu, Minor};
 use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::owner::NO_JOB;
-use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{GpuStatus, Request, Status, Trial};
 use gpu_mode_slurm::node::Node;
 
@@ -35,16 +37,11 @@ pub struct Selftest {
     /// Try every idle GPU, and fail if any GPU cannot be read
     #[arg(long, conflicts_with = "gpu")]
     all: bool,
+    /// Prove MPS instead, on two idle GPUs
+    #[arg(long, conflicts_with_all = ["gpu", "all"])]
+    mps: bool,
     #[command(flatten)]
     output: Output,
-}
-
-#[derive(Serialize)]
-struct Check {
-    check: String,
-    /// Null if the check was skipped.
-    passed: Option<bool>,
-    seen: String,
 }
 
 /// The GPUs that neither Slurm, the ledger nor any process has.
@@ -68,61 +65,6 @@ fn idle_gpus(status: &Status) -> Result<Vec<(Gpu, &GpuStatus)>, Box<dyn Error>> 
     Ok(idle
         .filter_map(|row| Some((row.gpu().filter(slurm_spares)?, row)))
         .collect())
-}
-
-/// All steps share one connection, since the daemon puts the GPU back when that ends.
-fn have_done(daemon: &mut Control, request: &Request) -> Result<(), Problem> {
-    client::report_in(daemon.ask(request))
-        .problem
-        .map_or(Ok(()), Err)
-}
-
-/// Reads the mode in an NVML session of its own.
-fn read_back(check: String, gpu: &Gpu, expected: Option<ComputeMode>) -> Check {
-    let row = client::status().ok().and_then(|status| {
-        status
-            .gpus
-            .into_iter()
-            .find(|row| row.gpu().as_ref() == Some(gpu))
-    });
-    let seen = row.and_then(|row| row.mode);
-    Check {
-        check,
-        passed: Some(seen.is_some() && seen == expected),
-        seen: format!("reads back as {}", or_dash(seen)),
-    }
-}
-
-fn admissions(gpu: &Gpu, mode: JobMode) -> Check {
-    let (expected, claim) = match mode {
-        JobMode::P2p => ([true, true], "admits two processes"),
-        JobMode::Exclusive => ([true, false], "refuses a second process"),
-        JobMode::Prohibited => ([false, false], "refuses every process"),
-    };
-    let both = Probe::start(&gpu.id.uuid)
-        .and_then(|(_first, first)| Ok([first, Probe::start(&gpu.id.uuid)?.1]));
-    let word = |admission| match admission {
-        Admission::Refused(code) => format!("refused (CUDA error {code})"),
-        _ => "admitted".to_owned(),
-    };
-    let (passed, seen) = match both {
-        Err(error) => (Some(false), format!("the probe failed: {error}")),
-        Ok([Admission::NoCuda, _] | [_, Admission::NoCuda]) => {
-            (None, "libcuda.so.1 is not installed".to_owned())
-        }
-        Ok([Admission::Broken(code), _] | [_, Admission::Broken(code)]) => {
-            (Some(false), format!("CUDA does not start (error {code})"))
-        }
-        Ok(both) => (
-            Some(both.map(|it| it == Admission::Admitted) == expected),
-            format!("first {}, second {}", word(both[0]), word(both[1])),
-        ),
-    };
-    Check {
-        check: format!("{mode} {claim}"),
-        passed,
-        seen,
-    }
 }
 
 /// Tries one of the values of `nvml_sees`. That the one which the site has not `chosen` fails is
@@ -160,14 +102,14 @@ fn exercise(
         })
     };
     // The mode that was found comes last, so that every step is a real change.
-    let mut modes = JobMode::ALL;
+    let mut modes = [JobMode::P2p, JobMode::Exclusive, JobMode::Prohibited];
     modes.sort_by_key(|mode| Some(mode.compute_mode()) == found);
     for mode in modes {
         let check = format!("set {mode}");
         match have_done(&mut daemon, &trial(mode, None)) {
             Ok(_) => checks.extend([
                 read_back(check, gpu, Some(mode.compute_mode())),
-                admissions(gpu, mode),
+                Check::of_mode(gpu, mode),
             ]),
             Err(problem) => {
                 checks.push(Check {
@@ -312,6 +254,13 @@ pub fn run(selftest: &Selftest) -> CommandResult {
     }
     let tested = if selftest.all {
         test_all(&admin, &status)?
+    } else if selftest.mps {
+        let idle = idle_gpus(&status)?;
+        let (_, first) = idle.first().ok_or(NONE_IDLE)?;
+        vec![Tested {
+            gpu: first,
+            checks: mps::exercise(&admin, &idle)?,
+        }]
     } else {
         vec![test_one(&admin, &status, selftest.gpu.as_deref())?]
     };

@@ -1,0 +1,370 @@
+//! `--gpu-mode=mps`, with NVIDIA's real control daemon. CUDA, and so the MPS server, is simulated.
+
+use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid, wait_until};
+
+use crate::doctor::finds;
+
+scenarios![
+    each_release: [
+        two_ranks_share_an_exclusive_gpu_only_with_mps,
+        each_task_reaches_the_gpu_that_it_is_bound_to,
+        a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches,
+        a_daemon_that_does_not_start_refuses_the_job,
+        run_in_job_starts_the_daemon_from_the_prolog,
+    ],
+    one_release: [
+        tasks_that_may_share_still_get_their_own_gpu,
+        without_a_device_cgroup_gpus_go_by_position,
+        it_is_off_until_a_rule_allows_it_and_can_be_a_default,
+        a_node_that_lacks_something_names_the_fix,
+        a_share_of_a_gpu_cannot_have_it,
+        the_selftest_proves_it,
+    ],
+];
+
+pub const ALLOW: &str = "[[rule]]\nallow = ['p2p', 'exclusive', 'mps']\n";
+pub const MPS: &str = "--gres=gpu:1 --gpu-mode=mps";
+/// Prints `2` if both have got onto the job's GPUs.
+pub const TWO_RANKS: &str = "srun -n2 --overcommit open-gpus 2>&1 | grep -c ^opened";
+pub const DAEMONS: &str = "pgrep -f '^/usr/bin/nvidia-cuda-mps-control -d'";
+
+pub fn with_mps(spec: Spec) -> Spec {
+    spec.confined()
+        .set("PrologFlags", "Alloc,DeferBatch,Contain")
+        .config(ALLOW)
+}
+
+#[track_caller]
+pub fn assert_nothing_of_mps_is_left(cluster: &Cluster) {
+    cluster.assert_clean();
+    // A daemon that has ended is a zombie until the first process has reaped it.
+    cluster.root("pgrep -a -r R,S,D,T nvidia-cuda-mps").is("");
+    for node in cluster.nodes() {
+        node.root("ls -A /run/gpu-mode-mps 2>/dev/null; grep gpu-mode-mps /proc/self/mountinfo")
+            .is("");
+    }
+}
+
+/// The daemon is alice's, in the extern step, and has nothing of slurmstepd's.
+fn check_the_daemon(node: Node<'_>, gpus: &str) {
+    let script = format!(
+        "cd /proc/$({DAEMONS}); stat -c %U .; cat oom_score_adj; grep -a -z CUDA_VISIBLE environ | tr '\\0' '\\n'
+        grep -E '^0::/.*job|^0::/.*step|:(devices|freezer):' cgroup | grep -vc step_extern; readlink fd/* | grep -c 'slurm\\|/run/gpu-mode/'"
+    );
+    node.root(&script)
+        .is(&format!("alice\n0\nCUDA_VISIBLE_DEVICES={gpus}\n0\n0"));
+}
+
+/// The job gets /dev/nvidia0, which is NVML's GPU 2.
+pub fn check_sharing(cluster: &Cluster) {
+    let node = cluster.n1();
+    cluster
+        .submit(
+            "--gres=gpu:1 --gpu-mode=exclusive",
+            &format!("{TWO_RANKS}; true"),
+        )
+        .completes()
+        .is("1");
+    node.root("nvidia-smi -i 2 -c DEFAULT").ok();
+    let script = format!(
+        "hold; {TWO_RANKS}; srun --export=NONE /usr/bin/env | grep -E 'MPS|JOB_GPU_MODE' | sort; \
+         /usr/local/bin/modes"
+    );
+    let job = cluster.submit(MPS, &script).held();
+    check_the_daemon(node, &uuid("n1", 2));
+    let daemon = cluster.root(DAEMONS).text;
+    node.root("gpu-mode status").has(" mps ");
+    let folder = format!("/run/gpu-mode-mps/{}", job.id);
+    job.go().completes().is(&format!("2\nCUDA_MPS_LOG_DIRECTORY={folder}/log\nCUDA_MPS_PIPE_DIRECTORY={folder}/pipe\nSLURM_JOB_GPU_MODE=mps\nE"));
+    assert!(daemon.parse::<u32>().is_ok(), "{daemon}");
+    assert_eq!(node.story(job.id), ["apply ok 0:D>E", "restore ok 0:E>D"]);
+    assert_eq!(node.records_of(job.id)[0]["mode"], "mps");
+    node.root("nvidia-smi -i 2 -c EXCLUSIVE_PROCESS").ok();
+    assert_nothing_of_mps_is_left(cluster);
+    node.root("find /sys/fs/cgroup -name 'step_*'").is("");
+}
+
+fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
+    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1])).start();
+    check_sharing(&cluster);
+    cluster
+        .user(&format!(
+            "srun {MPS} -n2 --export=NONE /usr/local/bin/open-gpus"
+        ))
+        .is("opened 1 GPUs\nopened 1 GPUs");
+
+    let outer = cluster.submit(
+        MPS,
+        "sbatch -Q -o inner --gres=gpu:1 --wrap 'env | grep -Ec \"^\\w*(MPS|GPU_MODE)\"; \
+         open-gpus'",
+    );
+    outer.completes();
+    cluster.job(outer.id + 1).completes();
+    assert_eq!(cluster.read("/work/inner"), "0\nopened 1 GPUs\n");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+/// A neighbour has Slurm's first GPU, and the job the next two.
+pub fn check_binding(cluster: &Cluster, gpus: [usize; 2]) {
+    let neighbour = cluster.submit_as("bob", "--gres=gpu:1", "hold").held();
+    let which = "sh -c 'echo $SLURM_PROCID $(open-gpus --which)' | sort";
+    let script = format!("srun --gpus-per-task=1 {which}; srun -n1 --gpus=2 {which}");
+    let [first, second] = gpus.map(|index| uuid("n1", index));
+    let mut both = [first.as_str(), second.as_str()];
+    both.sort_unstable();
+    let expected = format!(
+        "0 opened 1 GPUs {first}\n1 opened 1 GPUs {second}\n0 opened 2 GPUs {}",
+        both.join(" ")
+    );
+    cluster
+        .submit("-n2 --gpus=2 --gpu-mode=mps", &script)
+        .completes()
+        .is(&expected);
+    neighbour.go().completes();
+    assert_nothing_of_mps_is_left(cluster);
+}
+
+fn each_task_reaches_the_gpu_that_it_is_bound_to(release: Release) {
+    check_binding(
+        &with_mps(Spec::new(release).minors([2, 3, 0, 1])).start(),
+        [3, 0],
+    );
+}
+
+/// The device cgroup admits both GPUs, and only the variable binds a task.
+fn tasks_that_may_share_still_get_their_own_gpu(release: Release) {
+    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1])).start();
+    let neighbour = cluster.submit_as("bob", "--gres=gpu:1", "hold").held();
+    let step = "srun -n2 --gpus=2 --gpus-per-task=1 --gres-flags=allow-task-sharing sh -c 'echo \
+                $SLURM_PROCID $(open-gpus --which)' | sort";
+    let [with_mps, with_p2p] = ["mps", "p2p"].map(|mode| {
+        cluster
+            .submit(&format!("-n3 --gpus=3 --gpu-mode={mode}"), step)
+            .completes()
+            .text
+    });
+    assert_eq!(
+        (with_mps.matches("opened 1 GPUs").count(), &with_mps),
+        (2, &with_p2p)
+    );
+    neighbour.go().completes();
+}
+
+fn without_a_device_cgroup_gpus_go_by_position(release: Release) {
+    check_binding(
+        &with_mps(Spec::new(release).minors([2, 3, 0, 1]))
+            .set("TaskPlugin", "task/none")
+            .start(),
+        [1, 2],
+    );
+}
+
+fn a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches(release: Release) {
+    let (key, plugin) = match release {
+        "26.05" => ("NamespaceType", "namespace/tmpfs"),
+        _ => ("JobContainerType", "job_container/tmpfs"),
+    };
+    let has_pam_module = release == "24.11";
+    let stack = "auth required pam_permit.so\naccount required pam_slurm_adopt.so\nsession \
+                 required pam_permit.so\n";
+    let conf = "AutoBasePath=true\nNodeName=n1 BasePath=/var/spool/containers-n1\nNodeName=n2 \
+                BasePath=/var/spool/containers-n2\n";
+    let cluster = with_mps(Spec::new(release).two_nodes())
+        .set(key, plugin)
+        .file("/etc/slurm/job_container.conf", conf)
+        .file("/etc/ssh/sshd_config.d/pam.conf", "UsePAM yes\n")
+        .file("/etc/pam.d/sshd", stack)
+        .prepare("touch /work/.bashrc")
+        .start();
+    cluster.write(
+        "/work/.bashrc",
+        &documented("docs/user-guide.md", "MPS in an ssh login"),
+    );
+    let job = cluster
+        .submit(
+            &format!("-N2 {MPS}"),
+            "touch /dev/shm/of-the-job; hold; srun -n4 --overcommit open-gpus",
+        )
+        .held();
+    let daemons = cluster
+        .root(&format!(
+            "for id in $({DAEMONS}); do ls /proc/$id/root/dev/shm; echo; done"
+        ))
+        .text;
+    assert_eq!(
+        (
+            daemons.matches("of-the-job").count(),
+            cluster.root(DAEMONS).text.lines().count()
+        ),
+        (1, 2)
+    );
+    if has_pam_module {
+        cluster
+            .user("ssh n2 'echo $SLURM_JOB_GPU_MODE; open-gpus & open-gpus; wait'")
+            .is("mps\nopened 1 GPUs\nopened 1 GPUs");
+    }
+    assert_eq!(
+        job.go().completes().text.matches("opened 1 GPUs").count(),
+        4
+    );
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+const BREAK_THE_PROGRAM: &str = "mount --bind /usr/bin/false /usr/bin/nvidia-cuda-mps-control";
+
+fn a_daemon_that_does_not_start_refuses_the_job(release: Release) {
+    let cluster = with_mps(Spec::new(release).two_nodes()).start();
+    cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
+    cluster
+        .submit(&format!("-N2 {MPS}"), "echo ran")
+        .is_refused("n2: this job's MPS daemon does not start");
+    cluster
+        .user(&format!("salloc -w n2 {MPS} echo ran"))
+        .fails()
+        .has("MPS daemon does not start")
+        .lacks_line("ran");
+    assert_eq!(
+        cluster.node("n2").story(1),
+        ["apply ok 0:E>E", "refuse refused", "restore ok 0:E>E"]
+    );
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
+    if release == "22.05" {
+        skip("this release has no PrologFlags=RunInJob");
+    }
+    let cluster = with_mps(Spec::new(release))
+        .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
+        .set("Prolog", "/usr/libexec/gpu-mode/prolog")
+        .set("Epilog", "/usr/libexec/gpu-mode/epilog")
+        .start();
+    let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
+    cluster.user(&script).is("1\n2");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
+    let cluster = with_mps(Spec::new(release))
+        .config("metrics_path = '/work/prom'")
+        .start();
+    let node = cluster.n1();
+    cluster
+        .submit(MPS, "echo ran")
+        .is_refused("does not allow mps");
+    node.root("gpu-mode doctor --strict && ! ls /run/gpu-mode-mps")
+        .ok()
+        .lacks(" mps ");
+
+    node.reconfigure(ALLOW);
+    cluster
+        .submit("--gres=gpu:1", "srun --gpu-mode=mps echo ran; true")
+        .completes()
+        .has("give --gpu-mode=mps to sbatch or salloc")
+        .lacks_line("ran");
+
+    node.reconfigure(&format!(
+        "metrics_path = '/work/prom'\n{ALLOW}default = 'mps'"
+    ));
+    node.root("gpu-mode explain")
+        .has("the job gets mps; it may name p2p, exclusive, mps");
+    let job = cluster
+        .submit(
+            "--gres=gpu:2",
+            &format!("hold; srun --gpu-mode=p2p echo ran; srun --gpu-mode=mps true && {TWO_RANKS}"),
+        )
+        .held();
+    wait_until("the metrics", || {
+        cluster.read("/work/prom").contains("gpu_mode_mps_gpus 2\n")
+    });
+    assert_eq!(
+        node.root("gpu-mode status --json").json()["gpus"][0]["job_mode"],
+        "mps"
+    );
+    assert!(
+        job.go()
+            .completes()
+            .has("in mps mode until it ends")
+            .lacks_line("ran")
+            .text
+            .ends_with("\n2")
+    );
+
+    let spoil = "rm -r $CUDA_MPS_PIPE_DIRECTORY; touch $CUDA_MPS_PIPE_DIRECTORY";
+    cluster
+        .submit("--gres=gpu:1", &format!("{spoil}; srun echo ran; true"))
+        .completes()
+        .has("MPS daemon cannot start")
+        .lacks_line("ran");
+
+    node.root(BREAK_THE_PROGRAM).ok();
+    let without = cluster.submit(
+        "--gres=gpu:1",
+        "echo ${SLURM_JOB_GPU_MODE-none} ${CUDA_MPS_PIPE_DIRECTORY-none}",
+    );
+    without
+        .completes()
+        .has_once("default mode was not set: this job's MPS daemon does not start")
+        .has("none none");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+fn a_node_that_lacks_something_names_the_fix(release: Release) {
+    for (spec, fix) in [
+        (
+            with_mps(Spec::new(release)).set("PrologFlags", "Alloc,DeferBatch"),
+            "add Contain to PrologFlags",
+        ),
+        (
+            with_mps(Spec::new(release)).set("ProctrackType", "proctrack/linuxproc"),
+            "ProctrackType=proctrack/cgroup",
+        ),
+        (
+            with_mps(Spec::new(release)).prepare("rm /usr/sbin/nvidia-cuda-mps-server"),
+            "install NVIDIA's MPS programs",
+        ),
+    ] {
+        let cluster = spec.start();
+        finds(&cluster, "", "error", "mps needs", fix);
+        cluster.submit(MPS, "echo ran").is_refused(fix);
+        assert_eq!(cluster.n1().story(1), ["refuse refused"]);
+        assert_nothing_of_mps_is_left(&cluster);
+    }
+}
+
+fn a_share_of_a_gpu_cannot_have_it(release: Release) {
+    let spec = with_mps(Spec::new(release)).set("GresTypes", "gpu,shard");
+    let cluster = spec
+        .gres(
+            "gpu:4,shard:8",
+            "Name=gpu File=/dev/nvidia[0-3]\nName=shard Count=8",
+        )
+        .start();
+    cluster
+        .submit("--gres=shard:1 --gpu-mode=mps", "echo ran")
+        .is_refused("ask for a whole GPU");
+    cluster.submit(MPS, TWO_RANKS).completes().is("2");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+fn the_selftest_proves_it(release: Release) {
+    let cluster = Spec::new(release).minors([2, 3, 0, 1]).start();
+    let node = cluster.n1();
+    node.root("nvidia-smi -i 1 -c DEFAULT").ok();
+    let report = node
+        .root("gpu-mode selftest --mps")
+        .ok()
+        .has(&format!("admitted on {}", uuid("n1", 1)));
+    assert_eq!(report.text.matches("passed").count(), 5, "{}", report.text);
+    assert_eq!(node.modes(), "EDEE");
+
+    node.switch("cuda-ignores-mps", "");
+    node.root("gpu-mode selftest --mps")
+        .fails()
+        .has("FAILED  first admitted, second refused");
+    node.root("rm /usr/sbin/nvidia-cuda-mps-server; gpu-mode selftest --mps")
+        .fails()
+        .has("install NVIDIA's MPS programs");
+    node.root("nvidia-smi -i 1 -c EXCLUSIVE_PROCESS").ok();
+    assert_nothing_of_mps_is_left(&cluster);
+}
