@@ -1,6 +1,7 @@
 //! What is installed: the packages with their scriptlets and units, under real dnf, dpkg, systemd
 //! and Slurm.
 
+use std::fs;
 use std::time::{Duration, Instant};
 
 use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, wait_until};
@@ -406,6 +407,23 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
 }
 
 /// prologd is ordered before slurmd, and is restarted without end.
+/// Starts a command only after `nsenter` has left the machine. A reboot stops every process, and an
+/// `nsenter` whose command was stopped never goes on.
+fn run_detached(cluster: &Cluster, command: &str) {
+    let script = format!("until rm /work/go 2>/dev/null; do sleep 0.1; done; {command}");
+    cluster.root(&format!("systemd-run sh -c '{script}'")).ok();
+    cluster.write("/work/go", "");
+}
+
+/// Looks from outside the machine, which may be rebooting.
+fn has_process(cluster: &Cluster, name: &str) -> bool {
+    let entries = fs::read_dir(cluster.path("/proc")).into_iter().flatten();
+    entries
+        .flatten()
+        .filter_map(|entry| fs::read_to_string(entry.path().join("comm")).ok())
+        .any(|comm| comm.trim_end() == name)
+}
+
 fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
     /// Under the 90 seconds after which systemd gives up on a unit's start.
     const PROMPTLY: Duration = Duration::from_secs(60);
@@ -416,15 +434,10 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
         .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl enable munge slurmctld slurmd")
         .ok();
     let assert_slurmd_starts = |command: &str| {
-        cluster
-            .root("systemctl stop slurmd prologd && rm -f /run/slurmd.pid")
-            .ok();
+        cluster.root("systemctl stop slurmd prologd").ok();
         let start = Instant::now();
-        cluster.root(command);
-        // A reboot stops every process, and an `nsenter` whose command was stopped never goes on.
-        wait_until("slurmd's process", || {
-            cluster.path("/run/slurmd.pid").exists()
-        });
+        run_detached(&cluster, command);
+        wait_until("slurmd's process", || has_process(&cluster, "slurmd"));
         wait_until("slurmd", || {
             cluster.root("systemctl is-active slurmd").code == 0
         });
