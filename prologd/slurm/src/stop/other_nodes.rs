@@ -132,8 +132,9 @@ fn with_node(list: &str, node: &str) -> String {
     format!("{list}{comma}{node}")
 }
 
-/// Adds a node to a pending job's `ExcNodeList`, unless it is there.
-pub fn exclude(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
+/// Makes a node a pending job's `ExcNodeList`, if that is empty. Otherwise another node of the same
+/// run may have put itself there, and nobody has checked that the job can do without both.
+pub fn exclude_alone(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
     let address = format!("--jobs={}", job.address);
     let rows = output(
         slurm,
@@ -148,9 +149,7 @@ pub fn exclude(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<
     )?;
     let excluded = rows.lines().find_map(|row| fields(row, "excluded|"));
     match excluded {
-        Some([list]) if !may_contain(list, node) => {
-            job.update(slurm, "ExcNodeList", &with_node(list, node))
-        }
+        Some([""]) => job.update(slurm, "ExcNodeList", node),
         Some(_) | None => Ok(()),
     }
 }

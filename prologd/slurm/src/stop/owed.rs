@@ -116,7 +116,7 @@ fn finish_requeue(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Resu
     let is_ours = last_run
         .is_some_and(|line| line.requeue > 0 && line.message.starts_with(&message(node, "")));
     if is_ours && !job.is_running {
-        other_nodes::exclude(slurm, job, node)
+        other_nodes::exclude_alone(slurm, job, node)
     } else {
         Ok(())
     }
