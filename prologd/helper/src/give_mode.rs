@@ -182,10 +182,10 @@ impl<'a> ModeRequest<'a> {
         if !find_gpus::needs_controller(node, &gpus) {
             return Ok(Found::Gpus(node.allocation_of(&gpus)?, gpus));
         }
-        if self.asked.is_none() {
+        let has_need = self.asked.is_some() || may_meet_leftovers(self.on, &self.verdict);
+        if !has_need {
             let has_default = self.on.greeting()?.has_default;
-            let has_leftovers = has_ended_holdings(self.on);
-            if !has_default && !has_leftovers {
+            if !has_default {
                 return Ok(Found::NoNeed(gpus));
             }
         }
@@ -322,11 +322,12 @@ enum Found {
     NoNeed(Gpus),
 }
 
-/// Whether any GPU of this node is still in the mode of a job that is over.
-pub fn has_ended_holdings(on: &dyn Surroundings) -> bool {
-    let (ledger, jobs) = (on.ledger().unwrap_or_default(), on.jobs());
+/// For a job whose GPUs are not known. Any other owner's GPUs may be among them, because a job whose
+/// epilog never ran looks like one that is still running.
+pub fn may_meet_leftovers(on: &dyn Surroundings, verdict: &Verdict) -> bool {
+    let ledger = on.ledger().unwrap_or_default();
     ledger
         .holdings
         .iter()
-        .any(|holding| !holding.guest && holding.is_over(&jobs))
+        .any(|holding| holding.is_displaced_by(verdict.facts().into(), None))
 }

@@ -208,7 +208,7 @@ fn notice_for(
                 &minors,
             )
         }
-        None => give_mode::has_ended_holdings(on),
+        None => give_mode::may_meet_leftovers(on, verdict),
     };
     if has_leftovers {
         return Some(format!(

@@ -9,6 +9,7 @@ scenarios![
         a_cancel_during_the_prolog_restores,
         a_hook_that_times_out_is_undone_once_the_daemon_is_done,
         a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next,
+        a_job_with_no_mode_reclaims_where_the_controller_must_be_asked,
         a_requeue_whose_epilog_never_ran_starts_afresh,
         a_reclaim_that_fails_drains_too,
         an_epilog_without_a_helper_leaves_its_mark,
@@ -213,6 +214,19 @@ fn a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next(release: Release) {
         assert_eq!(node.modes(), during);
         heir.go().completes();
     }
+    cluster.assert_clean();
+}
+
+/// Here the prolog's environment does not tell a job's GPUs, and this job has no other use for them.
+fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Release) {
+    let cluster = Spec::new(release).set("PrologFlags", "").start();
+    let dead = cluster.submit(P2P, "hold").held();
+    without_epilog(&cluster, || drop(dead.go().completes()));
+    assert_eq!(cluster.n1().modes(), "DDEE");
+    cluster
+        .submit("--gres=gpu:2", "modes")
+        .completes()
+        .is("EEEE");
     cluster.assert_clean();
 }
 
