@@ -87,11 +87,13 @@ fn give_up_default(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) 
         source: Source::Rule,
     };
     give_mode::put_on_record(on, verdict, Some(default), problem);
+    // In this order, a helper that is killed leaves either work for its second run, or GPUs that
+    // are back.
+    on.have_done(&Request::Release(RunId::from(verdict.facts())));
     let notice = default_missed(&problem.to_string());
     on.jobs().change_or_assume(verdict, &|verdict| {
         verdict.run_without_mode(Some(notice.clone()))
     });
-    on.have_done(&Request::Release(RunId::from(verdict.facts())));
 }
 
 /// Starts the daemon before any task does. Returns the verdict if that has refused the job.
@@ -148,9 +150,11 @@ pub fn run(on: &dyn Surroundings, step: &MpsStep) -> Exit {
     if step.step_id != EXTERN_STEP_ID {
         return Exit::Tell(before_task(on, &verdict, step.step_id));
     }
-    // Slurm takes the prolog to last until the extern step has started.
-    if let Some(refused) = start(on, &verdict) {
-        let _ = tell_slurm::stop_job(on, &refused, Caller::Prolog, StartedBy::Other);
+    // The refusal may be that of a first run, which was killed.
+    let verdict = start(on, &verdict).unwrap_or(verdict);
+    if verdict.status().owed().is_some() {
+        // Slurm takes the prolog to last until the extern step has started.
+        let _ = tell_slurm::stop_job(on, &verdict, Caller::Prolog, StartedBy::Other);
     }
     Exit::Done
 }

@@ -1,13 +1,25 @@
 //! Has the helper see to the MPS daemon of a job that has one. No other job gets further than its
 //! verdict.
 
+use gpu_mode_common::cause::Cause;
+use gpu_mode_common::consequence::Asker;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::mps;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::EXTERN_STEP_ID;
+use gpu_mode_common::verdict::{Owed, Verdict};
 
 use crate::helper::{self, HelperResult};
-use crate::{Host, report};
+use crate::{Host, report, stopping};
+
+fn run_helper(host: &dyn Host, args: &Args, job_id: u32, step_id: u32) -> HelperResult {
+    let [job, step] = [job_id, step_id].map(|number| number.to_string());
+    let result = helper::run(host, args, &["mps-step", &job, &step]);
+    if let HelperResult::Broken(cause) = &result {
+        report(host, job_id, cause);
+    }
+    result
+}
 
 /// The helper's answer if the daemon works, and otherwise why not.
 pub(crate) fn serve_step(
@@ -16,25 +28,34 @@ pub(crate) fn serve_step(
     job_id: u32,
     step_id: u32,
 ) -> Result<String, String> {
-    let [job, step] = [job_id, step_id].map(|number| number.to_string());
-    match helper::run(host, args, &["mps-step", &job, &step]) {
+    match run_helper(host, args, job_id, step_id) {
         HelperResult::Done(answer) if mps::is_ready(&answer) => Ok(answer),
-        HelperResult::Done(cause) | HelperResult::NodeFault(cause) => Err(cause),
-        HelperResult::Broken(cause) => {
-            report(host, job_id, &cause);
-            Err(cause)
-        }
+        HelperResult::Done(cause)
+        | HelperResult::NodeFault(cause)
+        | HelperResult::Broken(cause) => Err(cause),
     }
 }
 
 /// After the prolog, and before any task or login. The helper stops a job whose daemon does not
 /// start, since a failure here would hold it.
 pub fn extern_step_starts(host: &dyn Host, args: &Args, job_id: u32) {
-    let in_force = host
-        .jobs()
-        .read(job_id)
-        .and_then(|verdict| verdict.status().in_force);
-    if in_force == Some(JobMode::Mps) {
-        let _ = serve_step(host, args, job_id, EXTERN_STEP_ID);
+    let Some(verdict) = host.jobs().read(job_id) else {
+        return;
+    };
+    if verdict.status().in_force != Some(JobMode::Mps) {
+        return;
+    }
+    let result = run_helper(host, args, job_id, EXTERN_STEP_ID);
+    // Where MPS is only a default, the job's first task tries again.
+    if let (HelperResult::Broken(cause), Some(_)) = (result, verdict.status().named) {
+        refuse_without_helper(host, args, &verdict, &cause);
+    }
+}
+
+fn refuse_without_helper(host: &dyn Host, args: &Args, verdict: &Verdict, broken: &str) {
+    if let Some(owed) = Owed::after(Cause::Internal, Asker::JobAfterProlog, args.on_node_fault) {
+        host.jobs()
+            .change_or_assume(verdict, &|verdict| verdict.refuse_job(broken, owed));
+        stopping::stop_job_without_helper(host, verdict.facts().job_id);
     }
 }

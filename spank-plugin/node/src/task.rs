@@ -18,6 +18,7 @@ use crate::{Failed, Host, mps, report, stopping};
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 const NO_STAGE_LOCK: &str =
     "this step cannot be kept in its mode, which another step has set; try again";
+const GPUS_PUT_BACK: &str = "this job's GPUs were put back while the task was starting";
 
 /// The task that is about to start.
 #[derive(Clone, Debug, Default)]
@@ -213,7 +214,12 @@ fn check_mps(
     }
     let _turn = wait_for_turn(host, task.job_id)?;
     admission.mps = Some(mps::serve_step(host, args, task.job_id, task.step_id)?);
-    Ok(admission)
+    // The daemon may have been slow to answer.
+    let now = host.jobs().read(task.job_id).ok_or(GPUS_PUT_BACK)?;
+    match now.status().in_force {
+        Some(JobMode::Mps) => Ok(admission),
+        _ => without_mode(&now, GPUS_PUT_BACK.to_owned()),
+    }
 }
 
 /// Stops a task that can open a GPU which was not set for its job.

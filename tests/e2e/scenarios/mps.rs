@@ -210,7 +210,7 @@ fn a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches(release: Relea
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-const BREAK_THE_PROGRAM: &str = "mount --bind /usr/bin/false /usr/bin/nvidia-cuda-mps-control";
+pub const BREAK_THE_PROGRAM: &str = "mount --bind /usr/bin/false /usr/bin/nvidia-cuda-mps-control";
 
 fn a_daemon_that_does_not_start_refuses_the_job(release: Release) {
     let cluster = with_mps(Spec::new(release).two_nodes()).start();

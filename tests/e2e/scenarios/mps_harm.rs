@@ -3,13 +3,18 @@
 use e2e::{Cluster, Release, Spec, wait_until};
 
 use crate::crashes::without_epilog;
-use crate::mps::{DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps};
+use crate::mps::{
+    BREAK_THE_PROGRAM, DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps,
+};
+use crate::races::KILL_CALLER;
+use crate::stopping::intercept;
 
 scenarios![
     each_release: [
         a_later_step_gets_a_working_daemon_or_is_refused,
         a_signal_to_the_script_spares_the_daemon,
         a_cancel_a_requeue_and_restarts_leave_nothing,
+        a_refusal_outlives_the_helper_in_the_extern_step,
     ],
     one_release: [
         two_users_cannot_reach_each_other,
@@ -118,6 +123,21 @@ fn a_cancel_a_requeue_and_restarts_leave_nothing(release: Release) {
     assert!(job.output().text.ends_with("\n2"), "{:?}", job.output());
     job.cancel().end();
     assert_nothing_of_mps_is_left(&cluster);
+}
+
+fn a_refusal_outlives_the_helper_in_the_extern_step(release: Release) {
+    let cluster = with_mps(Spec::new(release).two_nodes()).start();
+    cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
+    intercept(&cluster, "n2", "squeue", KILL_CALLER);
+    // After a second kill, the plugin has the spare program do it.
+    for kills in ["1", "2"] {
+        cluster.write("/work/kills", kills);
+        cluster
+            .submit(&format!("-N2 {MPS}"), "echo ran")
+            .is_refused("n2: this job's MPS daemon does not start");
+        assert_eq!(cluster.read("/work/kills"), "0\n");
+        assert_nothing_of_mps_is_left(&cluster);
+    }
 }
 
 fn a_daemon_that_is_busy_with_the_user_is_left_alone(release: Release) {
