@@ -17,7 +17,9 @@ use crate::{checks, slurmd};
 type Action = fn(&World, usize);
 
 /// Each with its weight.
-const ACTIONS: [(Action, u32); 20] = [
+const ACTIONS: [(Action, u32); 22] = [
+    (launch_job, 12),
+    (finish_job, 8),
     (slurmd::submit, 10),
     (slurmd::prolog, 22),
     (slurmd::second_prolog, 2),
@@ -30,7 +32,7 @@ const ACTIONS: [(Action, u32); 20] = [
     (run_restore, 3),
     (run_selftest, 1),
     (break_gpu, 3),
-    (drift, 2),
+    (drift, 4),
     (break_node, 3),
     (break_mps, 2),
     (break_controller, 1),
@@ -49,8 +51,18 @@ const FAULTS: [Fault; 6] = [
     Fault::HangsAfterSet,
 ];
 
+/// Runs inside another action. The moments at which an admin can overtake a request are so few that
+/// the usual weights would seldom meet one.
+pub fn overlap(world: &World, busy_node: usize) {
+    if world.one_in(6) {
+        run_restore(world, busy_node);
+    } else {
+        act(world, busy_node);
+    }
+}
+
 /// Mostly on the node where something else is under way.
-pub fn act(world: &World, busy_node: usize) {
+fn act(world: &World, busy_node: usize) {
     let node = if world.one_in(4) {
         world.state().rng.usize(..NODES)
     } else {
@@ -90,6 +102,33 @@ pub fn wind_up(world: &World) {
     for node in 0..NODES {
         run_reconcile(world, node);
     }
+}
+
+/// Takes a job through Slurm's steps in their order, which single actions seldom do before some
+/// harm has ended the job.
+fn launch_job(world: &World, node: usize) {
+    slurmd::submit(world, node);
+    if world.one_in(4) {
+        break_mps(world, node);
+    }
+    for other in 0..NODES {
+        slurmd::prolog(world, other);
+    }
+    slurmd::start_job(world, node);
+    slurmd::step(world, node);
+    slurmd::step(world, node);
+}
+
+/// Harm can come between the job's end and its epilogs, and the timer right after them.
+fn finish_job(world: &World, node: usize) {
+    slurmd::end_job(world, node);
+    if world.one_in(3) {
+        break_node(world, node);
+    }
+    for other in 0..NODES {
+        slurmd::epilog(world, other);
+    }
+    reconcile_perhaps(world, node);
 }
 
 pub fn start_daemon(world: &World, node: usize) {
@@ -226,10 +265,13 @@ fn drift(world: &World, node: usize) {
     world.tell(&format!(
         "n{node}: GPU {minor} drifts to {mode}, and gets {fault:?}"
     ));
-    let here = &mut world.state().nodes[node];
+    let mut state = world.state();
+    let here = &mut state.nodes[node];
     here.has_been_harmed = true;
     let gpu = &mut here.gpus[minor];
     (gpu.mode, gpu.fault, gpu.has_drifted, gpu.logged) = (mode, fault, true, None);
+    drop(state);
+    reconcile_perhaps(world, node);
 }
 
 fn break_node(world: &World, node: usize) {
@@ -237,13 +279,23 @@ fn break_node(world: &World, node: usize) {
         .pick(vec!["NVML", "helper", "daemon", "daemon"])
         .unwrap();
     world.tell(&format!("n{node}: loses its {kind}"));
-    let here = &mut world.state().nodes[node];
+    let mut state = world.state();
+    let here = &mut state.nodes[node];
     match kind {
         "NVML" => here.nvml_loads = false,
         "helper" => here.has_helper = false,
         _ => here.engine = None,
     }
     here.has_been_harmed |= kind != "helper";
+    drop(state);
+    reconcile_perhaps(world, node);
+}
+
+/// Left to the weights, most harm would be mended before the timer's `reconcile` came.
+fn reconcile_perhaps(world: &World, node: usize) {
+    if world.one_in(2) {
+        run_reconcile(world, node);
+    }
 }
 
 /// The users kill their daemons between two steps, and new ones may not start.

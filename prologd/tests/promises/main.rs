@@ -50,7 +50,7 @@ const REACHED: [&str; 22] = [
 
 #[test]
 fn the_promises_hold_through_random_jobs_faults_and_crashes() {
-    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..300".into());
+    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..600".into());
     let (first, end) = seeds.split_once("..").unwrap();
     let mut counts: BTreeMap<String, usize> = BTreeMap::new();
     for seed in first.parse().unwrap()..end.parse().unwrap() {

@@ -6,8 +6,12 @@ cd "$(dirname "$0")/../../.."
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 git ls-files | tar -cf - -T - | tar -xf - -C "$copy"
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}/faults SEEDS=${SEEDS:-0..300}
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}/faults
 missed=0
+
+run_the_test() {
+    (cd "$copy" && RUST_BACKTRACE=0 "${CARGO:-cargo}" test --quiet --locked -p prologd --test promises)
+}
 
 # put_back DESCRIPTION FILE SED-SCRIPT
 put_back() {
@@ -17,7 +21,7 @@ put_back() {
         echo "$2 has changed, so this no longer applies: $1" >&2
         exit 1
     fi
-    output=$(cd "$copy" && RUST_BACKTRACE=0 "${CARGO:-cargo}" test --quiet --locked -p prologd --test promises 2>&1) || true
+    output=$(run_the_test 2>&1) || true
     cp "$file.sound" "$file"
     echo "$1"
     if grep -q '^seed [0-9]* failed' <<<"$output"; then
@@ -28,8 +32,15 @@ put_back() {
     fi
 }
 
-put_back "1. A second run of the helper returns at once if the job is refused." \
+# A test that fails on the sound source would seem to find every fault. The copy is newer than any earlier build, so
+# that cargo does not take the last run's fault for it.
+find "$copy" -type f -exec touch {} +
+run_the_test >/dev/null
+
+put_back "1a. A second run of the helper returns at once if the job is refused." \
     helper/src/prolog.rs 's/(owed\(\)\.is_some\(\) =>) verdict,/\1 return Exit::Done,/'
+put_back "1b. The same in the extern step, whose MPS daemon has not started." \
+    helper/src/mps_hooks.rs 's/(start\(on, &verdict\))\.unwrap_or\(verdict\);/match \1 { Some(it) => it, None => return Exit::Done };/'
 put_back "2. reconcile does not make a cancel that was lost." \
     admin/src/reconcile.rs 's/stop_refused_jobs\(on, &running, &mut repairs\);//'
 put_back "3. The helper stores an answer that a restore has overtaken." \
@@ -44,4 +55,8 @@ put_back "6a. An epilog that finds the daemon away logs nothing." \
     helper/src/epilog.rs 's/log_what_is_left\(on, job_id, problem\);//'
 put_back "6b. The next job is not told of the mode that was left." \
     helper/src/prolog.rs 's/if has_leftovers \{/if false {/'
+put_back "7. A task is told of MPS although its GPUs went back while the daemon was asked." \
+    ../spank-plugin/node/src/task.rs 's/_ => without_mode\(&now, [^\n]*/_ => Ok(admission),/'
+put_back "8. Two nodes that refuse a job are both excluded, although it cannot do without both." \
+    slurm/src/stop/other_nodes.rs 's/Some\(\[""\]\) => ([^\n]*), node\)/Some([list]) if !may_contain(list, node) => \1, \&with_node(list, node))/'
 exit "$missed"

@@ -338,7 +338,7 @@ impl World {
         if !is_calm && depth < DEEPEST_OVERLAP && self.one_in(6) {
             self.state().depth += 1;
             self.count("actions overlapped");
-            actions::act(self, node);
+            actions::overlap(self, node);
             self.state().depth -= 1;
         }
         let is_gone = party == Party::Daemon && self.state().nodes[node].engine.is_none();
