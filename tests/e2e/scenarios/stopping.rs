@@ -2,6 +2,8 @@
 
 use e2e::{Cluster, Job, Release, Spec, wait_until};
 
+use crate::races::KILL_CALLER;
+
 scenarios![
     each_release: [
         a_refusal_on_the_second_node_fails_the_script_before_its_first_line,
@@ -15,6 +17,7 @@ scenarios![
         a_job_that_cannot_move_fails_where_it_is,
         a_job_is_requeued_at_most_twice,
         a_job_that_two_nodes_refuse_is_not_left_pending,
+        a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion,
         a_hung_controller_does_not_make_a_refusal_drain,
         an_srun_whose_prolog_drains_the_node_is_told_why,
         only_a_job_on_several_nodes_costs_a_controller_call,
@@ -323,6 +326,22 @@ fn a_job_that_two_nodes_refuse_is_not_left_pending(release: Release) {
     });
     slow.unswitch("0.hang-read");
     job.is_refused("gpu-mode: n2: GPU 0");
+    cluster.assert_clean();
+}
+
+fn a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion(release: Release) {
+    let cluster = with_quick_requeues(Spec::new(release))
+        .nodes(&["n1", "n2", "n3", "n4"])
+        .start();
+    refuse_every_set(&cluster, "n1");
+    let kill_at_exclusion = format!("if [[ $* == *ExcNodeList* ]]; then {KILL_CALLER}; fi");
+    intercept(&cluster, "n1", "scontrol", &kill_at_exclusion);
+    cluster.write("/work/kills", "1");
+    let job = cluster.submit(&format!("-x 'n[2-3]' {P2P}"), "echo $SLURMD_NODENAME");
+    job.completes().has("n4");
+    assert_eq!(cluster.read("/work/kills"), "0\n");
+    assert_eq!(job.field("RestartCnt"), "1");
+    cluster.root("squeue -h -t all -j 1 -o %x").is("n[1-3]");
     cluster.assert_clean();
 }
 

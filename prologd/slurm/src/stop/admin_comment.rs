@@ -1,11 +1,13 @@
 //! Our line in a job's `AdminComment`, beside whatever the site has there.
 //!
 //! The line ends in `[run N]`, so that a later run does not take it for its own. If we requeue the
-//! job, it ends in `[run N, requeue M]`, which counts our requeues.
+//! job, it ends in `[run N, requeue M]`, which counts our requeues. If the job excluded nodes
+//! before that requeue, their number follows, as in `[run 2, requeue 2, excluded 1]`.
 
 const START: &str = "gpu-mode: ";
 const RUN: &str = " [run ";
 const REQUEUE: &str = ", requeue ";
+const EXCLUDED: &str = ", excluded ";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OurLine {
@@ -15,6 +17,8 @@ pub struct OurLine {
     pub run: u32,
     /// 0 if the job was not requeued after this run.
     pub requeue: u32,
+    /// How many nodes the job's `ExcNodeList` had before that requeue.
+    pub excluded: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,11 +31,13 @@ pub struct AdminComment {
 fn parse_line(text: &str) -> Option<(OurLine, &str)> {
     let (message, rest) = text.split_once(RUN)?;
     let (numbers, after) = rest.split_once(']')?;
+    let (numbers, excluded) = numbers.split_once(EXCLUDED).unwrap_or((numbers, "0"));
     let (run, requeue) = numbers.split_once(REQUEUE).unwrap_or((numbers, "0"));
     let line = OurLine {
         message: message.to_owned(),
         run: run.parse().ok()?,
         requeue: requeue.parse().ok()?,
+        excluded: excluded.parse().ok()?,
     };
     Some((line, after))
 }
@@ -82,8 +88,12 @@ impl AdminComment {
             0 => String::new(),
             number => format!("{REQUEUE}{number}"),
         };
+        let excluded = match line.excluded {
+            0 => String::new(),
+            count => format!("{EXCLUDED}{count}"),
+        };
         format!(
-            "{}{space}{message}{RUN}{}{requeue}]",
+            "{}{space}{message}{RUN}{}{requeue}{excluded}]",
             self.sites_text, line.run
         )
     }
@@ -103,6 +113,7 @@ mod tests {
             message: message.into(),
             run,
             requeue,
+            excluded: 0,
         }
     }
 
@@ -150,6 +161,17 @@ mod tests {
                 }
             );
         }
+    }
+
+    #[test]
+    fn the_number_of_excluded_nodes_is_read_back() {
+        let line = OurLine {
+            excluded: 12,
+            ..line("gpu-mode: n1: no", 2, 2)
+        };
+        let written = AdminComment::default().with(&line);
+        assert_eq!(written, "gpu-mode: n1: no [run 2, requeue 2, excluded 12]");
+        assert_eq!(AdminComment::parse(&written).ours, Some(line));
     }
 
     #[test]

@@ -132,9 +132,23 @@ fn with_node(list: &str, node: &str) -> String {
     format!("{list}{comma}{node}")
 }
 
-/// Makes a node a pending job's `ExcNodeList`, if that is empty. Otherwise another node of the same
-/// run may have put itself there, and nobody has checked that the job can do without both.
-pub fn exclude_alone(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
+/// `None` if the list is too long to count.
+fn count_nodes(list: &str) -> Option<usize> {
+    if list.is_empty() {
+        return Some(0);
+    }
+    hostlist::expand(list).map(|nodes| nodes.len())
+}
+
+/// Adds a node to a pending job's `ExcNodeList`, if that still has `count_before` nodes. Otherwise
+/// this or another node of the same run is there already, and nobody has checked that the job can do
+/// without two.
+pub fn exclude_if_unchanged(
+    slurm: &dyn Commands,
+    job: &QueuedJob,
+    node: &str,
+    count_before: usize,
+) -> io::Result<()> {
     let address = format!("--jobs={}", job.address);
     let rows = output(
         slurm,
@@ -149,7 +163,9 @@ pub fn exclude_alone(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::R
     )?;
     let excluded = rows.lines().find_map(|row| fields(row, "excluded|"));
     match excluded {
-        Some([""]) => job.update(slurm, "ExcNodeList", node),
+        Some([list]) if count_nodes(list) == Some(count_before) => {
+            job.update(slurm, "ExcNodeList", &with_node(list, node))
+        }
         Some(_) | None => Ok(()),
     }
 }
@@ -251,6 +267,11 @@ impl Needs {
             .filter(is_allowed)
             .filter(|other| self.can_replace(other, this));
         replacements.count() >= self.nodes
+    }
+
+    /// How many nodes the job excludes, or 0 if they are too many to count.
+    pub fn excluded_count(&self) -> usize {
+        count_nodes(&self.excluded).unwrap_or(0)
     }
 
     /// The job's `ExcNodeList` with `node` in it. `None` if it has that node already, or cannot do

@@ -107,32 +107,37 @@ fn decide(listing: &Listing, facts: &Facts, owed: Owed, occasion: Occasion) -> A
     }
 }
 
-/// Excludes this node from a job that it has requeued. The job cannot start again before this
-/// node's epilog ends.
+/// Excludes this node from a job that it has requeued, if it was cut short before it could. The job
+/// cannot start again before this node's epilog ends.
 ///
 /// Only the node that the comment names has found that the job can do without it.
 fn finish_requeue(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
-    let last_run = job.comment.line_of(job.run - 1);
-    let is_ours = last_run
-        .is_some_and(|line| line.requeue > 0 && line.message.starts_with(&message(node, "")));
-    if is_ours && !job.is_running {
-        other_nodes::exclude_alone(slurm, job, node)
-    } else {
-        Ok(())
+    let is_ours =
+        |line: &&OurLine| line.requeue > 0 && line.message.starts_with(&message(node, ""));
+    match job.comment.line_of(job.run - 1).filter(is_ours) {
+        Some(line) if !job.is_running => {
+            other_nodes::exclude_if_unchanged(slurm, job, node, line.excluded)
+        }
+        Some(_) | None => Ok(()),
     }
 }
 
 /// Writes our line, unless this run has one. The first node's reason stands.
-fn comment(slurm: &dyn Commands, job: &QueuedJob, message: &str, requeue: u32) -> io::Result<()> {
+fn write_line(slurm: &dyn Commands, job: &QueuedJob, line: &OurLine) -> io::Result<()> {
     if job.comment.line_of(job.run).is_some() {
         return Ok(());
     }
+    job.update(slurm, "AdminComment", &job.comment.with(line))
+}
+
+/// For a run that is not requeued.
+fn comment(slurm: &dyn Commands, job: &QueuedJob, message: &str) -> io::Result<()> {
     let line = OurLine {
         message: message.to_owned(),
         run: job.run,
-        requeue,
+        ..OurLine::default()
     };
-    job.update(slurm, "AdminComment", &job.comment.with(&line))
+    write_line(slurm, job, &line)
 }
 
 /// Prints the message on the job's terminal or in its output, if anything of the job is listening
@@ -160,15 +165,16 @@ fn requeue(
 ) -> io::Result<Action> {
     let needs = Needs::fetch(slurm, job, verdict)?;
     let Some(nodes) = needs.exclusion(slurm, &verdict.facts().node)? else {
-        comment(slurm, job, message, 0)?;
+        comment(slurm, job, message)?;
         return Ok(Action::LeaveToTask);
     };
-    comment(
-        slurm,
-        job,
-        message,
-        requeue_number(job).unwrap_or(MAX_REQUEUES),
-    )?;
+    let line = OurLine {
+        message: message.to_owned(),
+        run: job.run,
+        requeue: requeue_number(job).unwrap_or(MAX_REQUEUES),
+        excluded: needs.excluded_count(),
+    };
+    write_line(slurm, job, &line)?;
     // `incomplete` spares a job that its user has just cancelled.
     output(slurm, "scontrol", &["requeue", "incomplete", &job.address])?;
     job.update(slurm, "ExcNodeList", &nodes)?;
@@ -190,15 +196,15 @@ fn attempt(
             finish_requeue(slurm, job, &verdict.facts().node)?
         }
         Action::Nothing => {}
-        Action::LeaveToTask => comment(slurm, job, message, 0)?,
+        Action::LeaveToTask => comment(slurm, job, message)?,
         Action::LeaveToSlurm => {
             notify(slurm, job, message);
-            comment(slurm, job, message, 0)?;
+            comment(slurm, job, message)?;
         }
         Action::Requeue => return requeue(slurm, job, verdict, message),
         Action::Cancel => {
             // A comment that cannot be written must not keep the job running.
-            let commented = comment(slurm, job, message, 0);
+            let commented = comment(slurm, job, message);
             cancel(slurm, job, message)?;
             commented?;
         }
@@ -211,7 +217,7 @@ fn cancel_if_running(slurm: &dyn Commands, verdict: &Verdict, message: &str) -> 
     if !is_running(&listing.own, verdict.facts()) {
         return Ok(Action::Nothing);
     }
-    let _ = comment(slurm, &listing.leader, message, 0);
+    let _ = comment(slurm, &listing.leader, message);
     cancel(slurm, &listing.leader, message)?;
     Ok(Action::Cancel)
 }
