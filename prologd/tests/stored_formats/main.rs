@@ -185,6 +185,14 @@ fn a_ledger_that_gives_a_gpu_two_owners_does_not_open() {
 }
 
 #[test]
+fn a_ledger_that_gives_an_owner_two_holdings_does_not_open() {
+    let mut damaged = Ledger::parse(sample("ledger.json").as_bytes()).unwrap();
+    damaged.holdings[1].owner = damaged.holdings[0].owner.clone();
+    let fault = Ledger::parse(&serde_json::to_vec(&damaged).unwrap()).unwrap_err();
+    assert!(fault.contains("two holdings"), "{fault}");
+}
+
+#[test]
 fn the_captured_node_and_the_inventory_open_whole() {
     let node: Node = open_whole(&sample("node.json"));
     assert!(node.layout.confined && node.fail_job && node.prolog_at_allocation);

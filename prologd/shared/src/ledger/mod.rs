@@ -51,6 +51,14 @@ impl Ledger {
         if owned.windows(2).any(|pair| pair[0] == pair[1]) {
             return Err("it gives a GPU two owners".to_owned());
         }
+        // Only an owner's first holding would ever be found and restored.
+        let is_second = |(index, holding): (usize, &Holding)| {
+            let earlier = &ledger.holdings[..index];
+            earlier.iter().any(|it| it.owner.id() == holding.owner.id())
+        };
+        if ledger.holdings.iter().enumerate().any(is_second) {
+            return Err("it gives an owner two holdings".to_owned());
+        }
         Ok(ledger)
     }
 
