@@ -208,15 +208,29 @@ fn notice_for(
                 &minors,
             )
         }
-        None => give_mode::may_meet_leftovers(on, verdict),
+        None => has_ended_holdings(on),
     };
     if has_leftovers {
         return Some(format!(
             "an earlier job's mode may still be on this job's GPUs: {problem}"
         ));
     }
-    on.site_has_default()
-        .then(|| default_missed(&problem.to_string()))
+    if on.site_has_default() {
+        return Some(default_missed(&problem.to_string()));
+    }
+    let is_in_doubt = allocation.is_none() && give_mode::may_meet_leftovers(on, verdict);
+    is_in_doubt.then(|| {
+        format!("this job's GPUs could not be checked for an earlier job's mode: {problem}")
+    })
+}
+
+/// Whether any GPU of this node is still in the mode of a job that is over.
+fn has_ended_holdings(on: &dyn Surroundings) -> bool {
+    let (ledger, jobs) = (on.ledger().unwrap_or_default(), on.jobs());
+    ledger
+        .holdings
+        .iter()
+        .any(|holding| !holding.guest && holding.is_over(&jobs))
 }
 
 /// Tells Slurm what is owed, and fails the hook if that is a drain.

@@ -2,6 +2,8 @@
 
 use e2e::{Cluster, Job, Release, Spec, wait_until};
 
+use crate::stopping::intercept;
+
 scenarios![
     each_release: [
         the_helper_is_killed_at_each_point_of_apply_and_restore,
@@ -227,6 +229,17 @@ fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Relea
         .submit("--gres=gpu:2", "modes")
         .completes()
         .is("EEEE");
+
+    // A running job's GPUs are no reason to say that a mode was left.
+    let neighbour = cluster.submit(P2P, "hold").held();
+    cluster.n1().stop_daemon("TERM");
+    intercept(&cluster, "n1", "scontrol", "exit 1");
+    cluster
+        .submit("--gres=gpu:2", "true")
+        .completes()
+        .has_once("could not be checked for an earlier job's mode");
+    cluster.n1().start_daemon();
+    neighbour.go().completes();
     cluster.assert_clean();
 }
 
