@@ -60,7 +60,13 @@ pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
         mode,
         source: Source::Step,
     });
+    let has_mps = verdict.status().in_force == Some(JobMode::Mps);
     let result = match verdict.status().named {
+        // MPS holds for the whole job, even as a default. A request that got no answer would leave
+        // later tasks without it.
+        _ if has_mps && mode != JobMode::Mps => {
+            Err(Problem::step_conflict(JobMode::Mps, mode).into())
+        }
         Some(has) if has != mode => match end_stage(on, &verdict, has, mode) {
             Ok(ended) => ModeRequest::new(on, ended, asked).run(),
             Err(problem) => Err(problem.into()),

@@ -201,25 +201,44 @@ fn without_mode(verdict: &Verdict, cause: String) -> Result<Admission, String> {
     }
 }
 
+/// For after a wait, in which the job may have been refused or have lost its mode.
+fn check_again(
+    host: &dyn Host,
+    before: &Verdict,
+    admission: Admission,
+) -> Result<Admission, String> {
+    let now = host.jobs().read(before.facts().job_id);
+    let status = now.as_ref().map(Verdict::status);
+    if let Some(refusal) = status.and_then(|status| status.refusal()) {
+        return Err(refusal.text.clone());
+    }
+    let in_force = status.and_then(|status| status.in_force);
+    if admission.in_force.is_none() || admission.in_force == in_force {
+        Ok(admission)
+    } else {
+        without_mode(before, GPUS_PUT_BACK.to_owned())
+    }
+}
+
 /// Without its daemon, CUDA would silently run without MPS. So that fails the task even where MPS
 /// is only a default, which earlier tasks may be using.
 fn check_mps(
     host: &dyn Host,
     args: &Args,
     task: &Task,
-    mut admission: Admission,
+    verdict: &Verdict,
+    admission: Admission,
 ) -> Result<Admission, String> {
     if admission.in_force != Some(JobMode::Mps) {
         return Ok(admission);
     }
     let _turn = wait_for_turn(host, task.job_id)?;
-    admission.mps = Some(mps::serve_step(host, args, task.job_id, task.step_id)?);
-    // The daemon may have been slow to answer.
-    let now = host.jobs().read(task.job_id).ok_or(GPUS_PUT_BACK)?;
-    match now.status().in_force {
-        Some(JobMode::Mps) => Ok(admission),
-        _ => without_mode(&now, GPUS_PUT_BACK.to_owned()),
+    let answer = mps::serve_step(host, args, task.job_id, task.step_id);
+    let mut admission = check_again(host, verdict, admission)?;
+    if admission.in_force.is_some() {
+        admission.mps = Some(answer?);
     }
+    Ok(admission)
 }
 
 /// Stops a task that can open a GPU which was not set for its job.
@@ -281,24 +300,12 @@ fn admit(
         return Ok(Admission::default());
     };
     let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;
-    let admission = check_mps(host, args, task, admission).map_err(from_this_node)?;
+    let admission = check_mps(host, args, task, &verdict, admission).map_err(from_this_node)?;
     let Some(job) = task.batch_job else {
         return Ok(admission);
     };
     stopping::check_batch_job(host, args, &verdict, job)?;
-    // The controller may have been slow to answer.
-    let now = host.jobs().read(task.job_id);
-    match now.as_ref().map(Verdict::status) {
-        Some(status) if status.request == verdict.status().request => Ok(admission),
-        status => match status.and_then(|status| status.refusal()) {
-            Some(refusal) => Err(message(node, &refusal.text)),
-            None => Ok(Admission {
-                in_force: None,
-                mps: None,
-                ..admission
-            }),
-        },
-    }
+    check_again(host, &verdict, admission).map_err(from_this_node)
 }
 
 /// Tells the user, and then tells Slurm what the verdict may still owe, which can end this process.

@@ -290,6 +290,14 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
             .ends_with("\n2")
     );
 
+    let script = format!("hold; srun --gpu-mode=p2p echo ran; {TWO_RANKS}");
+    let job = cluster.submit("--gres=gpu:2", &script).held();
+    node.stop_daemon("TERM");
+    let output = job.go().completes();
+    assert!(output.text.ends_with("\n2"), "{}", output.text);
+    output.has("in mps mode until it ends").lacks_line("ran");
+    node.start_daemon();
+
     let spoil = "rm -r $CUDA_MPS_PIPE_DIRECTORY; touch $CUDA_MPS_PIPE_DIRECTORY";
     cluster
         .submit("--gres=gpu:1", &format!("{spoil}; srun echo ran; true"))
