@@ -21,6 +21,8 @@ use crate::mps_hooks;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, StartedBy};
 
+const NOT_CHECKED: &str = "this job's GPUs could not be checked for an earlier job's mode";
+
 /// The plugin's arguments.
 struct HookSettings {
     is_disabled: bool,
@@ -215,13 +217,15 @@ fn notice_for(
             "an earlier job's mode may still be on this job's GPUs: {problem}"
         ));
     }
-    if on.site_has_default() {
-        return Some(default_missed(&problem.to_string()));
-    }
     let is_in_doubt = allocation.is_none() && give_mode::may_meet_leftovers(on, verdict);
-    is_in_doubt.then(|| {
-        format!("this job's GPUs could not be checked for an earlier job's mode: {problem}")
-    })
+    let missed = on
+        .site_has_default()
+        .then(|| default_missed(&problem.to_string()));
+    match missed {
+        Some(missed) if is_in_doubt => Some(format!("{NOT_CHECKED}, and {missed}")),
+        None if is_in_doubt => Some(format!("{NOT_CHECKED}: {problem}")),
+        missed => missed,
+    }
 }
 
 /// Whether any GPU of this node is still in the mode of a job that is over.

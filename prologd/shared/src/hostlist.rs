@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-/// Only a node's devices and positions are ever spelled out. Lists of nodes are searched, whatever
-/// their size.
+/// No longer list is spelled out. One of any size can be searched.
 const LIMIT: usize = 1 << 12;
 const PATH_LIMIT: usize = 4096;
 
@@ -159,7 +158,7 @@ pub fn numbers(list: &str) -> Option<Vec<u32>> {
         .collect()
 }
 
-/// The device files of a list, in their written order. `None` if it is malformed or absurdly long.
+/// The names of a list, in their written order. `None` if it is malformed or absurdly long.
 pub fn expand(list: &str) -> Option<Vec<String>> {
     if list.len() > PATH_LIMIT {
         return None;

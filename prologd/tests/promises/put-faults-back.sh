@@ -56,7 +56,7 @@ put_back "6a. An epilog that finds the daemon away logs nothing." \
 put_back "6b. The next job is not told of the mode that was left." \
     helper/src/prolog.rs 's/if has_leftovers \{/if false {/'
 put_back "7. A task is told of MPS although its GPUs went back while the daemon was asked." \
-    ../spank-plugin/node/src/task.rs 's/(let mut admission = )check_again\(host, verdict, admission\)\?/\1admission/'
+    ../spank-plugin/node/src/task.rs 's/(let mut admission = )check_again\(host, task.job_id, admission\)\?/\1admission/'
 put_back "8. Two nodes that refuse a job are both excluded, although it cannot do without both." \
     slurm/src/stop/other_nodes.rs 's/count_nodes\(list\) == Some\(count_before\)/!may_contain(list, node)/'
 exit "$missed"

@@ -18,7 +18,7 @@ use crate::{Failed, Host, mps, report, stopping};
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 const NO_STAGE_LOCK: &str =
     "this step cannot be kept in its mode, which another step has set; try again";
-const GPUS_PUT_BACK: &str = "this job's GPUs were put back while the task was starting";
+const MPS_LOST: &str = "this job lost its MPS while the task was starting";
 
 /// The task that is about to start.
 #[derive(Clone, Debug, Default)]
@@ -201,22 +201,21 @@ fn without_mode(verdict: &Verdict, cause: String) -> Result<Admission, String> {
     }
 }
 
-/// For after a wait, in which the job may have been refused or have lost its mode.
-fn check_again(
-    host: &dyn Host,
-    before: &Verdict,
-    admission: Admission,
-) -> Result<Admission, String> {
-    let now = host.jobs().read(before.facts().job_id);
+/// For after a wait, in which the job may have been refused, or have lost its mode or its verdict.
+fn check_again(host: &dyn Host, job_id: u32, admission: Admission) -> Result<Admission, String> {
+    let now = host.jobs().read(job_id);
     let status = now.as_ref().map(Verdict::status);
     if let Some(refusal) = status.and_then(|status| status.refusal()) {
         return Err(refusal.text.clone());
     }
     let in_force = status.and_then(|status| status.in_force);
-    if admission.in_force.is_none() || admission.in_force == in_force {
-        Ok(admission)
-    } else {
-        without_mode(before, GPUS_PUT_BACK.to_owned())
+    match admission.in_force {
+        told if told == in_force => Ok(admission),
+        Some(JobMode::Mps) => without_mode(&now.ok_or(MPS_LOST)?, MPS_LOST.to_owned()),
+        _ => Ok(Admission {
+            in_force: None,
+            ..admission
+        }),
     }
 }
 
@@ -226,7 +225,6 @@ fn check_mps(
     host: &dyn Host,
     args: &Args,
     task: &Task,
-    verdict: &Verdict,
     admission: Admission,
 ) -> Result<Admission, String> {
     if admission.in_force != Some(JobMode::Mps) {
@@ -234,7 +232,7 @@ fn check_mps(
     }
     let _turn = wait_for_turn(host, task.job_id)?;
     let answer = mps::serve_step(host, args, task.job_id, task.step_id);
-    let mut admission = check_again(host, verdict, admission)?;
+    let mut admission = check_again(host, task.job_id, admission)?;
     if admission.in_force.is_some() {
         admission.mps = Some(answer?);
     }
@@ -300,12 +298,12 @@ fn admit(
         return Ok(Admission::default());
     };
     let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;
-    let admission = check_mps(host, args, task, &verdict, admission).map_err(from_this_node)?;
+    let admission = check_mps(host, args, task, admission).map_err(from_this_node)?;
     let Some(job) = task.batch_job else {
         return Ok(admission);
     };
     stopping::check_batch_job(host, args, &verdict, job)?;
-    check_again(host, &verdict, admission).map_err(from_this_node)
+    check_again(host, task.job_id, admission).map_err(from_this_node)
 }
 
 /// Tells the user, and then tells Slurm what the verdict may still owe, which can end this process.

@@ -232,13 +232,11 @@ fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Relea
 
     // A running job's GPUs are no reason to say that a mode was left.
     let neighbour = cluster.submit(P2P, "hold").held();
-    cluster.n1().stop_daemon("TERM");
     intercept(&cluster, "n1", "scontrol", "exit 1");
-    cluster
-        .submit("--gres=gpu:2", "true")
-        .completes()
-        .has_once("could not be checked for an earlier job's mode");
-    cluster.n1().start_daemon();
+    let output_of_job = || cluster.submit("--gres=gpu:2", "true").completes();
+    output_of_job().has_once("could not be checked for an earlier job's mode: ");
+    cluster.n1().reconfigure("[[rule]]\ndefault = 'p2p'");
+    output_of_job().has_once("for an earlier job's mode, and the site's default mode was not set");
     neighbour.go().completes();
     cluster.assert_clean();
 }
