@@ -135,6 +135,9 @@ fn main() {
         .set("JobCompType", "jobcomp/filetxt")
         .set("JobCompLoc", "/work/ends")
         .set("MinJobAge", "30")
+        // A step that ends while the controller is away reports again after 60 seconds. At the
+        // default limit, which is the same, Slurm drains its node with or without gpu-mode.
+        .set("UnkillableStepTimeout", "200")
         .set("PrologFlags", "Alloc,DeferBatch,Contain")
         .config("[[rule]]\nallow = ['p2p', 'exclusive', 'mps']");
     let cluster = spec.file("/usr/local/bin/check", CHECK).start();
