@@ -92,6 +92,9 @@ fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
             "srun {MPS} -n2 --export=NONE /usr/local/bin/open-gpus"
         ))
         .is("opened 1 GPUs\nopened 1 GPUs");
+    // So many that the daemon is busy when some of them ask.
+    let many = "srun --overcommit -n40 open-gpus | grep -c opened";
+    cluster.submit(MPS, many).completes().is("40");
 
     let outer = cluster.submit(
         MPS,

@@ -9,7 +9,8 @@ use std::process::{Command, Stdio};
 const PIPE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 const CONTROL: &str = "/usr/bin/nvidia-cuda-mps-control";
 
-/// One that is busy with another command turns this one away, which is an answer too.
+/// One that is busy with another command turns this one away, which is an answer too. The command
+/// then fails with one message or with none, and has other messages for a daemon that is not there.
 fn daemon_answers() -> Option<bool> {
     let mut control = Command::new(CONTROL)
         .stdin(Stdio::piped())
@@ -20,7 +21,8 @@ fn daemon_answers() -> Option<bool> {
     let _ = control.stdin.take()?.write_all(b"get_server_list\n");
     let output = control.wait_with_output().ok()?;
     let text = [output.stdout, output.stderr].concat();
-    Some(output.status.success() || text.starts_with(b"Cannot send command"))
+    let is_busy = text.is_empty() || text.starts_with(b"Cannot send command");
+    Some(output.status.success() || is_busy)
 }
 
 /// The `CUDA_VISIBLE_DEVICES` of this process, if it is the daemon for this folder.
