@@ -67,6 +67,7 @@ mod sites;
 mod slurms_files;
 mod stages;
 mod stopping;
+mod unit;
 mod upgrades;
 mod which_gpus;
 mod workflows;
@@ -102,6 +103,7 @@ const ONE_RELEASE: &[(&str, &[Scenario])] = &[
     ("building", building::ALL),
     ("upgrades", upgrades::ALL),
     ("packages", packages::ALL),
+    ("unit", unit::ALL),
     ("removal", removal::ALL),
     ("plugin_folder", plugin_folder::ALL),
     ("selftest", selftest::ALL),

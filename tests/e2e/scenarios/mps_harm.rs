@@ -6,8 +6,7 @@ use crate::crashes::without_epilog;
 use crate::mps::{
     BREAK_THE_PROGRAM, DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps,
 };
-use crate::races::KILL_CALLER;
-use crate::stopping::intercept;
+use crate::stopping::{KILL_CALLER, intercept};
 
 scenarios![
     each_release: [

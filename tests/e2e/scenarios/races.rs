@@ -4,7 +4,7 @@
 use e2e::{Cluster, Release, Spec, wait_until};
 
 use crate::crashes::without_epilog;
-use crate::stopping::intercept;
+use crate::stopping::{KILL_CALLER, intercept};
 
 scenarios![
     each_release: [
@@ -25,9 +25,6 @@ scenarios![
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
 const SHOW: &str = "sh -c 'echo ${SLURM_JOB_GPU_MODE-none} $(modes)'";
-/// For [`intercept`]: kills the helper that runs this command, as often as `/work/kills` says.
-pub const KILL_CALLER: &str = "left=$(</work/kills); ((left == 0)) || { echo $((left - 1)) \
-                           >/work/kills; kill -KILL $PPID; exit 1; }";
 
 fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();

@@ -2,8 +2,6 @@
 
 use e2e::{Cluster, Job, Release, Spec, wait_until};
 
-use crate::races::KILL_CALLER;
-
 scenarios![
     each_release: [
         a_refusal_on_the_second_node_fails_the_script_before_its_first_line,
@@ -375,6 +373,10 @@ fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
         .has("gpu-mode: read_back: GPU 0");
     cluster.root("sinfo -R").has("gpu-mode: read_back:");
 }
+
+/// For [`intercept`]: kills the helper that runs this command, as often as `/work/kills` says.
+pub const KILL_CALLER: &str = "left=$(</work/kills); ((left == 0)) || { echo $((left - 1)) \
+                           >/work/kills; kill -KILL $PPID; exit 1; }";
 
 /// Puts a script in front of one of Slurm's commands, on this node alone. `body` runs first.
 pub fn intercept(cluster: &Cluster, node: &'static str, command: &str, body: &str) {
