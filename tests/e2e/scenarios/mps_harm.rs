@@ -139,11 +139,16 @@ fn a_refusal_outlives_the_helper_in_the_extern_step(release: Release) {
     }
 }
 
+/// A command that is to keep the daemon busy may be turned away, and then waits without knowing it.
+/// So one is started before each poll.
 fn a_daemon_that_is_busy_with_the_user_is_left_alone(release: Release) {
     let cluster = with_mps(Spec::new(release)).start();
     let script = format!(
-        "before=$({DAEMONS}); sleep 999 | nvidia-cuda-mps-control &
-        while nvidia-cuda-mps-control <<<get_server_list 2>/dev/null; do sleep 0.1; done >/dev/null
+        "before=$({DAEMONS})
+        while true; do
+            sleep 999 | nvidia-cuda-mps-control &
+            sleep 0.1; nvidia-cuda-mps-control <<<get_server_list || break
+        done >/dev/null 2>&1
         {TWO_RANKS}; [ $before = $({DAEMONS}) ]"
     );
     cluster.submit(MPS, &script).completes().is("2");
