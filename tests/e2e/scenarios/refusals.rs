@@ -1,6 +1,6 @@
 //! A job that cannot have its mode does not run, and the right people are told.
 
-use e2e::{Release, Spec, wait_until};
+use e2e::{Release, Spec};
 
 scenarios![
     each_release: [
@@ -47,7 +47,7 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
         .drain_reason()
         .has("gpu-mode: read_back: GPU 1 (/dev/nvidia1")
         .has("reads back as exclusive");
-    wait_until("the job to be held", || job.field("State") == "PENDING");
+    job.requeued_for_its_prolog();
     assert!(job.field("admin_comment").contains("n1: GPU 1"));
     job.output().is("");
     cluster

@@ -62,6 +62,16 @@ impl Job<'_> {
         self
     }
 
+    /// Waits until Slurm has requeued and held the job for a failed prolog. The drain comes earlier,
+    /// and Slurm requeues even a job that is cancelled between the two.
+    #[track_caller]
+    pub fn requeued_for_its_prolog(self) -> Self {
+        wait_until(&format!("Slurm to requeue job {}", self.id), || {
+            self.field("RestartCnt") != "0" && self.field("State") == "PENDING"
+        });
+        self
+    }
+
     /// Spares a requeued job Slurm's two minutes of waiting, and releases it if it is held.
     pub fn start_again(self) -> Self {
         // A job's credential stays revoked for the second in which it was requeued.
