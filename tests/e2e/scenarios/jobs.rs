@@ -292,10 +292,11 @@ fn an_idle_node_holds_no_nvml_handle(release: Release) {
     assert_eq!(holders(), "1");
     cluster.n1().unswitch("0.hang-set");
     job.unwrap().held();
-    assert_eq!(holders(), "0");
+    // An answer does not wait for NVML to shut down.
+    wait_until("the prolog's session to end", || holders() == "0");
     job.unwrap().go().completes();
     cluster.n1().root("gpu-mode status").ok();
-    assert_eq!(holders(), "0");
+    wait_until("the last session to end", || holders() == "0");
     assert_eq!(
         cluster.n1().sessions(),
         cluster.n1().driver_events("shutdown").len()
