@@ -113,11 +113,11 @@ fn doctor_starts_no_daemon(cluster: &Cluster) {
 
 fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
     cluster
-        .root(
-            "systemctl stop slurmd; systemctl start prologd; start slurmd -D; sleep 1; gpu-mode \
-             doctor",
-        )
+        .root("systemctl stop slurmd; systemctl start prologd; start slurmd -D")
         .ok();
+    wait_until("doctor to find slurmd", || {
+        cluster.root("gpu-mode doctor").code == 0
+    });
     let group = "/sys/fs/cgroup$(cut -d: -f3 /proc/$(</run/slurmd.started)/cgroup)";
     cluster
         .root(&format!("echo 800M >{group}/memory.max; gpu-mode doctor"))
