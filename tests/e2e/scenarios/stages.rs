@@ -63,11 +63,10 @@ fn steps_that_overlap_cannot_differ(release: Release) {
 
 fn a_stage_ends_on_each_node_by_itself(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
-    // The first step ends on n1 a moment after its task there has left its file.
     let script = format!(
         "srun --overlap --wait=0 --gpu-mode=p2p sh -c 'touch $SLURMD_NODENAME; until [ $SLURMD_NODENAME = n1 -o -e end ]; do sleep 0.1; done' &
         until [ -e n1 -a -e n2 ]; do sleep 0.1; done
-        until srun --overlap -N1 -n1 -w n1 --gpu-mode=exclusive {SHOW}; do sleep 0.1; done
+        srun --overlap -N1 -n1 -w n1 --gpu-mode=exclusive {SHOW}
         srun --overlap -N1 -n1 -w n2 --gpu-mode=exclusive echo ran
         touch end; wait"
     );
