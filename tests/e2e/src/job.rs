@@ -67,7 +67,8 @@ impl Job<'_> {
     #[track_caller]
     pub fn requeued_for_its_prolog(self) -> Self {
         wait_until(&format!("Slurm to requeue job {}", self.id), || {
-            self.field("RestartCnt") != "0" && self.field("State") == "PENDING"
+            let restarts = self.field("RestartCnt").parse::<u32>();
+            restarts.is_ok_and(|count| count > 0) && self.field("State") == "PENDING"
         });
         self
     }
