@@ -251,7 +251,7 @@ fn a_requeue_whose_epilog_never_ran_starts_afresh(release: Release) {
         .held();
     without_epilog(&cluster, || {
         cluster.root("scontrol requeue 1; rm /work/held-1").ok();
-        wait_until("the requeue", || job.field("State") == "PENDING");
+        job.requeued();
     });
     assert_eq!(cluster.n1().modes(), "DEEE");
     job.start_again().held();

@@ -20,7 +20,7 @@ fn doctor_names_a_fault_until_that_gpu_succeeds(release: Release) {
     node.switch("1.ignore-set", "");
     let job = cluster.submit(P2P, "true");
     node.drain_reason().has("read_back");
-    job.requeued_for_its_prolog().cancel().end();
+    job.requeued().cancel().end();
     node.stop_daemon("TERM");
     node.start_daemon();
     node.root("gpu-mode selftest").ok();
@@ -163,7 +163,7 @@ fn the_metrics_show_the_first_fault_and_a_dead_daemon(release: Release) {
     node.unswitch("1.lost");
 
     node.stop_daemon("KILL");
-    cluster.submit(P2P, "true").requeued_for_its_prolog();
+    cluster.submit(P2P, "true").requeued();
     node.drain_reason().has("daemon");
     wait_for_metric(&cluster, "unanswered_hooks_total 1");
     cluster.user("promtool check metrics <n1.prom").ok();

@@ -238,7 +238,7 @@ fn a_requeue_onto_the_same_node_starts_afresh(release: Release) {
     cluster
         .root(&format!("scontrol requeue {0}; rm /work/held-{0}", job.id))
         .ok();
-    wait_until("the requeue", || job.field("State") == "PENDING");
+    job.requeued();
     assert_eq!(cluster.n1().modes(), "EEEE");
     let neighbour = cluster.submit("--gres=gpu:1", "hold").held();
     job.start_again().held();

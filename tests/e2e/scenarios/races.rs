@@ -46,7 +46,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
         cluster.write("/work/kills", kills);
         let job = cluster.submit(&format!("-N2 {P2P}"), "echo ran");
         n2.drain_reason().has("gpu-mode: read_back: GPU 0");
-        job.requeued_for_its_prolog().cancel().output().lacks("ran");
+        job.requeued().cancel().output().lacks("ran");
         n2.unswitch("0.ignore-set");
         n2.resume();
         cluster.assert_clean();

@@ -47,7 +47,7 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
         .drain_reason()
         .has("gpu-mode: read_back: GPU 1 (/dev/nvidia1")
         .has("reads back as exclusive");
-    job.requeued_for_its_prolog();
+    job.requeued();
     assert!(job.field("admin_comment").contains("n1: GPU 1"));
     job.output().is("");
     cluster

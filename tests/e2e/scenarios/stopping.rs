@@ -283,9 +283,7 @@ fn a_job_that_cannot_move_fails_where_it_is(release: Release) {
 
     // The other node is smaller, but big enough.
     let job = cluster.submit(&format!("{P2P} -c 8"), "echo $SLURMD_NODENAME");
-    wait_until("the requeue", || {
-        job.field("RestartCnt") == "1" && job.field("State") == "PENDING"
-    });
+    assert_eq!(job.requeued().field("RestartCnt"), "1");
     job.start_again().completes().is("n2");
     cluster.assert_clean();
 }

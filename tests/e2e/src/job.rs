@@ -62,10 +62,10 @@ impl Job<'_> {
         self
     }
 
-    /// Waits until Slurm has requeued and held the job for a failed prolog. The drain comes earlier,
-    /// and Slurm requeues even a job that is cancelled between the two.
+    /// Waits until the job is pending after a requeue. Where a prolog fails, the drain comes
+    /// earlier, and Slurm requeues even a job that is cancelled between the two.
     #[track_caller]
-    pub fn requeued_for_its_prolog(self) -> Self {
+    pub fn requeued(self) -> Self {
         wait_until(&format!("Slurm to requeue job {}", self.id), || {
             let restarts = self.field("RestartCnt").parse::<u32>();
             restarts.is_ok_and(|count| count > 0) && self.field("State") == "PENDING"
