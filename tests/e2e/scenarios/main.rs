@@ -46,7 +46,9 @@ mod damage;
 mod defence;
 mod doctor;
 mod fleet;
+mod gpu_parts;
 mod harmless;
+mod hook_scripts;
 mod job_submit;
 mod jobs;
 mod lua_policy;
@@ -82,6 +84,8 @@ const EACH_RELEASE: &[(&str, &[Scenario])] = &[
     ("races", races::ALL),
     ("real_driver", real_driver::ALL),
     ("which_gpus", which_gpus::ALL),
+    ("gpu_parts", gpu_parts::ALL),
+    ("hook_scripts", hook_scripts::ALL),
     ("crashes", crashes::ALL),
     ("damage", damage::ALL),
     ("policy", policy::ALL),

@@ -3,6 +3,7 @@
 use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid, wait_until};
 
 use crate::doctor::finds;
+use crate::hook_scripts::with_hook_scripts;
 
 scenarios![
     each_release: [
@@ -237,10 +238,8 @@ fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
     if release == "22.05" {
         skip("this release has no PrologFlags=RunInJob");
     }
-    let cluster = with_mps(Spec::new(release))
+    let cluster = with_hook_scripts(with_mps(Spec::new(release)))
         .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
-        .set("Prolog", "/usr/libexec/gpu-mode/prolog")
-        .set("Epilog", "/usr/libexec/gpu-mode/epilog")
         .start();
     let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
     cluster.user(&script).is("1\n2");

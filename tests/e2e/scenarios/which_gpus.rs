@@ -14,13 +14,7 @@ scenarios![
         two_types_in_any_order_are_all_set,
         without_alloc_a_step_on_one_node_sets_that_nodes_gpus,
         without_alloc_a_lost_mode_is_never_silent,
-        a_shard_gets_only_the_mode_in_force,
-        mps_gets_only_the_mode_in_force,
-        mig_is_refused_and_a_whole_gpu_beside_it_works,
         gpus_that_are_not_nvidias_need_no_daemon,
-        run_in_job_works_through_the_prolog_lines,
-        run_in_job_without_the_lines_is_refused_by_name,
-        hooks_that_run_both_ways_change_and_audit_once,
         text_that_imitates_scontrol_moves_nothing,
         an_edited_gres_conf_leaves_no_stale_map,
         a_lost_capture_is_made_up_only_if_no_file_changed,
@@ -32,14 +26,14 @@ scenarios![
     ],
 ];
 
-const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
+pub const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
 const TWO_TYPES: &str =
     "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
 
 /// Runs a p2p job, and checks the node's modes while it runs and that two of its processes can open
 /// its GPUs.
 #[track_caller]
-fn expect(cluster: &Cluster, options: &str, modes: &str) {
+pub fn expect(cluster: &Cluster, options: &str, modes: &str) {
     let job = cluster
         .submit(
             &format!("--gpu-mode=p2p {options}"),
@@ -49,11 +43,6 @@ fn expect(cluster: &Cluster, options: &str, modes: &str) {
     assert_eq!(cluster.n1().modes(), modes, "{options}");
     job.go().completes();
     assert_eq!(cluster.n1().modes(), "E".repeat(modes.len()));
-}
-
-fn with_hook_scripts(spec: Spec) -> Spec {
-    spec.set("Prolog", "/usr/libexec/gpu-mode/prolog")
-        .set("Epilog", "/usr/libexec/gpu-mode/epilog")
 }
 
 fn a_device_cgroup_goes_by_minor_number(release: Release) {
@@ -240,89 +229,6 @@ fn without_alloc_a_lost_mode_is_never_silent(release: Release) {
     cluster.assert_clean();
 }
 
-/// gres.conf shares GPUs 2 and 3, though Slurm puts the first share on GPU 0. No share may get the
-/// baseline, p2p.
-fn a_share_gets_only_the_mode_in_force(release: Release, name: &str, cause: &str) {
-    let gres_conf =
-        format!("Name=gpu File=/dev/nvidia[0-3]\nName={name} Count=200 File=/dev/nvidia[2-3]");
-    let spec = Spec::new(release)
-        .set("GresTypes", &format!("gpu,{name}"))
-        .gres(&format!("gpu:4,{name}:200"), &gres_conf);
-    let cluster = spec.start();
-    expect(&cluster, "--gres=gpu:1", "DEEE");
-    cluster.n1().reconfigure("baseline = 'p2p'");
-    cluster
-        .submit(&format!("--gres={name}:10 --gpu-mode=p2p"), "echo ran")
-        .is_refused(cause)
-        .has("GPU 0");
-    let show = "echo ${SLURM_JOB_GPU_MODE-none} $(modes)";
-    cluster
-        .submit(&format!("--gres={name}:10"), show)
-        .completes()
-        .is("none EEEE");
-    cluster
-        .submit(&format!("--gres={name}:10 --gpu-mode=exclusive"), show)
-        .completes()
-        .is("exclusive EEEE");
-    cluster.wait_until_idle();
-    cluster.n1().root("gpu-mode reconcile").ok();
-    assert_eq!(cluster.n1().modes(), "DDEE");
-    cluster.n1().root("gpu-mode selftest --gpu 3").ok();
-    cluster
-        .submit("--gres=gpu:4", show)
-        .completes()
-        .is("p2p DDDD");
-    assert_eq!(cluster.n1().modes(), "DDEE");
-}
-
-fn a_shard_gets_only_the_mode_in_force(release: Release) {
-    a_share_gets_only_the_mode_in_force(release, "shard", "shared as shards");
-}
-
-fn mps_gets_only_the_mode_in_force(release: Release) {
-    a_share_gets_only_the_mode_in_force(release, "mps", "shared as gres/mps");
-}
-
-fn mig_is_refused_and_a_whole_gpu_beside_it_works(release: Release) {
-    let instance = |cap| {
-        format!(
-            "Name=gpu Type=1g.5gb MultipleFiles=/dev/nvidia2,/dev/nvidia-caps/nvidia-cap{cap}\n"
-        )
-    };
-    let gres_conf = format!(
-        "Name=gpu Type=a100 File=/dev/nvidia[0-1]\n{}{}",
-        instance(0),
-        instance(1)
-    );
-    let cluster = Spec::new(release)
-        .minors(0..3)
-        .gres("gpu:a100:2,gpu:1g.5gb:2", &gres_conf)
-        .confined()
-        .start();
-    cluster.n1().switch("1.mig", "");
-    cluster.n1().switch("2.mig", "");
-    expect(&cluster, "--gres=gpu:a100:1", "DEE");
-    cluster
-        .submit("--gres=gpu:1g.5gb:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("split with MIG")
-        .has("GPU 2");
-    cluster
-        .submit("--gres=gpu:a100:2 --gpu-mode=p2p", "echo ran")
-        .is_refused("split with MIG")
-        .has("GPU 1");
-    cluster
-        .submit("--gres=gpu:1g.5gb:2 --gpu-mode=exclusive", "echo ran")
-        .completes()
-        .is("ran");
-    cluster.n1().reconfigure("baseline = 'p2p'");
-    cluster
-        .submit("--gres=gpu:1g.5gb:1", "echo ran")
-        .completes()
-        .is("ran");
-    assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3"]);
-    cluster.assert_clean();
-}
-
 fn gpus_that_are_not_nvidias_need_no_daemon(release: Release) {
     let spec = Spec::new(release).gres(
         "gpu:4",
@@ -350,66 +256,6 @@ fn gpus_that_are_not_nvidias_need_no_daemon(release: Release) {
         .ok()
         .has("needs no daemon");
     cluster.wait_until_idle();
-}
-
-fn run_in_job(release: Release) -> Spec {
-    if release < "24.05" {
-        skip("this release has no PrologFlags=RunInJob");
-    }
-    Spec::new(release)
-        .minors(SHUFFLED)
-        .confined()
-        .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
-}
-
-fn run_in_job_works_through_the_prolog_lines(release: Release) {
-    let cluster = with_hook_scripts(run_in_job(release)).start();
-    cluster.submit("--gres=gpu:1", "hold").held();
-    expect(&cluster, "--gres=gpu:2", "DEED");
-    cluster
-        .submit("--gres=gpu:1", "srun --gpu-mode=p2p modes")
-        .completes()
-        .is("D");
-    cluster
-        .submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran")
-        .is_refused("does not allow");
-    cluster.n1().root("gpu-mode doctor").ok();
-    cluster.job(1).go().completes();
-    cluster.assert_clean();
-}
-
-fn run_in_job_without_the_lines_is_refused_by_name(release: Release) {
-    let cluster = run_in_job(release).start();
-    cluster
-        .submit("--gres=gpu:1 --gpu-mode=p2p --export=NONE", "echo ran")
-        .is_refused("RunInJob");
-    cluster
-        .submit("--gres=gpu:1", "srun --gpu-mode=p2p true; echo ran")
-        .completes()
-        .has_once("RunInJob")
-        .has("ran");
-    assert_eq!(cluster.n1().story(1), ["refuse refused"]);
-    cluster
-        .n1()
-        .root("gpu-mode doctor")
-        .fails()
-        .has("Prolog=/usr/libexec/gpu-mode/prolog");
-    cluster.assert_clean();
-}
-
-fn hooks_that_run_both_ways_change_and_audit_once(release: Release) {
-    let cluster = with_hook_scripts(Spec::new(release)).start();
-    expect(&cluster, "--gres=gpu:1", "DEEE");
-    cluster
-        .submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran")
-        .is_refused("does not allow");
-    assert_eq!(
-        cluster.n1().story(1),
-        ["apply ok 0:E>D", "restore ok 0:D>E"]
-    );
-    assert_eq!(cluster.n1().story(2), ["refuse refused"]);
-    assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3"]);
-    cluster.assert_clean();
 }
 
 fn text_that_imitates_scontrol_moves_nothing(release: Release) {
