@@ -25,6 +25,7 @@ pub fn reconcile(on: &dyn Surroundings, admin: &str) -> io::Result<Repairs> {
     stop_refused_jobs(on, &running, &mut repairs);
 
     remove_mps_of_ended_jobs(on, &mut repairs);
+    on.remove_left_cgroups();
 
     let greeting = match on.greeting() {
         Ok(greeting) => greeting,

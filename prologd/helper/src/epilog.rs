@@ -29,6 +29,7 @@ pub fn run(on: &dyn Surroundings) -> Exit {
     }
     jobs.end(job_id);
     mps_hooks::remove(on, job_id);
+    on.remove_left_cgroups();
     let may_hold_gpus =
         jobs.is_marked(job_id) || on.ledger().is_ok_and(|ledger| ledger.has_job(job_id));
     if !may_hold_gpus {

@@ -11,6 +11,7 @@ mod exit;
 mod find_gpus;
 mod give_mode;
 pub mod late_refusal;
+mod left_cgroups;
 pub mod mps;
 mod mps_hooks;
 mod prolog;

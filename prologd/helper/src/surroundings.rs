@@ -61,6 +61,9 @@ pub trait Surroundings {
     fn jobs_with_mps(&self) -> Vec<u32>;
     fn remove_mps(&self, job_id: u32) -> io::Result<()>;
 
+    /// Removes the empty cgroups of ended jobs that a helper has made Slurm forget.
+    fn remove_left_cgroups(&self);
+
     /// These two write to the system log alone.
     fn log_record(&self, record: &Record);
     fn log_error(&self, job_id: u32, text: &str);

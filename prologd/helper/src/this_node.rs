@@ -22,8 +22,8 @@ use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::slurmd::Slurmd;
 use nix::unistd::{Uid, User};
 
-use crate::mps;
 use crate::surroundings::{NodeFor, Surroundings};
+use crate::{left_cgroups, mps};
 
 pub struct ThisNode {
     started: Instant,
@@ -124,6 +124,12 @@ impl Surroundings for ThisNode {
 
     fn remove_mps(&self, job_id: u32) -> io::Result<()> {
         mps::remove(job_id)
+    }
+
+    fn remove_left_cgroups(&self) {
+        let jobs = self.jobs();
+        let is_over = |job_id| jobs.read(job_id).is_none();
+        left_cgroups::remove(Path::new(left_cgroups::SLICE), &is_over);
     }
 
     fn log_record(&self, record: &Record) {

@@ -294,6 +294,9 @@ impl Surroundings for Process {
             .collect()
     }
 
+    /// The model has no cgroups.
+    fn remove_left_cgroups(&self) {}
+
     fn remove_mps(&self, job_id: u32) -> io::Result<()> {
         let mut state = self.world.state();
         let is_running = state

@@ -1,7 +1,7 @@
 //! A node as current distributions run it: systemd, only cgroup v2, and Slurm's units and ours.
 //! Each test here boots a virtual machine, so one test does the work of several.
 
-use e2e::{Cluster, Release, Spec, skip, uuid, wait_until};
+use e2e::{Cluster, Job, Release, Spec, skip, uuid, wait_until};
 
 use crate::defence::check_misread_node;
 use crate::mps::{check_binding, check_sharing, with_mps};
@@ -29,6 +29,9 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
         .held();
     the_headline_job_sees_and_changes_only_its_gpus(&cluster);
     a_step_names_the_mode(&cluster);
+    if release < "25.05" {
+        cgroups_that_slurm_forgot_are_removed(&cluster, neighbour);
+    }
     a_refused_job_does_not_run(&cluster);
     the_daemons_restart_under_a_job(&cluster);
     neighbour.go().completes().is("E");
@@ -59,6 +62,35 @@ fn mps_lives_and_ends_with_its_job(release: Release) {
     check_sharing(&cluster);
     check_binding(&cluster, [3, 0]);
     check_recovery(&cluster);
+}
+
+/// Slurm forgets `task_special` if a helper has started in it. That takes a race, so this makes the
+/// cgroup by hand, for a job with a mode and one without.
+fn cgroups_that_slurm_forgot_are_removed(cluster: &Cluster, running: Job<'_>) {
+    let scope = "/sys/fs/cgroup/system.slice/*slurmstepd.scope";
+    let end_with_forgotten_cgroup = |options: &str| {
+        let job = cluster.submit(options, "hold").held();
+        let step = format!("{scope}/job_{}/step_batch", job.id);
+        cluster
+            .root(&format!("cd {step} && mkdir user/task_special"))
+            .ok();
+        job.go().completes();
+        job.id
+    };
+    let jobs_with_cgroups = || cluster.root(&format!("cd {scope} && ls -dv job_*"));
+    cluster
+        .root("systemctl stop gpu-mode-reconcile.{timer,service}")
+        .ok();
+
+    end_with_forgotten_cgroup("--gres=gpu:1 --gpu-mode=p2p");
+    jobs_with_cgroups().is(&format!("job_{}", running.id));
+
+    let without_mode = end_with_forgotten_cgroup("--gres=gpu:1");
+    jobs_with_cgroups().is(&format!("job_{}\njob_{without_mode}", running.id));
+    cluster
+        .root("systemctl start gpu-mode-reconcile.{timer,service}")
+        .ok();
+    jobs_with_cgroups().is(&format!("job_{}", running.id));
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
