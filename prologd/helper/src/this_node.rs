@@ -128,8 +128,8 @@ impl Surroundings for ThisNode {
 
     fn remove_left_cgroups(&self) {
         let jobs = self.jobs();
-        let is_over = |job_id| jobs.read(job_id).is_none();
-        left_cgroups::remove(Path::new(left_cgroups::SLICE), &is_over);
+        let has_no_verdict = |job_id| jobs.read(job_id).is_none();
+        left_cgroups::remove(Path::new(left_cgroups::SLICE), &has_no_verdict);
     }
 
     fn log_record(&self, record: &Record) {

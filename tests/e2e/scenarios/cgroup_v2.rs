@@ -65,32 +65,40 @@ fn mps_lives_and_ends_with_its_job(release: Release) {
 }
 
 /// Slurm forgets `task_special` if a helper has started in it. That takes a race, so this makes the
-/// cgroup by hand, for a job with a mode and one without.
+/// cgroup by hand, in a job without a mode, whose epilog runs no helper.
 fn cgroups_that_slurm_forgot_are_removed(cluster: &Cluster, running: Job<'_>) {
     let scope = "/sys/fs/cgroup/system.slice/*slurmstepd.scope";
-    let end_with_forgotten_cgroup = |options: &str| {
-        let job = cluster.submit(options, "hold").held();
-        let step = format!("{scope}/job_{}/step_batch", job.id);
-        cluster
-            .root(&format!("cd {step} && mkdir user/task_special"))
-            .ok();
+    let in_scope = |script: &str| cluster.root(&format!("cd {scope} && {script}"));
+    let leave_cgroups = || {
+        let job = cluster.submit("--gres=gpu:1", "hold").held();
+        let step = format!("job_{}/step_batch", job.id);
+        in_scope(&format!("mkdir {step}/user/task_special")).ok();
         job.go().completes();
+        // A job can be over before its slurmstepd has cleared up, and has let go of the scope.
+        wait_until("slurmstepd to be done", || {
+            in_scope(&format!("[ ! -e {step}/slurm ] && flock . true")).code == 0
+        });
+        in_scope(&format!("ls {step}/user/task_special")).ok();
         job.id
     };
-    let jobs_with_cgroups = || cluster.root(&format!("cd {scope} && ls -dv job_*"));
+    let only_running = format!("job_{}", running.id);
     cluster
         .root("systemctl stop gpu-mode-reconcile.{timer,service}")
         .ok();
 
-    end_with_forgotten_cgroup("--gres=gpu:1 --gpu-mode=p2p");
-    jobs_with_cgroups().is(&format!("job_{}", running.id));
+    let job_id = leave_cgroups();
+    cluster
+        .root(&format!(
+            "SLURM_JOB_ID={job_id} SLURM_JOB_UID=1000 gpu-mode epilog"
+        ))
+        .ok();
+    in_scope("ls -d job_*").is(&only_running);
 
-    let without_mode = end_with_forgotten_cgroup("--gres=gpu:1");
-    jobs_with_cgroups().is(&format!("job_{}\njob_{without_mode}", running.id));
+    leave_cgroups();
     cluster
         .root("systemctl start gpu-mode-reconcile.{timer,service}")
         .ok();
-    jobs_with_cgroups().is(&format!("job_{}", running.id));
+    in_scope("ls -d job_*").is(&only_running);
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use gpu_mode_common::files;
 
+use crate::left_cgroups::{self, TASK_SPECIAL};
+
 const STEP: &str = "step_extern";
-/// Where Slurm puts a process that it adopts, under cgroup v2.
-const ADOPTED: &str = "user/task_special";
 
 /// The kind of error for an extern step that is gone.
 pub const HAS_ENDED: ErrorKind = ErrorKind::NotConnected;
@@ -110,7 +110,10 @@ fn v1_cgroup(mount: &Mount<'_>, step: &str) -> Option<PathBuf> {
 
 /// From Slurm 25.11 an extern step has no process of its own, and so has not made this cgroup yet.
 fn v2_cgroup(mount: &Mount<'_>, step: &str) -> io::Result<PathBuf> {
-    let path = mount.path_of(step).ok_or_else(has_ended)?.join(ADOPTED);
+    let path = mount
+        .path_of(step)
+        .ok_or_else(has_ended)?
+        .join(TASK_SPECIAL);
     match fs::create_dir(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Err(has_ended()),
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(files::at(&path)(error)),
@@ -157,11 +160,9 @@ impl ExternStep {
 /// Slurm cannot remove a job's cgroups while they hold one that it did not make. Only empty ones
 /// can be removed.
 pub fn remove_own_cgroup(tracked: &Path) {
-    if !tracked.ends_with(ADOPTED) {
-        return;
+    if tracked.ends_with(TASK_SPECIAL) {
+        left_cgroups::remove_upwards(tracked);
     }
-    // This one, `user`, the step's and the job's.
-    let _ = tracked.ancestors().take(4).try_for_each(fs::remove_dir);
 }
 
 #[cfg(test)]
