@@ -55,6 +55,7 @@ fn rules_go_by_qos_and_by_the_tree_of_accounts(release: Release) {
     let kept = |id: u32| {
         cluster
             .user(&format!("sacct -nXP -j {id} -o AdminComment"))
+            .ok()
             .text
     };
     wait_until("sacct", || {
@@ -119,6 +120,7 @@ fn a_job_has_one_default_on_all_its_nodes(release: Release) {
             "srun -w n1 --gres=gpu:1 printenv SLURM_JOB_GPU_MODE : -w n2 --gres=gpu:1 printenv \
              SLURM_JOB_GPU_MODE",
         )
+        .ok()
         .is("p2p\np2p");
     cluster.assert_clean();
 }

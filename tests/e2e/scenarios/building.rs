@@ -1,10 +1,11 @@
 //! Building as a site does: offline, with Debian 13's own Rust, on a host that has only
 //! libslurm-dev of Slurm.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use e2e::{Output, Release, Spec, host, plugin_dir, repository, root, target_dir};
+use e2e::{Ended, Release, Spec, host, plugin_dir, repository, root, target_dir};
 
 use crate::packaged::{BUILT, QUICKLY, STAND_IN, copy_in, machine, slurm_of, switch_on};
 
@@ -32,22 +33,10 @@ fn work_folder(name: &str) -> String {
 }
 
 /// Runs a script on the build host, in `work`.
-fn on_builder(work: &str, script: &str) -> Output {
+fn on_builder(work: &str, script: &str) -> Ended {
     let mut builder = Command::new(repository().join("tests/cluster/builder.sh"));
-    builder
-        .arg("run")
-        .arg(root("builder"))
-        .arg(work)
-        .arg(format!("exec 2>&1; set -e; {QUICKLY}\n{script}"));
-    let output = builder.output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-        .trim()
-        .to_owned();
-    Output {
-        command: script.to_owned(),
-        code: output.status.code().unwrap_or(-1),
-        text,
-    }
+    builder.arg("run").arg(root("builder")).arg(work);
+    Ended::of(builder, &format!("{QUICKLY}\n{script}"))
 }
 
 const REBUILD: &str = "rpmbuild --rebuild -D '_topdir /work/top' gpu-mode-*.src.rpm";
@@ -69,7 +58,7 @@ static REBUILT: LazyLock<String> = LazyLock::new(|| {
     work
 });
 
-fn in_rebuilt_source(script: &str) -> Output {
+fn in_rebuilt_source(script: &str) -> Ended {
     static TURN: Mutex<()> = Mutex::new(());
     let work = &*REBUILT;
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -116,7 +105,7 @@ fn make_install_works_under_umask_077(release: Release) {
     copy_in(&cluster, &format!("{work}/local"), ".", "/");
     cluster
         .root(
-            "gpu-mode doctor | sed -En 's/^ *fix: ((echo|sed) )/\\1/p' | sh -e && systemctl \
+            "(! gpu-mode doctor) | sed -En 's/^ *fix: ((echo|sed) )/\\1/p' | sh -e && systemctl \
              daemon-reload",
         )
         .ok();
@@ -131,8 +120,12 @@ fn make_install_works_under_umask_077(release: Release) {
 
 fn the_whole_workspace_holds_to_the_oldest_rust(_: Release) {
     let oldest = env!("CARGO_PKG_RUST_VERSION");
-    in_rebuilt_source("rustc --version").has(&format!("rustc {oldest}."));
-    in_rebuilt_source("cat packaging/rpm/gpu-mode.spec").has(&format!("cargo >= {oldest}\n"));
+    in_rebuilt_source("rustc --version")
+        .ok()
+        .has(&format!("rustc {oldest}."));
+    in_rebuilt_source("cat packaging/rpm/gpu-mode.spec")
+        .ok()
+        .has(&format!("cargo >= {oldest}\n"));
     in_rebuilt_source("cargo check --workspace --all-targets --release --locked").ok();
 }
 
@@ -162,7 +155,7 @@ const BAD_HEADERS: [(&str, &str); 3] = [
 fn assert_stops(work: &str, script: &str, message: &str) {
     let output = on_builder(work, script).fails().has(message);
     assert_eq!(output.text.lines().count(), 1, "{}", output.text);
-    host(&format!("test -e {work}/target")).fails();
+    assert!(!Path::new(work).join("target").exists());
 }
 
 /// A folder with the source in it.
@@ -199,7 +192,7 @@ fn missing_or_old_headers_are_one_line_from_make(_: Release) {
 fn cargo_says_the_same_about_headers(_: Release) {
     for (damage, cause) in BAD_HEADERS {
         let build = in_rebuilt_source(&format!("{damage}; cargo build --release -p spank-plugin"));
-        build.fails().has(&format!("{cause}. {GET_HEADERS}"));
+        build.exits(101).has(&format!("{cause}. {GET_HEADERS}"));
     }
 }
 

@@ -19,7 +19,8 @@ const VISIBLE: &str = "nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noh
 fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2().start();
     cluster
-        .root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; findmnt -nt cgroup")
+        .root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; ! findmnt -nt cgroup")
+        .ok()
         .is("systemd\ncgroup2fs");
     cluster.root("gpu-mode doctor").ok().has(CLEAN);
 
@@ -40,6 +41,7 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     cluster.root("gpu-mode doctor").ok().has(CLEAN);
     cluster
         .root("systemctl is-active munge slurmctld slurmd prologd | uniq")
+        .ok()
         .is("active");
 
     check_misread_node(&cluster);
@@ -76,7 +78,7 @@ fn cgroups_that_slurm_forgot_are_removed(cluster: &Cluster, running: Job<'_>) {
         job.go().completes();
         // A job can be over before its slurmstepd has cleared up, and has let go of the scope.
         wait_until("slurmstepd to be done", || {
-            in_scope(&format!("[ ! -e {step}/slurm ] && flock . true")).code == 0
+            in_scope(&format!("[ ! -e {step}/slurm ] && flock . true")).succeeded()
         });
         in_scope(&format!("ls {step}/user/task_special")).ok();
         job.id
@@ -92,13 +94,13 @@ fn cgroups_that_slurm_forgot_are_removed(cluster: &Cluster, running: Job<'_>) {
             "SLURM_JOB_ID={job_id} SLURM_JOB_UID=1000 gpu-mode epilog"
         ))
         .ok();
-    in_scope("ls -d job_*").is(&only_running);
+    in_scope("ls -d job_*").ok().is(&only_running);
 
     leave_cgroups();
     cluster
         .root("systemctl start gpu-mode-reconcile.{timer,service}")
         .ok();
-    in_scope("ls -d job_*").is(&only_running);
+    in_scope("ls -d job_*").ok().is(&only_running);
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
@@ -113,6 +115,7 @@ fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
     cluster.wait_until_idle();
     cluster
         .root("systemctl stop gpu-mode-reconcile.{timer,service}; pgrep -c gpu-mode")
+        .exits(1)
         .is("0");
     cluster
         .root(
@@ -145,9 +148,11 @@ fn doctor_starts_no_daemon(cluster: &Cluster) {
         .ok();
     cluster
         .root("gpu-mode doctor")
+        .ok()
         .has("prologd is stopped until the next request");
     cluster
         .root("systemctl is-active prologd.socket prologd.service")
+        .ok()
         .is("active\ninactive");
 }
 
@@ -156,7 +161,7 @@ fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
         .root("systemctl stop slurmd; systemctl start prologd; start slurmd -D")
         .ok();
     wait_until("doctor to find slurmd", || {
-        cluster.root("gpu-mode doctor").code == 0
+        cluster.root("gpu-mode doctor").succeeded()
     });
     let group = "/sys/fs/cgroup$(cut -d: -f3 /proc/$(</run/slurmd.started)/cgroup)";
     cluster
@@ -164,6 +169,7 @@ fn a_slurmd_outside_systemd_keeps_its_limits(cluster: &Cluster) {
         .ok();
     cluster
         .root(&format!("cat {group}/memory.max"))
+        .ok()
         .is("838860800");
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
@@ -229,7 +235,7 @@ fn the_daemons_restart_under_a_job(cluster: &Cluster) {
     // slurmd logs its hardware when it registers with the controller.
     let slurmd_log = "journalctl _PID=$(systemctl show -P MainPID slurmd)";
     wait_until("slurmd", || {
-        cluster.root(slurmd_log).text.contains("Uptime=")
+        cluster.root(slurmd_log).ok().text.contains("Uptime=")
     });
     assert_eq!(cluster.n1().modes(), "DEED");
     job.go().completes().is("DD");

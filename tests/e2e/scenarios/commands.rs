@@ -51,6 +51,8 @@ fn status_marks_your_gpus_and_hides_the_jobs_of_others(release: Release) {
         .is(&table.join("\n"));
     let other = &node
         .as_user("alice", "gpu-mode status --json")
+        .ok()
+        .has("alice")
         .lacks("bob")
         .json()["gpus"][1];
     assert!(
@@ -59,10 +61,12 @@ fn status_marks_your_gpus_and_hides_the_jobs_of_others(release: Release) {
             && other["mode"].is_null()
             && other["returns_to"].is_null()
     );
-    node.root("gpu-mode status").has("job 2, bob");
+    node.root("gpu-mode status").ok().has("job 2, bob");
     node.as_user("alice", "socat -,ignoreeof EXEC:'gpu-mode status',pty")
+        .ok()
         .has("\x1b[32m0 ");
     node.root("nvidia-smi -i 3 -c PROHIBITED >/dev/null; gpu-mode status")
+        .ok()
         .has("/dev/nvidia3  prohibited");
 }
 
@@ -121,7 +125,7 @@ fn reconcile_reclaims_mends_and_levels(release: Release) {
         ["drift ok 0:E>D", "reclaim ok 1:D>E"]
     );
     assert!(node.records_of(dead.id)[1]["admin"].is_string());
-    node.root("ls /run/gpu-mode/jobs | xargs").is("1 3 4");
+    node.root("ls /run/gpu-mode/jobs | xargs").ok().is("1 3 4");
 
     // Not the GPU of a job that is not in the ledger, nor the one that Slurm does not manage.
     node.reconfigure("baseline = 'p2p'");
@@ -168,11 +172,10 @@ fn promtool_accepts_the_metrics(release: Release) {
     cluster.submit(P2P, "hold").held();
     cluster.n1().switch("1.ignore-set", "");
     cluster.submit(P2P, "echo ran").is_refused("reads back");
-    wait_until("the metrics", || {
-        cluster
-            .read("/work/n1.prom")
-            .contains(r#"gpu_mode_faults_total{cause="read_back"} 1"#)
-    });
+    cluster.wait_for_text(
+        "/work/n1.prom",
+        r#"gpu_mode_faults_total{cause="read_back"} 1"#,
+    );
     cluster
         .user("promtool check metrics <n1.prom && cat n1.prom")
         .ok()

@@ -46,7 +46,7 @@ impl Subject<'_> {
     #[track_caller]
     fn prints(&self, script: &str, expected: &str) {
         assert_eq!(
-            self.node.root(script).text,
+            self.node.root(script).ok().text,
             expected,
             "`{script}` with {:?}",
             self.driver

@@ -2,6 +2,7 @@
 
 use e2e::{Cluster, Job, Release, Spec, wait_until};
 
+use crate::doctor::NO_RIVALS;
 use crate::stopping::intercept;
 
 scenarios![
@@ -54,11 +55,7 @@ fn kill_at_each_point(release: Release, points: &[&str], kill: fn(&Cluster, &str
         let job: Job<'_> = job.unwrap().held();
         interrupt(&mut || _ = job.go());
         job.completes().is("DDDE");
-        wait_until("the restore", || {
-            !node
-                .read("/run/gpu-mode/ledger.json")
-                .contains(&format!("\"job_id\":{},", job.id))
-        });
+        wait_until("the restore", || !node.jobs_in_ledger().contains(&job.id));
         assert_eq!(node.modes(), "DEEE", "{point}");
         let story = node.story(job.id);
         assert!(
@@ -108,9 +105,7 @@ fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {
     cluster.job(1).is_refused("prologd does not answer");
     assert_ne!(node.modes(), "EEEE");
     node.start_daemon();
-    wait_until("the rollback", || {
-        !node.read("/run/gpu-mode/ledger.json").contains("job")
-    });
+    wait_until("the rollback", || node.jobs_in_ledger().is_empty());
     assert!(
         node.story(1)[0].starts_with("apply failed") && node.story(1)[0].ends_with("1:D>E"),
         "{:?}",
@@ -132,7 +127,7 @@ fn a_restart_keeps_running_jobs_and_restores_ended_ones(release: Release) {
     assert_eq!(node.story(ending.id)[1], "reclaim ok 0:D>E 1:D>E");
     running.go().completes().is("EEDD");
     cluster.assert_clean();
-    node.root("ls -A /run/gpu-mode/jobs").is("");
+    node.root("ls -A /run/gpu-mode/jobs").ok().is("");
 }
 
 fn a_killed_slurmstepd_and_a_restarted_slurmd_still_restore(release: Release) {
@@ -166,9 +161,7 @@ fn a_hook_that_times_out_is_undone_once_the_daemon_is_done(release: Release) {
     let node = cluster.n1();
     node.hang_at("1.hang-set", || _ = cluster.submit(P2P, "echo ran"));
     node.drain_reason();
-    wait_until("the epilog", || {
-        !node.read("/run/gpu-mode/jobs/1.ended").is_empty()
-    });
+    wait_until("the epilog", || node.has_file("/run/gpu-mode/jobs/1.ended"));
     node.unswitch("1.hang-set");
     wait_until("the restore", || node.story(1).len() == 2);
     assert_eq!(
@@ -176,7 +169,7 @@ fn a_hook_that_times_out_is_undone_once_the_daemon_is_done(release: Release) {
         ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]
     );
     assert_eq!(node.modes(), "EEEE");
-    cluster.job(1).output().is("");
+    cluster.job(1).requeued().never_ran();
 }
 
 /// Runs `end` with the plugin switched off, so that no epilog of ours runs for the jobs that it
@@ -268,14 +261,16 @@ fn a_reclaim_that_fails_drains_too(release: Release) {
     let dead = cluster.submit(P2P, "hold").held();
     without_epilog(&cluster, || drop(dead.go().completes()));
     node.switch("0.ignore-set", "");
-    node.root("gpu-mode reconcile").fails();
+    node.root("gpu-mode reconcile")
+        .fails()
+        .has("cannot restore GPU 0");
     node.drain_reason()
         .has("gpu-mode: restore_failed: cannot restore GPU 0");
     node.resume();
     let heir = cluster.submit("--gres=gpu:1", "echo ran");
     node.drain_reason()
         .has("gpu-mode: restore_failed: cannot restore GPU 0");
-    heir.output().is("");
+    heir.requeued().never_ran();
 }
 
 fn an_epilog_without_a_helper_leaves_its_mark(release: Release) {
@@ -308,6 +303,11 @@ fn a_site_prolog_that_resets_the_mode_is_mended(release: Release) {
             "restore ok 0:D>E 1:D>E"
         ]
     );
-    cluster.n1().root("gpu-mode doctor").ok().lacks("also sets");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .ok()
+        .has(NO_RIVALS)
+        .lacks("also sets");
     cluster.assert_clean();
 }

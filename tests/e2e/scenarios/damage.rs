@@ -49,7 +49,7 @@ fn a_hang_ends_at_the_deadline_and_spares_other_gpus(release: Release) {
         ["apply failed 0:E>E 1:E>U", "restore ok 1:E>E"]
     );
     assert_eq!(node.modes(), "EEEE");
-    job.output().is("");
+    job.requeued().never_ran();
 }
 
 /// Makes each hang freeze its thread, which then outlives SIGKILL as one in the real driver does.
@@ -71,6 +71,7 @@ fn frozen(cluster: &Cluster) -> String {
     cluster
         .n1()
         .root("wc -l </sys/fs/cgroup/freezer/ice/tasks")
+        .ok()
         .text
 }
 
@@ -183,7 +184,8 @@ fn a_full_state_folder_refuses_changes_but_restores(release: Release) {
             cluster
                 .n1()
                 .root("cat /dev/zero >>/run/gpu-mode/filler")
-                .fails(),
+                .fails()
+                .has("No space left"),
         )
     };
     let job = cluster.submit(P2P, "hold").held();
@@ -279,20 +281,25 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
         .fails()
         .has("Permission denied");
     node.root("chmod 666 /run/gpu-mode/control.sock").ok();
-    node.as_user("bob", control).has("only root may");
-    node.as_user(
-        "bob",
-        &format!(
-            "{restore} | {control}; {restore} | {}",
-            control.replace("control", "status")
-        ),
-    );
+    node.as_user("bob", control).ok().has("only root may");
+    // The daemon hangs up on these without reading, which socat may take for an error.
+    let status = control.replace("control", "status");
+    for (socket, answer) in [(control, "only root may"), (&status, "gpus")] {
+        node.as_user(
+            "bob",
+            &format!("{restore} | {} || true", socket.replace("-t 9", "-s -t 9")),
+        )
+        .ok()
+        .has(answer);
+    }
     for command in ["restore --all --force", "reconcile", "selftest"] {
         node.as_user("bob", &format!("gpu-mode {command}"))
             .fails()
             .has("only root");
     }
-    node.as_user("bob", "SLURM_JOB_ID=1 SLURM_JOB_UID=1000 gpu-mode epilog");
+    node.as_user("bob", "SLURM_JOB_ID=1 SLURM_JOB_UID=1000 gpu-mode epilog")
+        .fails()
+        .has("root");
     for locked in [
         "prologd.lock",
         "ledger.json",
@@ -307,18 +314,24 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
     assert_eq!(node.modes(), "DDEE");
 
     node.root("socat -u UNIX-CONNECT:/run/gpu-mode/control.sock -")
+        .ok()
         .has("bad request: timed out");
     node.root(&format!(
         "head -c 300000 /dev/zero | {}",
         control.replace("-t 9", "-s -t 9")
     ))
+    .ok()
     .has("longer than");
     node.root(&format!("echo '{{\"v\":2,\"body\":0}}' | {control}"))
+        .ok()
         .has("protocol version 2");
 
     // While one user's look hangs in the driver, root's job goes on.
     node.hang_at("3.hang-read", || {
-        drop(node.as_user("bob", "setsid gpu-mode status >/dev/null 2>&1 &"))
+        drop(
+            node.as_user("bob", "setsid gpu-mode status >/dev/null 2>&1 &")
+                .ok(),
+        )
     });
     job.go().completes();
     node.unswitch("3.hang-read");
@@ -329,8 +342,8 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
                  >/work/flood 2>&1; wait";
     node.root("kill -STOP $(</run/prologd.started)").ok();
     std::thread::scope(|scope| {
-        scope.spawn(|| node.as_user("bob", flood));
-        wait_until("the flood", || cluster.root("pgrep -c socat").text == "400");
+        scope.spawn(|| node.as_user("bob", flood).ok());
+        wait_until("the flood", || cluster.processes("-x socat").len() == 400);
         node.root("kill -CONT $(</run/prologd.started)").ok();
     });
     assert!(

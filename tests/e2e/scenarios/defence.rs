@@ -99,13 +99,13 @@ fn gpus_left_outside_slurm_are_no_obstacle(release: Release) {
     // Here Slurm confines no job, and the admin keeps one GPU from slurmd and all that it starts.
     let cluster = spec.boot();
     cluster.need_cgroup("devices");
-    cluster.root("start slurmctld -D").ok();
+    cluster.start_controller();
     cluster.n1().start_daemon();
     let group = "/sys/fs/cgroup/devices/slurmd";
     let deny = format!(
         "mkdir {group}; echo 'c 195:3 rwm' >{group}/devices.deny; echo $$ >{group}/cgroup.procs"
     );
-    cluster.n1().root(&format!("set -e; {deny}; slurmd")).ok();
+    cluster.n1().root(&format!("{deny}; slurmd")).ok();
     cluster.wait_until_idle();
     cluster.submit(P2P, "srun modes").completes().is("DEE");
     cluster.assert_clean();

@@ -15,12 +15,16 @@ scenarios![
     daemon_log_and_ledger_findings,
 ];
 
+/// What doctor says once it has read the site's scripts and found nothing.
+pub const NO_RIVALS: &str = "no other plugin or script";
+
 /// Runs `damage` on n1, and checks that doctor then has a finding of this level whose message and
 /// fix have these parts.
 #[track_caller]
 pub fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &str) {
     cluster.n1().root(damage).ok();
-    let output = cluster.n1().root("gpu-mode doctor --json");
+    let result = cluster.n1().root("gpu-mode doctor --json").result();
+    let (Ok(output) | Err(output)) = &result;
     let report = output.json();
     let findings = report["findings"].as_array().unwrap();
     let has = |text: &serde_json::Value, part| text.as_str().unwrap_or_default().contains(part);
@@ -29,12 +33,11 @@ pub fn finds(cluster: &Cluster, damage: &str, level: &str, message: &str, fix: &
         .any(|it| it["level"] == level && has(&it["message"], message) && has(&it["fix"], fix));
     assert!(
         found,
-        "no {level} `{message}` with `{fix}` after `{damage}`:\n{}",
-        cluster.n1().root("gpu-mode doctor").text
+        "no {level} `{message}` with `{fix}` after `{damage}`:\n{report:#}"
     );
     assert_eq!(
-        output.code,
-        i32::from(findings.iter().any(|it| it["level"] == "error"))
+        result.is_err(),
+        findings.iter().any(|it| it["level"] == "error")
     );
 }
 
@@ -136,7 +139,10 @@ fn plugstack_mistakes_are_found(release: Release) {
         &format!("built for Slurm {other}"),
         release,
     );
-    cluster.user("sbatch --wrap true").fails();
+    cluster
+        .user("sbatch --wrap true")
+        .fails()
+        .has("Incompatible");
 }
 
 fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
@@ -156,6 +162,8 @@ fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
     cluster
         .n1()
         .root("gpu-mode doctor")
+        .fails()
+        .has(&message)
         .lacks("start slurmd")
         .lacks("include /usr/share");
     finds(
@@ -165,12 +173,20 @@ fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
         &message,
         "cp -p",
     );
-    cluster.user("sbatch --wrap true").fails();
-    cluster.n1().root("gpu-mode doctor").lacks("start slurmd");
+    cluster
+        .user("sbatch --wrap true")
+        .fails()
+        .has("gpu_mode.so");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .fails()
+        .has(&message)
+        .lacks("start slurmd");
 
     cluster
         .n1()
-        .root("gpu-mode doctor | sed -n 's/^ *fix: \\(cp .*\\), and .*/\\1/p' | sh")
+        .root("(! gpu-mode doctor) | sed -n 's/^ *fix: \\(cp .*\\), and .*/\\1/p' | sh")
         .ok();
     cluster.n1().restart_slurmd();
     cluster
@@ -184,7 +200,10 @@ fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
         "cannot be read by every user",
         "chmod a+r",
     );
-    cluster.user("sbatch --wrap true").fails();
+    cluster
+        .user("sbatch --wrap true")
+        .fails()
+        .has("Permission denied");
 }
 
 fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
@@ -289,6 +308,8 @@ fn prolog_flags_and_rival_scripts_are_found(release: Release) {
             .root(&format!(
                 "printf '# {line}\\nnvidia-smi | grep -c GPU' >/work/{key}; gpu-mode doctor"
             ))
+            .ok()
+            .has(NO_RIVALS)
             .lacks("also sets");
     }
 }
@@ -404,7 +425,7 @@ fn daemon_log_and_ledger_findings(release: Release) {
         )
         .ok();
     wait_until("the older daemon", || {
-        cluster.n1().root("gpu-mode status").code == 0
+        cluster.n1().root("gpu-mode status").succeeded()
     });
     finds(
         &cluster,

@@ -1,8 +1,8 @@
 //! What a site sees of many nodes: doctor's findings, the metrics and the alerts.
 
-use e2e::{Cluster, Release, Spec, repository, uuid, wait_until};
+use e2e::{Cluster, Release, Spec, repository, uuid};
 
-use crate::doctor::finds;
+use crate::doctor::{NO_RIVALS, finds};
 
 scenarios![
     doctor_names_a_fault_until_that_gpu_succeeds,
@@ -75,8 +75,9 @@ fn doctor_follows_a_prolog_that_runs_a_folder(release: Release) {
     cluster
         .n1()
         .root("cp /usr/bin/true /etc/slurm/prolog.d/95-other; gpu-mode doctor")
+        .ok()
         .has("95-other was not read")
-        .lacks("no other plugin or script");
+        .lacks(NO_RIVALS);
 }
 
 fn healthy_nodes_print_the_same(release: Release) {
@@ -114,12 +115,7 @@ fn healthy_nodes_print_the_same(release: Release) {
 
 #[track_caller]
 fn wait_for_metric(cluster: &Cluster, line: &str) {
-    wait_until(line, || {
-        cluster
-            .read("/work/n1.prom")
-            .lines()
-            .any(|it| it.strip_prefix("gpu_mode_") == Some(line))
-    });
+    cluster.wait_for_text("/work/n1.prom", &format!("\ngpu_mode_{line}\n"));
 }
 
 fn the_metrics_show_the_first_fault_and_a_dead_daemon(release: Release) {
@@ -129,6 +125,7 @@ fn the_metrics_show_the_first_fault_and_a_dead_daemon(release: Release) {
     let node = cluster.n1();
     let hash = node
         .root("sha256sum </etc/gpu-mode/prologd.toml | cut -c-64")
+        .ok()
         .text;
     wait_for_metric(&cluster, &format!("config_info{{sha256=\"{hash}\"}} 1"));
     for counter in [
@@ -154,12 +151,13 @@ fn the_metrics_show_the_first_fault_and_a_dead_daemon(release: Release) {
     }
 
     node.switch("1.lost", "15");
-    node.root("gpu-mode reconcile");
+    node.root("gpu-mode reconcile").ok();
     wait_for_metric(&cluster, "gpu_unreadable{minor=\"1\"} 1");
     cluster
         .user("cat n1.prom")
-        .lacks(&uuid("n1", 1))
-        .has(&uuid("n1", 2));
+        .ok()
+        .has(&uuid("n1", 2))
+        .lacks(&uuid("n1", 1));
     node.unswitch("1.lost");
 
     node.stop_daemon("KILL");

@@ -37,7 +37,8 @@ fn auth_slurm_keeps_its_socket(release: Release) {
     let captured = || {
         cluster
             .n1()
-            .root("stat -c %y /run/gpu-mode/node.json 2>/dev/null")
+            .root("stat -c %y /run/gpu-mode/node.json 2>/dev/null || true")
+            .ok()
             .text
     };
     let before = captured();
@@ -111,12 +112,13 @@ fn slurmd_g_cannot_write_to_the_node(release: Release) {
     cluster
         .n1()
         .root(&format!("cat /dev/tried; find {places} -name meddled"))
+        .ok()
         .is("tried");
 }
 
 fn a_slurmd_that_may_not_mount_is_served(release: Release) {
     let cluster = Spec::new(release).boot();
-    cluster.root("start slurmctld -D").ok();
+    cluster.start_controller();
     cluster.n1().start_daemon();
     cluster
         .n1()
@@ -124,7 +126,11 @@ fn a_slurmd_that_may_not_mount_is_served(release: Release) {
         .ok();
     cluster.wait_until_idle();
     cluster.submit(P2P, "modes").completes().is("DEEE");
-    cluster.n1().root("ls /run | grep gpu-mode").is("gpu-mode");
+    cluster
+        .n1()
+        .root("ls /run | grep gpu-mode")
+        .ok()
+        .is("gpu-mode");
     cluster.assert_clean();
 }
 
@@ -135,7 +141,7 @@ fn a_job_without_a_mode_does_not_wait_for_a_capture(release: Release) {
         .submit("--gres=gpu:1", "echo ran")
         .completes()
         .is("ran");
-    assert_eq!(cluster.n1().read("/run/gpu-mode/node.json"), "");
+    assert!(!cluster.n1().has_file("/run/gpu-mode/node.json"));
     cluster.n1().reconfigure("baseline = 'p2p'");
     cluster
         .submit("--gres=gpu:1", "modes")
@@ -211,18 +217,19 @@ fn open_to_all(folder: &std::path::Path) -> String {
 
 fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     let steps = documented("README.md", "Switch it on");
-    let edits = format!(
-        "set -e; umask 077\n{}",
-        steps.split("systemctl").next().unwrap()
-    );
+    let edits = format!("umask 077\n{}", steps.split("systemctl").next().unwrap());
     let cluster = Spec::new(release).set("PrologFlags", "").start();
     let edit_twice = || cluster.root(&format!("{edits}\n{edits}")).ok().is("");
 
     cluster.root("rm /etc/slurm/plugstack.conf").ok();
     edit_twice();
-    cluster.user("sbatch --help").has_once("--gpu-mode=MODE");
+    cluster
+        .user("sbatch --help")
+        .ok()
+        .has_once("--gpu-mode=MODE");
     cluster
         .root("grep PrologFlags /etc/slurm/slurm.conf")
+        .ok()
         .is("PrologFlags=Alloc,DeferBatch");
     cluster
         .root(
@@ -233,6 +240,7 @@ fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     edit_twice();
     cluster
         .root("grep -c PrologFlags /etc/slurm/slurm.conf")
+        .exits(1)
         .is("0");
 
     add_failing_plugin(&cluster);
@@ -252,6 +260,8 @@ fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     cluster
         .n1()
         .root("gpu-mode doctor")
+        .ok()
+        .has("has loaded the plugin")
         .lacks("comes first")
         .lacks("more than once");
     let job = cluster.submit(P2P, "modes");

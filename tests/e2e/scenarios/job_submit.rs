@@ -57,7 +57,7 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
             .fails()
             .has(refusal);
     }
-    cluster.root("squeue -h -t all").is("");
+    cluster.root("squeue -h -t all").ok().is("");
 
     for (user, options, is_accepted) in [
         ("alice", "--gpus=1", false),
@@ -78,20 +78,25 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
         ("alice", "-p big -n1 --gpus=4", false),
         ("alice", "-p big -n2 --gpus-per-task=3", false),
     ] {
-        let output = cluster.root(&format!(
+        let sbatch = cluster.root(&format!(
             "as-user {user} sbatch --test-only {options} --gpu-mode=p2p --wrap true"
         ));
-        assert_eq!(
-            (output.code == 0, output.text.contains("does not allow")),
-            (is_accepted, !is_accepted),
-            "{output:?}"
-        );
+        if is_accepted {
+            sbatch.ok().has(" to start at ");
+        } else {
+            sbatch.fails().has("does not allow");
+        }
     }
 
     // This is two GPUs, where Slurm takes it at all.
-    cluster
-        .user("sbatch --test-only -p big --gres=gpu:2 --gpus-per-node=2 --gpu-mode=p2p --wrap true")
-        .lacks("does not allow");
+    let twice =
+        "sbatch --test-only -p big --gres=gpu:2 --gpus-per-node=2 --gpu-mode=p2p --wrap true";
+    match cluster.user(twice).result() {
+        Ok(accepted) => accepted.has(" to start at "),
+        Err(refused) => refused
+            .has("Invalid generic resource")
+            .lacks("does not allow"),
+    };
 
     let job = cluster.submit("--hold --gres=gpu:2 --gpu-mode=0", "modes");
     cluster
@@ -99,6 +104,7 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
             "scontrol show job {0}; scontrol release {0}",
             job.id
         ))
+        .ok()
         .has("AdminComment=gpu-mode=p2p");
     job.completes().is("DDEE");
     assert_eq!(job.field("admin_comment"), "gpu-mode=p2p");
@@ -110,6 +116,8 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
     );
     cluster
         .root("cat /var/log/slurmctld.out")
+        .ok()
+        .has("_slurm_rpc_submit_batch_job")
         .lacks("was not checked");
     cluster.assert_clean();
 }
@@ -136,7 +144,8 @@ fn the_feature_keeps_modes_on_equipped_nodes(release: Release) {
         .is("n1 EEEE");
     cluster
         .user("sbatch -w n1 --gres=gpu:1 --gpu-mode=p2p --wrap true")
-        .fails();
+        .fails()
+        .has("Requested node configuration is not available");
     cluster.assert_clean();
 }
 
@@ -161,8 +170,7 @@ fn post(cluster: &Cluster, body: &serde_json::Value) -> Output {
     };
     cluster.user(&format!(
         "cat request | SLURMRESTD_SECURITY=disable_unshare_sysv,disable_unshare_files slurmrestd \
-         -a rest_auth/local -s {plugin} | cat"
-    ))
+         -a rest_auth/local -s {plugin} | cat")).ok()
 }
 
 /// The user guide's request.
@@ -199,7 +207,7 @@ fn a_rest_job_gets_its_mode_or_is_told_how(release: Release) {
     let cluster = with_module(Spec::new(release), "").start();
     let mut body = rest_job(release);
     let unread = post(&cluster, &without_entry(body.clone()));
-    cluster.root("squeue -h -t all").is("");
+    cluster.root("squeue -h -t all").ok().is("");
     unread.has("spank_environment").has("GPU_MODE=p2p");
 
     if release == "22.05" {
@@ -246,14 +254,17 @@ fn the_module_finds_the_directives_that_sbatch_finds(release: Release) {
         let sbatch = cluster.user(&format!(
             "sbatch --parsable --hold <<'END'\n#!/bin/sh\n{lines}\ntrue\nEND"
         ));
-        let Ok(job_id) = sbatch.text.parse() else {
-            sbatch.lacks("gpu-mode: ");
-            continue;
+        let job_id = match sbatch.result() {
+            Ok(accepted) => accepted.text.parse().unwrap(),
+            Err(refused) => {
+                refused.has("sbatch: ").lacks("gpu-mode: ");
+                continue;
+            }
         };
         let sbatch_finds_it = cluster.job(job_id).field("admin_comment") == "gpu-mode=p2p";
         let mut body = without_entry(rest_job(release));
         body["job"]["script"] = format!("#!/bin/sh\n{lines}\ntrue\n").into();
-        let reply = post(&cluster, &body);
+        let reply = post(&cluster, &body).has("HTTP/1.1 ");
         assert_eq!(
             reply.text.contains("GPU_MODE=p2p"),
             sbatch_finds_it,

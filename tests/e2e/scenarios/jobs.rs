@@ -114,7 +114,7 @@ fn a_slow_node_is_set_before_the_script_starts(release: Release) {
     let job = cluster.submit("-N2 --gres=gpu:2 --gpu-mode=p2p", "ssh n2 modes; modes");
     wait_until("n1 to be set", || cluster.n1().modes() == "EEDD");
     std::thread::sleep(std::time::Duration::from_secs(2));
-    job.output().is("");
+    job.has_not_begun();
     slow.unswitch("0.hang-set");
     job.completes().is("DDEE\nEEDD");
     neighbour.go().completes();
@@ -275,14 +275,16 @@ fn jobs_that_name_no_mode_depend_on_nothing(release: Release) {
         .is_refused("the helper /usr/bin/gpu-mode cannot run");
     cluster.wait_for_syslog("refused: the helper");
     cluster.wait_until_idle();
-    cluster.n1().root("ls -A /run/gpu-mode/jobs").is("");
+    cluster.n1().root("ls -A /run/gpu-mode/jobs").ok().is("");
 }
 
 fn an_idle_node_holds_no_nvml_handle(release: Release) {
     let cluster = Spec::new(release).start();
     let holders = || {
+        // grep fails if it finds none, and also if a process ends under it.
         cluster
-            .root("grep -ls libnvidia-ml /proc/[0-9]*/maps | wc -l")
+            .root("(grep -ls libnvidia-ml /proc/[0-9]*/maps || true) | wc -l")
+            .ok()
             .text
     };
     let mut job = None;

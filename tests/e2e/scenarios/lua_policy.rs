@@ -188,7 +188,7 @@ fn the_module_refuses_what_the_daemon_would_and_no_more(release: Release) {
     }
     cluster.write("/work/test.lua", &script);
     cluster
-        .user("set -e; for file in *.toml; do gpu-mode job-submit $file >$file.lua; done")
+        .user("for file in *.toml; do gpu-mode job-submit $file >$file.lua; done")
         .ok();
     for lua in ["lua5.1", "lua5.3", "lua5.4"] {
         let output = cluster.user(&format!("{lua} test.lua")).ok().text;

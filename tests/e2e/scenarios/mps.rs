@@ -1,6 +1,6 @@
 //! `--gpu-mode=mps`, with NVIDIA's real control daemon. CUDA, and so the MPS server, is simulated.
 
-use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid, wait_until};
+use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid};
 
 use crate::doctor::finds;
 use crate::hook_scripts::with_hook_scripts;
@@ -39,9 +39,10 @@ pub fn with_mps(spec: Spec) -> Spec {
 pub fn assert_nothing_of_mps_is_left(cluster: &Cluster) {
     cluster.assert_clean();
     // A daemon that has ended is a zombie until the first process has reaped it.
-    cluster.root("pgrep -a -r R,S,D,T nvidia-cuda-mps").is("");
+    assert_eq!(cluster.processes("-r R,S,D,T nvidia-cuda-mps"), [""; 0]);
     for node in cluster.nodes() {
-        node.root("ls -A /run/gpu-mode-mps 2>/dev/null; grep gpu-mode-mps /proc/self/mountinfo")
+        node.root("[ ! -e /run/gpu-mode-mps ] || ls -A /run/gpu-mode-mps; sed -n /gpu-mode-mps/p /proc/self/mountinfo")
+            .ok()
             .is("");
     }
 }
@@ -50,10 +51,11 @@ pub fn assert_nothing_of_mps_is_left(cluster: &Cluster) {
 fn check_the_daemon(node: Node<'_>, gpus: &str) {
     let script = format!(
         "cd /proc/$({DAEMONS}); stat -c %U .; cat oom_score_adj; grep -a -z CUDA_VISIBLE environ | tr '\\0' '\\n'
-        grep -E '^0::/.*job|^0::/.*step|:(devices|freezer):' cgroup | grep -vc step_extern; readlink fd/* | grep -c 'slurm\\|/run/gpu-mode/'"
+        grep -E '^0::/.*job|^0::/.*step|:(devices|freezer):' cgroup | sed /step_extern/d; readlink fd/* | sed -En '\\,slurm|/run/gpu-mode/,p'"
     );
     node.root(&script)
-        .is(&format!("alice\n0\nCUDA_VISIBLE_DEVICES={gpus}\n0\n0"));
+        .ok()
+        .is(&format!("alice\n0\nCUDA_VISIBLE_DEVICES={gpus}"));
 }
 
 /// The job gets /dev/nvidia0, which is NVML's GPU 2.
@@ -73,8 +75,8 @@ pub fn check_sharing(cluster: &Cluster) {
     );
     let job = cluster.submit(MPS, &script).held();
     check_the_daemon(node, &uuid("n1", 2));
-    let daemon = cluster.root(DAEMONS).text;
-    node.root("gpu-mode status").has(" mps ");
+    let daemon = cluster.root(DAEMONS).ok().text;
+    node.root("gpu-mode status").ok().has(" mps ");
     let folder = format!("/run/gpu-mode-mps/{}", job.id);
     job.go().completes().is(&format!("2\nCUDA_MPS_LOG_DIRECTORY={folder}/log\nCUDA_MPS_PIPE_DIRECTORY={folder}/pipe\nSLURM_JOB_GPU_MODE=mps\nE"));
     assert!(daemon.parse::<u32>().is_ok(), "{daemon}");
@@ -82,7 +84,7 @@ pub fn check_sharing(cluster: &Cluster) {
     assert_eq!(node.records_of(job.id)[0]["mode"], "mps");
     node.root("nvidia-smi -i 2 -c EXCLUSIVE_PROCESS").ok();
     assert_nothing_of_mps_is_left(cluster);
-    node.root("find /sys/fs/cgroup -name 'step_*'").is("");
+    node.root("find /sys/fs/cgroup -name 'step_*'").ok().is("");
 }
 
 fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
@@ -92,6 +94,7 @@ fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
         .user(&format!(
             "srun {MPS} -n2 --export=NONE /usr/local/bin/open-gpus"
         ))
+        .ok()
         .is("opened 1 GPUs\nopened 1 GPUs");
     // So many that the daemon is busy when some of them ask.
     let many = "srun --overcommit -n40 open-gpus | grep -c opened";
@@ -194,17 +197,19 @@ fn a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches(release: Relea
         .root(&format!(
             "for id in $({DAEMONS}); do ls /proc/$id/root/dev/shm; echo; done"
         ))
+        .ok()
         .text;
     assert_eq!(
         (
             daemons.matches("of-the-job").count(),
-            cluster.root(DAEMONS).text.lines().count()
+            cluster.root(DAEMONS).ok().text.lines().count()
         ),
         (1, 2)
     );
     if has_pam_module {
         cluster
-            .user("ssh n2 'echo $SLURM_JOB_GPU_MODE; open-gpus & open-gpus; wait'")
+            .user("ssh n2 'echo $SLURM_JOB_GPU_MODE; open-gpus --twice'")
+            .ok()
             .is("mps\nopened 1 GPUs\nopened 1 GPUs");
     }
     assert_eq!(
@@ -242,7 +247,7 @@ fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
         .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
         .start();
     let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
-    cluster.user(&script).is("1\n2");
+    cluster.user(&script).ok().is("1\n2");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
@@ -256,6 +261,7 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
         .is_refused("does not allow mps");
     node.root("gpu-mode doctor --strict && ! ls /run/gpu-mode-mps")
         .ok()
+        .has("errors: 0")
         .lacks(" mps ");
 
     node.reconfigure(ALLOW);
@@ -269,6 +275,7 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
         "metrics_path = '/work/prom'\n{ALLOW}default = 'mps'"
     ));
     node.root("gpu-mode explain")
+        .ok()
         .has("the job gets mps; it may name p2p, exclusive, mps");
     let job = cluster
         .submit(
@@ -276,11 +283,9 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
             &format!("hold; srun --gpu-mode=p2p echo ran; srun --gpu-mode=mps true && {TWO_RANKS}"),
         )
         .held();
-    wait_until("the metrics", || {
-        cluster.read("/work/prom").contains("gpu_mode_mps_gpus 2\n")
-    });
+    cluster.wait_for_text("/work/prom", "gpu_mode_mps_gpus 2\n");
     assert_eq!(
-        node.root("gpu-mode status --json").json()["gpus"][0]["job_mode"],
+        node.root("gpu-mode status --json").ok().json()["gpus"][0]["job_mode"],
         "mps"
     );
     assert!(

@@ -112,7 +112,7 @@ fn a_cancel_a_requeue_and_restarts_leave_nothing(release: Release) {
     node.stop_daemon("KILL");
     node.start_daemon();
     job.go().held().output().is("2");
-    cluster.root(DAEMONS).is(&daemon);
+    cluster.root(DAEMONS).ok().is(&daemon);
 
     cluster
         .root(&format!("scontrol requeue {0}; rm held-{0}", job.id))
@@ -169,12 +169,15 @@ fn two_users_cannot_reach_each_other(release: Release) {
         )
     };
     node.as_user("alice", &ask(alices.id)).ok();
-    node.as_user("alice", &ask(bobs.id)).fails();
+    node.as_user("alice", &ask(bobs.id))
+        .fails()
+        .has("Cannot find MPS control daemon");
     node.as_user("alice", &format!("ls /run/gpu-mode-mps/{}", bobs.id))
         .fails()
         .has("Permission denied");
     node.as_user("alice", &format!("gpu-mode mps-env --job {}", bobs.id))
         .fails()
+        .has("gpu-mode: ")
         .lacks("export");
     node.as_user("bob", "gpu-mode mps-env")
         .ok()
@@ -182,11 +185,12 @@ fn two_users_cannot_reach_each_other(release: Release) {
 
     let other = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
     let step = format!(
-        "eval $(gpu-mode mps-env); env | grep -c ^CUDA_MPS; srun --jobid={} --overlap env | grep \
-         -c ^CUDA_MPS",
+        "eval $(gpu-mode mps-env); env | grep -c ^CUDA_MPS; srun --jobid={} --overlap env | grep -E '^(CUDA_MPS|SLURM_JOB_GPU_MODE)'",
         other.id
     );
-    node.as_user("alice", &step).is("2\n0");
+    node.as_user("alice", &step)
+        .ok()
+        .is("2\nSLURM_JOB_GPU_MODE=p2p");
     node.as_user(
         "alice",
         &format!("SLURM_JOB_ID={} gpu-mode mps-env", other.id),
@@ -197,7 +201,7 @@ fn two_users_cannot_reach_each_other(release: Release) {
 
     let bobs_daemon = cluster.root("pgrep -u bob nvidia-cuda-mps").ok().text;
     alices.go().completes();
-    cluster.root(DAEMONS).is(&bobs_daemon);
+    cluster.root(DAEMONS).ok().is(&bobs_daemon);
     bobs.go().completes().is("2");
     assert_nothing_of_mps_is_left(&cluster);
 }
@@ -209,6 +213,7 @@ fn what_a_user_puts_in_the_folder_harms_nobody(release: Release) {
     let node = cluster.n1();
     let used = || {
         node.root("df --output=used /run | tail -n 1")
+            .ok()
             .text
             .parse::<u32>()
             .unwrap()
@@ -235,6 +240,7 @@ fn what_a_user_puts_in_the_folder_harms_nobody(release: Release) {
         .lacks_line("ran");
     cluster
         .root("ls /precious; cat /precious/file")
+        .ok()
         .is("file\nkept");
     assert_nothing_of_mps_is_left(&cluster);
 }
@@ -252,9 +258,10 @@ fn a_daemon_that_hangs_costs_the_step_and_no_more(release: Release) {
     // with its name stays behind for it.
     let step = node
         .root("find /sys/fs/cgroup/freezer -name step_extern")
+        .ok()
         .text;
     node.root(&format!(
-        "set -e; cd {step}; mkdir frozen; {DAEMONS} >frozen/cgroup.procs; echo FROZEN >frozen/freezer.state
+        "cd {step}; mkdir frozen; {DAEMONS} >frozen/cgroup.procs; echo FROZEN >frozen/freezer.state
         cp /usr/bin/sleep /work/nvidia-cuda-mps; /work/nvidia-cuda-mps 999 &>/dev/null & echo $! >cgroup.procs"
     )).ok();
     job.go()
@@ -276,7 +283,7 @@ fn reconcile_removes_what_an_epilog_has_not(release: Release) {
     let job = cluster.submit(MPS, "hold").held();
     without_epilog(&cluster, || drop(job.go().completes()));
     wait_until("Slurm to end the daemon", || {
-        cluster.root(DAEMONS).text.lines().count() == 1
+        cluster.root(DAEMONS).ok().text.lines().count() == 1
     });
     cluster.n1().root("gpu-mode reconcile").ok().has(&format!(
         "job {} is over, so its MPS folder was removed",

@@ -86,13 +86,15 @@ fn an_adopted_login_has_the_jobs_gpus_in_its_mode(release: Release) {
         .has(&format!("/job_{}/step_extern", job.id));
     cluster
         .user("ssh n2 nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader")
+        .ok()
         .is(&format!(
             "{}, Default\n{}, Default",
             uuid("n2", 0),
             uuid("n2", 3)
         ));
     cluster
-        .user("ssh n2 'open-gpus & open-gpus; wait'")
+        .user("ssh n2 open-gpus --twice")
+        .ok()
         .is("opened 2 GPUs\nopened 2 GPUs");
     cluster.user("ssh n2 gpu-mode status").ok().has("(yours)");
     assert_eq!(cluster.node("n2").modes(), "DEED");
@@ -120,6 +122,7 @@ fn a_job_container_gets_job_and_step_modes_and_refusals(release: Release) {
     cluster
         .n1()
         .root("ls /tmp")
+        .ok()
         .has("of-the-node")
         .lacks("of-the-job");
     job.go().completes().is("of-the-job\nDD");

@@ -24,12 +24,14 @@ fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
     host(&format!(
         "nm -D --defined-only -j {plugin} | LC_ALL=C sort | xargs"
     ))
+    .ok()
     .is(
         "plugin_name plugin_type plugin_version slurm_spank_exit slurm_spank_init \
          slurm_spank_init_post_opt slurm_spank_job_epilog slurm_spank_job_prolog \
          slurm_spank_task_init slurm_spank_task_init_privileged slurm_spank_task_post_fork",
     );
     host(&format!("readelf -d {plugin}"))
+        .ok()
         .has("NODELETE")
         .lacks("libslurm")
         .lacks("nvidia");
@@ -37,6 +39,7 @@ fn the_plugin_is_small_and_exports_only_its_hooks(release: Release) {
         "cargo tree --quiet --locked -p spank-plugin -e normal --prefix none | cut -d' ' -f1 | \
          sort -u | xargs",
     )
+    .ok()
     .is("gpu-mode-common gpu-mode-node libc slurm-sys spank-plugin");
 }
 
@@ -49,6 +52,7 @@ fn every_command_offers_the_option_and_refuses_a_typo(release: Release) {
     ] {
         cluster
             .user(&format!("{command} --help"))
+            .ok()
             .has("--gpu-mode=MODE")
             .lacks("gpu_cmode");
         cluster
@@ -67,7 +71,7 @@ fn every_command_offers_the_option_and_refuses_a_typo(release: Release) {
         .user("printf '#!/bin/sh\\n#SBATCH --gpu-mode=mig\\n' | sbatch")
         .fails()
         .has("is not a GPU mode");
-    cluster.user("squeue -h -t all").is("");
+    cluster.user("squeue -h -t all").ok().is("");
 }
 
 fn spellings_and_variables_give_the_mode(release: Release) {
@@ -166,6 +170,7 @@ fn junk_on_the_node_changes_and_drains_nothing(release: Release) {
             "SLURM_SPANK_GPU_MODE=junk _SLURM_SPANK_OPTION_gpu_mode_gpu_mode=junk srun \
              --gres=gpu:1 echo ran",
         )
+        .ok()
         .is("ran");
     assert_eq!(cluster.n1().sets(), [""; 0]);
     assert_eq!(cluster.n1().story(1), ["refuse refused"]);
@@ -190,9 +195,9 @@ fn scrontab_refuses_the_option_and_works_without_it(release: Release) {
         ))
     };
     install("--gpu-mode=p2p").fails().has("gpu-mode");
-    cluster.user("squeue -h").is("");
+    cluster.user("squeue -h").ok().is("");
     install("").ok().is("");
-    cluster.user("squeue -h -o %T").is("PENDING");
+    cluster.user("squeue -h -o %T").ok().is("PENDING");
 }
 
 fn a_mode_without_a_gpu_is_a_notice(release: Release) {

@@ -37,7 +37,7 @@ pub static BUILT: LazyLock<String> = LazyLock::new(|| {
     let out = format!("{}/packages", target_dir().display());
     let (old, new) = (slurm_of("24.11"), slurm_of("26.05"));
     host(&format!(
-        "set -e; rm -rf {out}
+        "rm -rf {out}
         make -s rpm deb {old} DIST={out}/dist
         make -s rpm deb {old} DIST={out}/next RELEASE=2
         make -s rpm deb {old} DIST={out}/for-el SLURM_PLUGIN_DIR=/usr/lib64/slurm
@@ -53,7 +53,7 @@ pub static BUILT: LazyLock<String> = LazyLock::new(|| {
         host(&format!("make -s rpm deb {slurm} DIST={out}/prefixed")).ok();
     }
     host(&format!(
-        "set -e; cd {out}; {STAND_IN}
+        "cd {out}; {STAND_IN}
         provided() {{ ls \"$@\" | $(rpm -E %_rpmconfigdir)/elfdeps --provides | sort -u | xargs; }}
         libraries=$(provided {old}/usr/lib/*/{{ld-linux*,libc,libm,libdl,libpthread,libgcc_s}}.so.?)
         stand_in system 9 \"system-release /bin/sh rtld(GNU_HASH) $libraries\"
@@ -125,12 +125,17 @@ pub fn switch_on(cluster: &Cluster) {
 
 /// Follows a README, and runs the headline job through the hardened unit.
 pub fn switch_on_as_in(readme: &str, cluster: &Cluster) {
-    cluster.user("sbatch --help").ok().lacks("gpu-mode");
     cluster
-        .root("systemctl is-enabled prologd; systemctl is-active prologd")
+        .user("sbatch --help")
+        .ok()
+        .has("--gres")
+        .lacks("gpu-mode");
+    cluster
+        .root("! systemctl is-enabled prologd && ! systemctl is-active prologd")
+        .ok()
         .is("disabled\ninactive");
     cluster
-        .root(&format!("set -e\n{}", documented(readme, "Switch it on")))
+        .root(&documented(readme, "Switch it on"))
         .ok()
         .has("errors: 0, warnings: 0");
     cluster.wait_until_idle();

@@ -18,7 +18,7 @@ scenarios![
 ];
 
 fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
-    let daemon = || cluster.root("systemctl show -P MainPID prologd").text;
+    let daemon = || cluster.root("systemctl show -P MainPID prologd").ok().text;
     cluster
         .root("echo 'nvml_timeout_secs = 30' >>/etc/gpu-mode/prologd.toml")
         .ok();
@@ -32,6 +32,7 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     assert!(daemon() != before && daemon() != "0");
     cluster
         .root("tail -n 1 /etc/gpu-mode/prologd.toml")
+        .ok()
         .is("nvml_timeout_secs = 30");
     job.go().held();
 
@@ -48,8 +49,8 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     cluster
         .root(remove)
         .fails()
-        .lacks("restore --all")
-        .has("Slurm still requires the plugin");
+        .has("Slurm still requires the plugin")
+        .lacks("restore --all");
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
         .completes()
@@ -63,14 +64,13 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
         .has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
     let switch_off = documented("docs/install.md", "Remove");
     cluster
-        .root(&format!("set -e\n{switch_off}\n{remove}\n{switch_off}"))
+        .root(&format!("{switch_off}\n{remove}\n{switch_off}"))
         .ok();
-    cluster
-        .root(&format!(
-            "ls /usr/sbin/prologd /usr/bin/gpu-mode {}/gpu_mode.so 2>/dev/null; pgrep -x prologd",
-            plugin_dir()
-        ))
-        .is("");
+    let plugin = format!("{}/gpu_mode.so", plugin_dir());
+    for file in ["/usr/sbin/prologd", "/usr/bin/gpu-mode", &plugin] {
+        assert!(!cluster.has_file(file), "{file}");
+    }
+    assert_eq!(cluster.processes("-x prologd"), [""; 0]);
     assert_eq!(
         cluster.n1().story(job.id),
         ["apply ok 0:E>D 1:E>D", "restore ok 0:D>E 1:D>E"]
@@ -94,6 +94,7 @@ fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
     install_rpms(&cluster);
     cluster
         .root("rpm -V gpu-mode gpu-mode-spank; rpm -qc gpu-mode")
+        .ok()
         .is("/etc/gpu-mode/prologd.toml\n/etc/logrotate.d/gpu-mode");
     switch_on(&cluster);
     upgrade_and_remove(
@@ -103,6 +104,7 @@ fn the_rpms_install_upgrade_under_a_job_and_are_removed(release: Release) {
     );
     cluster
         .root("rpm -qa --qf '%{NAME}\\n' | sort")
+        .ok()
         .is("slurm\nsystem");
 }
 
@@ -128,7 +130,8 @@ fn a_package_for_another_kind_of_slurm_is_refused(release: Release) {
             plugin_dir()
         ));
         cluster
-            .root("ls /usr/lib64/slurm/gpu_mode.so /usr/share/gpu-mode/* 2>/dev/null")
+            .root("find /usr/lib64 /usr/share -name gpu_mode.so -o -name gpu-mode.conf")
+            .ok()
             .is("");
     }
     cluster
@@ -147,6 +150,7 @@ fn the_rpms_need_no_glibc_above_2_28(_: Release) {
         *BUILT
     ))
     .ok()
+    .has("libc.so.6")
     .lacks("nvidia")
     .text;
     let minor = |rest: &str| {
@@ -198,11 +202,13 @@ fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
     let libc_of = |pid: &str| format!("grep -Eo '/[^ ]*/libc[-.][^ ]*' /proc/{pid}/maps | sort -u");
     cluster
         .root(&libc_of("$(systemctl show -P MainPID prologd)"))
+        .ok()
         .is("/opt/el8/libc-2.28.so");
     // Opening the pipe returns once the command has opened it too.
     let waiting_command = "mkfifo pipe; gpu-mode audit pipe >/dev/null 2>&1 & exec 3>pipe";
     cluster
         .root(&format!("{waiting_command}; {}", libc_of("$!")))
+        .ok()
         .is("/opt/el8/libc-2.28.so");
 
     // Debian's Slurm cannot run on that glibc, so the loader binds the plugin alone. Only Slurm's
@@ -210,6 +216,7 @@ fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
     let bind = format!("env LD_TRACE_LOADED_OBJECTS=1 LD_WARN=1 LD_BIND_NOW=1 {loader}");
     cluster
         .root(&format!("{bind} /usr/bin/sbatch"))
+        .ok()
         .has("not found");
     let bound = cluster
         .root(&format!("{bind} {}/gpu_mode.so", plugin_dir()))
@@ -266,10 +273,7 @@ fn slurm_is_upgraded_with_its_plugin_under_a_job(release: Release) {
         .ok()
         .has("26.05");
     wait_until("doctor", || {
-        cluster
-            .root("gpu-mode doctor")
-            .text
-            .contains("errors: 0, warnings: 0")
+        cluster.root("gpu-mode doctor --strict").succeeded()
     });
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
@@ -309,7 +313,8 @@ fn plugins_for_two_prefixes_install_side_by_side(release: Release) {
             "install -D /usr/bin/sbatch {}/bin/sbatch; rpm -e gpu-mode-spank-24.11",
             prefix("24.11")
         ))
-        .fails();
+        .fails()
+        .has("Slurm still requires the plugin");
     cluster.root("rpm -e gpu-mode-spank-26.05").ok();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
@@ -346,10 +351,12 @@ fn logrotate_loses_no_record(release: Release) {
     cluster
         .n1()
         .root("ls /var/log/gpu-mode")
+        .ok()
         .has("audit.jsonl.2.gz");
     cluster
         .n1()
         .root("gpu-mode audit --json --gpu 0 | wc -l")
+        .ok()
         .is("200");
     cluster.assert_clean();
 }

@@ -4,7 +4,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use e2e::{Output, Release, host, root};
+use e2e::{Ended, Release, host, root};
 use tempfile::TempDir;
 
 scenarios![
@@ -34,7 +34,7 @@ impl Prefix {
             root(release).display()
         );
         host(&format!(
-            "set -e; cd {}; {headers}\n{PARTS}\n{layout}",
+            "cd {}; {headers}\n{PARTS}\n{layout}",
             prefix.path()
         ))
         .ok();
@@ -45,7 +45,7 @@ impl Prefix {
         self.0.path().display().to_string()
     }
 
-    fn make(&self, arguments: &str) -> Output {
+    fn make(&self, arguments: &str) -> Ended {
         host(&format!(
             "make SLURM_PREFIX={0} CARGO_TARGET_DIR={0}/target {arguments}",
             self.path()

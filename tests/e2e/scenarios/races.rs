@@ -46,7 +46,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
         cluster.write("/work/kills", kills);
         let job = cluster.submit(&format!("-N2 {P2P}"), "echo ran");
         n2.drain_reason().has("gpu-mode: read_back: GPU 0");
-        job.requeued().cancel().output().lacks("ran");
+        job.requeued().cancel().never_ran();
         n2.unswitch("0.ignore-set");
         n2.resume();
         cluster.assert_clean();
@@ -60,6 +60,7 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
         .start();
     let n2 = cluster.node("n2");
     intercept(&cluster, "n2", "squeue", "echo squeue >>/work/calls");
+    cluster.write("/work/calls", "");
     n2.switch("0.set-error", "3");
     n2.hang_at("0.hang-read", || {
         _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
@@ -70,11 +71,11 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
     wait_until("the attempts", || {
         cluster.read("/work/calls").lines().count() > 5
     });
-    cluster.root("start slurmctld -D").ok();
+    cluster.start_controller();
     let job = cluster.job(1);
     assert_eq!(job.end(), "CANCELLED");
     assert!(job.field("admin_comment").contains("gpu-mode: n2: GPU 0"));
-    job.output().is("");
+    job.never_ran();
     cluster.assert_clean();
 }
 
@@ -186,7 +187,7 @@ fn drift_that_cannot_be_mended_costs_the_mode_and_drains(release: Release) {
     node.root("nvidia-smi -c EXCLUSIVE_PROCESS").ok();
     node.switch("0.ignore-set", "");
     node.switch("1.set-error", "3");
-    node.root("gpu-mode reconcile").fails();
+    node.root("gpu-mode reconcile").fails().has("GPU 0");
     node.drain_reason().has("gpu-mode: read_back: GPU 0");
     named
         .go()
@@ -264,9 +265,8 @@ pub fn check_wiped_run_folder(cluster: &Cluster) {
         .held();
     node.root("rm -r /run/gpu-mode").ok();
     wait_until("the verdict", || {
-        !node
-            .read(&format!("/run/gpu-mode/jobs/{}", job.id))
-            .is_empty()
+        node.root(&format!("test -s /run/gpu-mode/jobs/{}", job.id))
+            .succeeded()
     });
     node.as_user("alice", "gpu-mode status").ok().has("(yours)");
     job.go().completes().is("p2p");

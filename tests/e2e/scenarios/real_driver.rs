@@ -46,6 +46,7 @@ fn a_job_attaches_only_its_own_gpu(release: Release) {
     cluster
         .n1()
         .root("grep -c /dev/nvidia /proc/$(</run/prologd.started)/mountinfo")
+        .exits(1)
         .is("0");
 }
 
@@ -78,7 +79,9 @@ fn all_gpus_are_seen_if_the_site_says_so_or_none_can_be_hidden(release: Release)
         .n1()
         .root("mkdir /work/dev; chmod +x /work/prologd; start /work/prologd")
         .ok();
-    wait_until("prologd", || cluster.n1().root("gpu-mode status").code == 0);
+    wait_until("prologd", || {
+        cluster.n1().root("gpu-mode status").succeeded()
+    });
     assert_eq!(attaches(&cluster, P2P), "01230123");
     cluster
         .n1()
@@ -100,7 +103,7 @@ fn status_names(node: Node<'_>, minor: u32, fault: &str) {
     node.root("gpu-mode status")
         .ok()
         .has(&format!("GPU {minor} (/dev/nvidia{minor}) {fault}"));
-    let status = node.root("gpu-mode status --json").json();
+    let status = node.root("gpu-mode status --json").ok().json();
     let gpus = status["gpus"].as_array().unwrap();
     assert_eq!(gpus.len(), 4, "{status}");
     assert!(
@@ -146,8 +149,8 @@ fn a_hook_does_not_wait_for_nvml_to_shut_down(release: Release) {
     let cluster = Spec::new(release).confined().start();
     cluster.n1().switch("hang-shutdown", "");
     let hooks = "export SLURM_JOB_ID=9 SLURM_JOB_UID=0 SLURMD_NODENAME=n1 SLURM_JOB_GPUS=0 SPANK_GPU_MODE=p2p
-        gpu-mode prolog && pgrep -cx prologd-nvml; gpu-mode epilog && pgrep -x prologd-nvml >/dev/null && echo open";
-    cluster.n1().root(hooks).is("1\nopen");
+        gpu-mode prolog; pgrep -cx prologd-nvml; gpu-mode epilog; pgrep -x prologd-nvml >/dev/null; echo open";
+    cluster.n1().root(hooks).ok().is("1\nopen");
     assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3"]);
 }
 

@@ -49,7 +49,7 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
         .has("reads back as exclusive");
     job.requeued();
     assert!(job.field("admin_comment").contains("n1: GPU 1"));
-    job.output().is("");
+    job.never_ran();
     cluster
         .n1()
         .drain_reason()
@@ -109,7 +109,7 @@ fn an_absent_daemon_is_a_node_fault_only_for_a_named_mode(release: Release) {
         .n1()
         .drain_reason()
         .has("gpu-mode: daemon: prologd does not answer");
-    job.output().is("");
+    job.requeued().never_ran();
     cluster.wait_for_syslog(&format!(
         r#""event":"apply","result":"failed","cluster":"sim","node":"n1","job_id":{}"#,
         job.id

@@ -1,7 +1,7 @@
 //! The packages refuse a removal that would stop Slurm or drain the node, however slurm.conf is
 //! written.
 
-use e2e::{Cluster, Output, Release};
+use e2e::{Cluster, Ended, Release};
 
 use crate::packaged::machine;
 
@@ -25,13 +25,11 @@ fn installed(release: Release) -> Cluster {
 fn configure(cluster: &Cluster, script: &str) {
     let helpers = r#"add() { printf '%s\n' "${@:2}" >>"$1"; }; required='required gpu_mode.so'"#;
     let reset = "rm -r /etc/slurm; cp -a /etc/slurm.plain /etc/slurm; cd /etc/slurm; mkdir site";
-    cluster
-        .root(&format!("set -e; {helpers}; {reset}\n{script}"))
-        .ok();
+    cluster.root(&format!("{helpers}; {reset}\n{script}")).ok();
 }
 
 /// What a package's removal scripts say: dpkg's under dash, and RPM's under bash as on EL.
-fn verdicts(cluster: &Cluster, package: &str, environment: &str) -> [Output; 2] {
+fn verdicts(cluster: &Cluster, package: &str, environment: &str) -> [Ended; 2] {
     [
         cluster.root(&format!(
             "{environment} /var/lib/dpkg/info/{package}.prerm remove"
@@ -81,7 +79,7 @@ fn a_required_plugin_is_found_wherever_slurm_finds_it(release: Release) {
     ];
     for set_up in set_ups {
         configure(&cluster, set_up);
-        cluster.user("sbatch --help").has("--gpu-mode");
+        cluster.user("sbatch --help").ok().has("--gpu-mode");
         assert_refused(
             &cluster,
             "gpu-mode-spank",
@@ -154,6 +152,7 @@ fn a_hook_is_found_however_it_is_named(release: Release) {
         .has("Take that call out");
     cluster
         .root("rpm -qa --qf '%{NAME}\\n' 'gpu-mode*'")
+        .ok()
         .is("gpu-mode");
     cluster.root("dnf check && rpm -V gpu-mode").ok();
 }
@@ -196,7 +195,7 @@ fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
         cluster.root(remove).fails().has(ANYWAY);
         cluster.root(&format!("{ANYWAY} {remove}")).ok();
     }
-    cluster.root("test -e /usr/bin/gpu-mode").fails();
+    assert!(!cluster.has_file("/usr/bin/gpu-mode"));
 }
 
 fn what_needs_nothing_of_ours_is_no_obstacle(release: Release) {

@@ -47,6 +47,7 @@ fn it_proves_each_mode_on_an_idle_gpu(release: Release) {
         .ok()
         .has("skipped  libcuda.so.1 is not installed");
     node.root("gpu-mode audit --gpu 3")
+        .ok()
         .has("admin")
         .has("3: exclusive -> p2p");
     job.go().completes();
@@ -81,13 +82,13 @@ fn an_interrupt_or_a_job_takes_the_gpu_back(release: Release) {
         node.root("rm -f /var/log/gpu-mode.out; start gpu-mode selftest")
             .ok();
         wait_until("the probe", || {
-            cluster.root("pgrep -cf 'cuda-prob[e]'").text != "0" && node.modes() == "DEEE"
+            !cluster.processes("-f 'cuda-prob[e]'").is_empty() && node.modes() == "DEEE"
         });
     };
     let ended = || {
         node.unswitch("hang-cuda");
         wait_until("the end", || {
-            cluster.root("pgrep -cf 'cuda-prob[e]|selftes[t]'").text == "0"
+            cluster.processes("-f 'cuda-prob[e]|selftes[t]'").is_empty()
         });
         wait_until("the restore", || node.modes() == "EEEE");
     };

@@ -1,6 +1,6 @@
 //! The ways in which sites name their nodes and start slurmd.
 
-use e2e::{Cluster, Release, Spec, skip, uuid, wait_until};
+use e2e::{Cluster, Release, Spec, skip, uuid};
 
 use crate::crashes::without_epilog;
 use crate::doctor::finds;
@@ -34,18 +34,12 @@ fn with_nodes(spec: Spec, lines: &str) -> Spec {
 /// Starts the cluster, with this command in place of a plain slurmd on n1.
 fn start_with(spec: &Spec, slurmd: &str) -> Cluster {
     let cluster = spec.boot();
-    cluster.root("start slurmctld -D").ok();
-    wait_until("slurmctld", || {
-        cluster.root("scontrol ping").text.contains("is UP")
-    });
+    cluster.start_controller();
     cluster.n1().start_daemon();
     cluster.n1().root(slurmd).ok();
-    wait_until("slurmd", || {
-        cluster
-            .n1()
-            .read("/var/log/slurmd.out")
-            .contains("started on")
-    });
+    cluster
+        .n1()
+        .wait_for_text("/var/log/slurmd.out", "started on");
     cluster.wait_until_idle();
     cluster
 }
@@ -65,7 +59,7 @@ fn jobs_and_admins_are_served(cluster: &Cluster, name: &str, modes: &str) {
     assert_eq!(cluster.n1().modes(), modes);
     cluster.n1().root("gpu-mode doctor").ok().has("warnings: 0");
     assert_eq!(
-        cluster.n1().root("gpu-mode status --json").json()["node"],
+        cluster.n1().root("gpu-mode status --json").ok().json()["node"],
         name
     );
     running.go().completes();
@@ -107,12 +101,9 @@ fn a_step_brings_the_name_back_after_a_restart(cluster: &Cluster) {
         .n1()
         .root("stop slurmd; : >/var/log/slurmd.out; start slurmd -D -F")
         .ok();
-    wait_until("slurmd", || {
-        cluster
-            .n1()
-            .read("/var/log/slurmd.out")
-            .contains("started on")
-    });
+    cluster
+        .n1()
+        .wait_for_text("/var/log/slurmd.out", "started on");
     job.go().completes().is("D");
     cluster.assert_clean();
 }
@@ -230,7 +221,11 @@ fn any_node_name_works(release: Release) {
                 .is("nothing to do");
             assert_eq!(cluster.node(node).modes(), modes, "{name}");
             assert_eq!(
-                cluster.node(node).root("gpu-mode status --json").json()["node"],
+                cluster
+                    .node(node)
+                    .root("gpu-mode status --json")
+                    .ok()
+                    .json()["node"],
                 name
             );
         }

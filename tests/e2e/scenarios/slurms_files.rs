@@ -1,7 +1,7 @@
 //! What we read of Slurm's files and notations, compared with what the real Slurm makes of the same
 //! text.
 
-use e2e::{Cluster, Release, Spec, wait_until};
+use e2e::{Cluster, Release, Spec};
 use gpu_mode_shared::hostlist;
 use serde_json::Value;
 
@@ -119,10 +119,7 @@ fn slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them(release: Release) {
             "/etc/slurm/cgroup.conf",
             &format!("CgroupPlugin=cgroup/v1\n{cgroup_conf}\n"),
         );
-        cluster.root("start slurmctld -D").ok();
-        wait_until("slurmctld", || {
-            cluster.root("scontrol ping").text.contains("is UP")
-        });
+        cluster.start_controller();
         cluster.n1().restart_slurmd();
         let real = as_slurm_has_it(&cluster);
         assert_eq!(as_we_have_it(&cluster), real, "{slurm_conf}\n{cgroup_conf}");
@@ -157,7 +154,7 @@ fn what_is_not_understood_is_never_skipped(release: Release) {
         "site.conf line 1",
         "correct that",
     );
-    cluster.root("squeue").fails();
+    cluster.root("squeue").fails().has("site.conf");
 }
 
 fn plugstack_conf_is_read_as_slurm_reads_it(release: Release) {
@@ -183,15 +180,15 @@ fn plugstack_conf_is_read_as_slurm_reads_it(release: Release) {
         "include /usr/share/gpu-mode\n",
     ] {
         cluster.write("/etc/slurm/plugstack.conf", lines);
-        let loaded = cluster.user("sbatch --help").text.contains("--gpu-mode");
-        let doctor = cluster.root("gpu-mode doctor");
-        assert_eq!(
-            doctor.text.contains("plugin       required in"),
-            loaded,
-            "{lines:?}:\n{}",
-            doctor.text
-        );
-        assert_eq!(doctor.code == 0, loaded, "{lines:?}:\n{}", doctor.text);
+        let help = cluster.user("sbatch --help").result();
+        let loaded = help.is_ok_and(|help| help.text.contains("--gpu-mode"));
+        let doctor = cluster.root(&format!("gpu-mode doctor # with {lines:?}"));
+        let found = "plugin       required in";
+        if loaded {
+            doctor.ok().has(found);
+        } else {
+            doctor.fails().has("errors: ").lacks(found);
+        }
         seen.insert(loaded);
     }
     assert_eq!(seen.len(), 2);

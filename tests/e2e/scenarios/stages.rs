@@ -35,7 +35,7 @@ fn steps_in_turn_each_get_their_mode(release: Release) {
         .has("in p2p mode until it ends")
         .lacks_line("ran")
         .has("DEEE");
-    cluster.n1().root("ls /run/gpu-mode/jobs").is("");
+    cluster.n1().root("ls /run/gpu-mode/jobs").ok().is("");
     cluster.assert_clean();
 }
 

@@ -57,7 +57,7 @@ fn a_refusal_on_the_second_node_fails_the_script_before_its_first_line(release: 
     wait_until("the dependent", || {
         dependent.field("Reason") == "DependencyNeverSatisfied"
     });
-    dependent.cancel().output().is("");
+    dependent.cancel().never_ran();
     cluster.assert_clean();
 }
 
@@ -72,7 +72,7 @@ fn without_defer_batch_the_script_waits_for_the_other_nodes_too(release: Release
         _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
     });
     wait_until("the batch step", || {
-        cluster.root("pgrep -f 'gpu-mode [b]atch-step'").code == 0
+        cluster.root("pgrep -f 'gpu-mode [b]atch-step'").succeeded()
     });
     slow.unswitch("0.hang-read");
     cluster.job(1).is_refused("gpu-mode: n2: GPU 0");
@@ -91,7 +91,7 @@ fn a_refused_salloc_or_srun_runs_nothing(release: Release) {
             .has("gpu-mode: n2: the site does not allow p2p");
         cluster.wait_until_idle();
     }
-    cluster.root("test -e /work/ran").fails();
+    assert!(!cluster.has_file("/work/ran"));
     assert!(
         cluster
             .job(1)
@@ -112,7 +112,7 @@ fn a_refused_component_fails_its_heterogeneous_job(release: Release) {
         let mut job = None;
         n2.hang_at("0.hang-read", || job = Some(cluster.submit("", &script)));
         wait_until("the batch step", || {
-            cluster.root("pgrep -f 'gpu-mode [b]atch-step'").code == 0
+            cluster.root("pgrep -f 'gpu-mode [b]atch-step'").succeeded()
         });
         n2.unswitch("0.hang-read");
         let job = job.unwrap();
@@ -139,10 +139,12 @@ fn assert_only_the_last_element_fails(
     siblings: [Job<'_>; 2],
     cause: &str,
 ) {
-    cluster.root(&format!(
-        "scontrol update JobId={} ArrayTaskThrottle=3",
-        array.id
-    ));
+    cluster
+        .root(&format!(
+            "scontrol update JobId={} ArrayTaskThrottle=3",
+            array.id
+        ))
+        .ok();
     array.is_refused(cause);
     assert!(array.field("admin_comment").contains(cause));
     for sibling in siblings {
@@ -175,7 +177,7 @@ fn a_missing_helper_stops_the_job_too(release: Release) {
         .fails()
         .has(cause);
     assert_only_the_last_element_fails(&cluster, array, siblings, cause);
-    cluster.root("test -e /work/ran").fails();
+    assert!(!cluster.has_file("/work/ran"));
     n2.root("umount /usr/bin/gpu-mode").ok();
     n2.restart_slurmd();
     n2.root("gpu-mode reconcile").ok();
@@ -195,15 +197,20 @@ fn every_refused_array_element_has_its_reason(release: Release) {
     let list = "squeue -h -r -t failed -O admin_comment:0";
     for count in (20..=200).step_by(20) {
         wait_until("more elements", || {
-            cluster.root(list).text.lines().count() >= count
+            cluster.root(list).ok().text.lines().count() >= count
         });
     }
     cluster
         .root(&format!(
             "{list} | grep -c '^site gpu-mode: n.: the site does not allow p2p'"
         ))
+        .ok()
         .is("200");
-    cluster.root("grep -lx ran /work/*.out").is("");
+    cluster
+        .root("cat /work/*.out")
+        .ok()
+        .has("does not allow")
+        .lacks_line("ran");
     cluster.assert_clean();
 }
 
@@ -337,7 +344,10 @@ fn a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion(release: Rel
     job.completes().has("n4");
     assert_eq!(cluster.read("/work/kills"), "0\n");
     assert_eq!(job.field("RestartCnt"), "1");
-    cluster.root("squeue -h -t all -j 1 -o %x").is("n[1-3]");
+    cluster
+        .root("squeue -h -t all -j 1 -o %x")
+        .ok()
+        .is("n[1-3]");
     cluster.assert_clean();
 }
 
@@ -369,7 +379,7 @@ fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
         .n1()
         .drain_reason()
         .has("gpu-mode: read_back: GPU 0");
-    cluster.root("sinfo -R").has("gpu-mode: read_back:");
+    cluster.root("sinfo -R").ok().has("gpu-mode: read_back:");
 }
 
 /// For [`intercept`]: kills the helper that runs this command, as often as `/work/kills` says.

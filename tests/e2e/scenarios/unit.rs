@@ -24,6 +24,7 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
         .root(&format!(
             "grep -E 'Seccomp:|CapEff' {daemon}/status | xargs"
         ))
+        .ok()
         .is("CapEff: 0000000008200003 Seccomp: 2");
     cluster
         .root(&format!(
@@ -38,6 +39,7 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
     let gpus = format!("GPU={},{}", e2e::uuid("n1", 0), e2e::uuid("n1", 1));
     cluster
         .root(&format!("journalctl -o cat JOB_ID=1 {gpus}"))
+        .ok()
         .has_once(r#""event":"apply""#)
         .has_once(r#""event":"restore""#);
     cluster
@@ -47,7 +49,8 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
 
     cluster
         .root("echo junk >/etc/gpu-mode/prologd.toml; systemctl reload prologd")
-        .fails();
+        .fails()
+        .has("prologd.service");
     cluster
         .root(
             "echo 'metrics_path = \"/var/lib/m/gpu.prom\"' >/etc/gpu-mode/prologd.toml; install \
@@ -60,8 +63,7 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
     wait_until("the metrics", || {
         cluster
             .root("systemctl start gpu-mode-reconcile && grep -q compute_mode /var/lib/m/gpu.prom")
-            .code
-            == 0
+            .succeeded()
     });
 
     // The ledger outlasts a stop, the socket starts the daemon, and a daemon that dies or freezes
@@ -80,7 +82,8 @@ fn the_unit_is_hardened_and_comes_back(release: Release) {
         .ok();
     let restarts = || {
         cluster
-            .root("systemctl is-active -q prologd && systemctl show -P NRestarts prologd")
+            .root("! systemctl is-active -q prologd || systemctl show -P NRestarts prologd")
+            .ok()
             .text
     };
     assert_eq!(restarts(), "0");
@@ -129,7 +132,7 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
         run_detached(&cluster, command);
         wait_until("slurmd's process", || has_process(&cluster, "slurmd"));
         wait_until("slurmd", || {
-            cluster.root("systemctl is-active slurmd").code == 0
+            cluster.root("systemctl is-active slurmd").succeeded()
         });
         assert!(
             start.elapsed() < PROMPTLY,
@@ -139,8 +142,7 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
         wait_until("prologd to fail again", || {
             cluster
                 .root("[ $(systemctl show -P NRestarts prologd) -ge 2 ]")
-                .code
-                == 0
+                .succeeded()
         });
         cluster.root("systemctl restart slurmd").ok();
         cluster.wait_until_idle();
@@ -148,11 +150,14 @@ fn a_daemon_that_cannot_start_does_not_hold_up_slurmd(release: Release) {
     };
     assert_slurmd_starts("systemctl start prologd slurmd");
     assert_slurmd_starts("systemctl soft-reboot");
-    cluster.root("systemctl show -P SoftRebootsCount").is("1");
+    cluster
+        .root("systemctl show -P SoftRebootsCount")
+        .ok()
+        .is("1");
 
     cluster.root(": >/etc/gpu-mode/prologd.toml").ok();
     wait_until("prologd", || {
-        cluster.root("systemctl is-active prologd").code == 0
+        cluster.root("systemctl is-active prologd").succeeded()
     });
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")

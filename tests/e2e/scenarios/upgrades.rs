@@ -21,22 +21,26 @@ const FIRST_RELEASES_RUST: &str = "1.89";
 /// kept between runs.
 static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
     let out = format!("{}/first-release", target_dir().display());
-    if host(&format!("test -e {out}/complete")).code == 0 {
+    if host(&format!("test -e {out}/complete")).succeeded() {
         return Ok(out);
     }
-    if host(&format!("git cat-file -e {FIRST_RELEASE}^{{commit}}")).code != 0 {
+    if !host(&format!(
+        "git rev-parse -q --verify {FIRST_RELEASE}^{{commit}} || exit 1"
+    ))
+    .succeeded()
+    {
         return Err(format!(
             "this checkout does not have the first release, commit {FIRST_RELEASE}"
         ));
     }
     let versions = format!("echo {FIRST_RELEASES_RUST}; cargo --version | cut -d' ' -f2");
-    if host(&format!("({versions}) | sort --version-sort --check")).code != 0 {
+    if !host(&format!("({versions}) | sort --version-sort --check")).succeeded() {
         return Err(format!(
             "the first release needs Rust {FIRST_RELEASES_RUST}"
         ));
     }
     host(&format!(
-        "set -e; {QUICKLY}
+        "{QUICKLY}
         mkdir -p {out}/source {out}/target
         git archive {FIRST_RELEASE} | tar -x -C {out}/source
         ln -sfn ../../zig {out}/target/zig
@@ -70,7 +74,7 @@ fn machine_with_the_first_release(release: Release, install: &str) -> Cluster {
         "/work",
     );
     cluster.root(install).ok();
-    cluster.root("gpu-mode --version").is("gpu-mode 0.1.0");
+    cluster.root("gpu-mode --version").ok().is("gpu-mode 0.1.0");
     cluster
 }
 
@@ -134,22 +138,21 @@ fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'
 
 fn assert_refused_jobs_do_not_run(cluster: &Cluster) {
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
-    assert_ne!(job.end(), "COMPLETED");
-    job.output().lacks_line("ran");
+    job.is_refused("does not allow prohibited");
     // Only the new plugin accepts this. The helper and the daemon may still be the old ones.
     let sbatch = cluster
         .user("sbatch --parsable -o /work/%j.out --gres=gpu:1 --gpu-mode=mps --wrap 'echo ran'");
-    match sbatch.text.parse() {
-        Ok(job_id) => {
-            assert_ne!(cluster.job(job_id).end(), "COMPLETED");
-            cluster.job(job_id).output().lacks_line("ran");
+    match sbatch.result() {
+        Ok(accepted) => {
+            let job_id = accepted.text.parse().unwrap();
+            cluster.job(job_id).is_refused("mps");
             let refusal = cluster.n1().records_of(job_id).remove(0);
             assert!(
                 ["bad_value", "policy"].contains(&refusal["cause"].as_str().unwrap()),
                 "{refusal}"
             );
         }
-        Err(_) => drop(sbatch.has("is not a GPU mode")),
+        Err(refused) => drop(refused.has("is not a GPU mode")),
     }
 }
 
@@ -174,6 +177,7 @@ fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
     assert_ne!(version, "0.1.0");
     cluster
         .root("/proc/$(systemctl show -P MainPID prologd)/exe --version")
+        .ok()
         .is(&format!("prologd {version}"));
     cluster.user("touch last").ok();
     for (minor, job) in running.iter().enumerate() {
@@ -234,9 +238,7 @@ fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
     cluster
         .root("dpkg -i dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd")
         .ok();
-    cluster
-        .root(&format!("test -e {}", misplaced_dir()))
-        .fails();
+    assert!(!cluster.has_file(&misplaced_dir()));
     cluster
         .submit("--gres=gpu:2 --gpu-mode=p2p", "modes")
         .completes()

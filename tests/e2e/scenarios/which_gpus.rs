@@ -1,6 +1,6 @@
 //! Only the job's GPUs change, on every kind of node.
 
-use e2e::{Cluster, Release, Spec, plugin_dir, root, skip, uuid, wait_until};
+use e2e::{Cluster, Release, Spec, plugin_dir, root, skip, uuid};
 
 scenarios![
     each_release: [
@@ -37,7 +37,7 @@ pub fn expect(cluster: &Cluster, options: &str, modes: &str) {
     let job = cluster
         .submit(
             &format!("--gpu-mode=p2p {options}"),
-            "hold; open-gpus & open-gpus && wait $!",
+            "hold; open-gpus --twice",
         )
         .held();
     assert_eq!(cluster.n1().modes(), modes, "{options}");
@@ -108,6 +108,7 @@ fn uuids_in_the_prolog_decide(release: Release) {
     let told = cluster
         .n1()
         .root("sed -n 's/^cuda_devices=//p' /run/gpu-mode/jobs/1")
+        .ok()
         .has("GPU-")
         .text;
     assert_eq!(cluster.n1().modes().matches('D').count(), 1);
@@ -312,12 +313,9 @@ fn an_edited_gres_conf_leaves_no_stale_map(release: Release) {
     } else {
         expect(&cluster, "--gres=gpu:1", "DEEE");
         cluster.root("scontrol reconfigure").ok();
-        wait_until("the new capture", || {
-            cluster
-                .n1()
-                .read("/run/gpu-mode/node.json")
-                .contains("/dev/nvidia3")
-        });
+        cluster
+            .n1()
+            .wait_for_text("/run/gpu-mode/node.json", "/dev/nvidia3");
     }
     cluster
         .root("chmod 666 /dev/nvidia[23]; chmod 600 /dev/nvidia[01]")
@@ -414,25 +412,24 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
         .prepare("cp -L /usr/sbin/slurmd /opt/slurm/sbin; rm /usr/sbin/slurmd*")
         .prepare("on n1 mount -t tmpfs -o mode=755 tmpfs /etc/slurm");
     let cluster = spec.boot();
-    cluster.root("start slurmctld -D").ok();
-    wait_until("slurmctld", || {
-        cluster.root("scontrol ping").text.contains("is UP")
-    });
+    cluster.start_controller();
     cluster.n1().start_daemon();
     cluster.n1().root("start slurmd -D --conf-server ctl").ok();
     cluster.wait_until_idle();
 
     expect(&cluster, "--gres=gpu:a100:1,gpu:v100:1", "DEDE");
-    cluster.user(
-        "salloc --gres=gpu:1 --gpu-mode=2 bash -c 'while squeue -h -t running | grep -q .; do \
-         sleep 0.3; done'",
-    );
+    cluster
+        .user("salloc --gres=gpu:1 --gpu-mode=2 echo ran")
+        .fails()
+        .has("does not allow prohibited")
+        .lacks_line("ran");
     assert_eq!(cluster.job(2).end(), "CANCELLED");
     cluster.n1().root("PATH=/usr/bin gpu-mode doctor").ok();
     let damage = "sed -i s/,DeferBatch// /var/spool/slurmd*/conf-cache/slurm.conf";
     cluster
         .n1()
         .root(&format!("{damage}; gpu-mode doctor"))
+        .ok()
         .has("DeferBatch in the controller's slurm.conf");
     cluster.assert_clean();
 }

@@ -45,11 +45,15 @@ fn snakemake_passes_the_mode(release: Release) {
         .user(&format!("python3 -m snakemake {options} >log 2>&1 &"))
         .ok();
     e2e::wait_until("the job", || {
-        !cluster.root("squeue -h -t all").text.is_empty()
+        !cluster.root("squeue -h -t all").ok().text.is_empty()
     });
     let end = cluster.job(1).end();
-    let log = cluster.read("/work/.snakemake/slurm_logs/rule_train/1.log");
-    assert_eq!(end, "COMPLETED", "{log}");
+    assert_eq!(
+        end,
+        "COMPLETED",
+        "{}",
+        cluster.read("/work/.snakemake/slurm_logs/rule_train/1.log")
+    );
     assert_eq!(cluster.read("/work/model.txt").trim(), "DDEE");
     cluster.assert_clean();
 }

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::machine::{self, Cgroups};
 use crate::spec::Platform;
 use crate::{
-    Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged,
+    Ended, Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged,
     wait_until,
 };
 
@@ -127,17 +127,19 @@ impl Spec {
             cluster.listen_to_syslog();
         } else {
             wait_until("systemd", || {
-                cluster.root("systemctl is-active multi-user.target").code == 0
+                cluster
+                    .root("systemctl is-active multi-user.target")
+                    .succeeded()
             });
         }
-        cluster.root(&format!("set -e\n{}", self.prepare)).ok();
+        cluster.root(&self.prepare).ok();
         cluster
     }
 
     pub fn start(&self) -> Cluster {
         let cluster = self.boot();
         if self.platform == Platform::Nodes {
-            cluster.root("start slurmctld -D").ok();
+            cluster.start_controller();
             cluster
                 .nodes()
                 .filter(|_| self.daemon)
@@ -150,12 +152,7 @@ impl Spec {
         }
         cluster.wait_until_idle();
         if self.platform == Platform::Machine {
-            cluster
-                .root(&format!(
-                    "set -e\n{}",
-                    documented("README.md", "Switch it on")
-                ))
-                .ok();
+            cluster.root(&documented("README.md", "Switch it on")).ok();
             cluster.wait_until_idle();
         }
         cluster
@@ -211,9 +208,29 @@ impl Cluster {
         format!("/proc/{}/root{inside}", self.pid).into()
     }
 
-    /// A missing file reads as empty.
+    #[track_caller]
     pub fn read(&self, inside: &str) -> String {
-        String::from_utf8_lossy(&fs::read(self.path(inside)).unwrap_or_default()).into_owned()
+        match fs::read(self.path(inside)) {
+            Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+            Err(error) => panic!("cannot read {inside}: {error}"),
+        }
+    }
+
+    /// The file's folder must be there, so that a mistyped path does not pass for an absent file.
+    #[track_caller]
+    pub fn has_file(&self, inside: &str) -> bool {
+        let path = self.path(inside);
+        assert!(path.parent().unwrap().is_dir(), "{inside} has no folder");
+        path.exists()
+    }
+
+    /// Waits until a file exists and has this text in it.
+    #[track_caller]
+    pub fn wait_for_text(&self, inside: &str, part: &str) {
+        wait_until(&format!("`{part}` in {inside}"), || {
+            fs::read(self.path(inside))
+                .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(part))
+        });
     }
 
     pub fn write(&self, inside: &str, text: &str) {
@@ -245,7 +262,7 @@ impl Cluster {
 
     /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence
     /// the time limit.
-    pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Output {
+    pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Ended {
         let mut command = self.enter();
         command
             .args([
@@ -254,18 +271,26 @@ impl Cluster {
                 &patience().as_secs().to_string(),
             ])
             .args(wrappers)
-            .arg("bash");
-        Output::of(command, script)
+            .args(["bash", "-c"]);
+        Ended::of(command, script)
     }
 
     /// Runs a script as root on the login node.
-    pub fn root(&self, script: &str) -> Output {
+    pub fn root(&self, script: &str) -> Ended {
         self.run(&[], script)
     }
 
     /// Runs a script as alice on the login node.
-    pub fn user(&self, script: &str) -> Output {
+    pub fn user(&self, script: &str) -> Ended {
         self.run(&["as-user", "alice"], script)
+    }
+
+    /// The ids of the processes, on any node, that `pgrep` finds with these arguments.
+    #[track_caller]
+    pub fn processes(&self, arguments: &str) -> Vec<String> {
+        // pgrep exits with 1 if it finds none, and with more if it could not look.
+        let found = self.root(&format!("pgrep {arguments} || [ $? = 1 ]")).ok();
+        found.text.lines().map(str::to_owned).collect()
     }
 
     pub fn node(&self, name: &'static str) -> Node<'_> {
@@ -307,11 +332,26 @@ impl Cluster {
         Job { cluster: self, id }
     }
 
+    #[track_caller]
+    pub fn start_controller(&self) {
+        self.root("start slurmctld -D").ok();
+        // A command that finds no controller sleeps for a second before it tries again.
+        wait_until("slurmctld", || {
+            self.root("ss -Hltn sport = :6817")
+                .ok()
+                .text
+                .contains("6817")
+        });
+    }
+
     /// Waits until no job is left, and fails if a node is drained then.
     #[track_caller]
     pub fn wait_until_idle(&self) {
         wait_until("the nodes to be idle", || {
-            let nodes = self.root("sinfo -h -N -o '%T %E'").text;
+            let Ok(Output { text: nodes, .. }) = self.root("sinfo -h -N -o '%T %E'").result()
+            else {
+                return false;
+            };
             assert!(!nodes.contains("drain"), "a node is drained: {nodes}");
             !nodes.is_empty() && nodes.lines().all(|line| line.starts_with("idle "))
         });
@@ -329,11 +369,7 @@ impl Cluster {
                 "{} is left as {modes}",
                 node.name
             );
-            assert!(
-                !node.read("/run/gpu-mode/ledger.json").contains("job"),
-                "{} has a ledger entry",
-                node.name
-            );
+            assert_eq!(node.jobs_in_ledger(), [0; 0], "on {}", node.name);
             node.root("gpu-mode audit --check").ok();
         }
     }
@@ -342,13 +378,12 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() && std::env::var_os("CLUSTER_LOGS").is_some() {
-            let logs = "tail -n 40 /var/log/slurmctld.out /nodes/*/var/log/*.out /work/*.out; \
-                        squeue -t all; sinfo -R";
-            let journal = "[ ! -d /run/systemd/system ] || journalctl --no-pager -n 80";
+            let logs = self.enter().arg("show-logs").output().unwrap();
+            let test = std::thread::current();
             eprintln!(
-                "{}\n{}\n{}",
-                self.root(logs).text,
-                self.root(journal).text,
+                "The cluster of {}:\n{}\n{}",
+                test.name().unwrap_or("a test"),
+                String::from_utf8_lossy(&logs.stdout),
                 self.syslog()
             );
         }

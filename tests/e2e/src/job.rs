@@ -1,6 +1,6 @@
 //! A submitted job.
 
-use crate::{Cluster, Output, wait_for, wait_until};
+use crate::{Cluster, Matched, Output, wait_for, wait_until};
 
 const ENDS: [&str; 5] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"];
 
@@ -12,6 +12,7 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     /// One of squeue's `--Format` fields, for this job alone.
+    #[track_caller]
     pub fn field(&self, name: &str) -> String {
         let rows = self
             .cluster
@@ -19,24 +20,43 @@ impl Job<'_> {
                 "squeue -h -t all -j {} -O 'JobID:0|,{name}:0'",
                 self.id
             ))
+            .ok()
             .text;
         rows.lines()
             .find_map(|row| row.strip_prefix(&format!("{}|", self.id)))
-            .unwrap_or_default()
+            .unwrap_or_else(|| panic!("squeue does not list job {}:\n{rows}", self.id))
             .to_owned()
     }
 
-    /// What the job has printed so far.
+    fn output_file(&self) -> String {
+        format!("/work/{}.out", self.id)
+    }
+
+    /// What the job has printed so far. Its batch step must have been launched.
+    #[track_caller]
     pub fn output(&self) -> Output {
-        let text = self
-            .cluster
-            .read(&format!("/work/{}.out", self.id))
-            .trim()
-            .to_owned();
-        Output {
-            command: format!("job {}", self.id),
-            code: 0,
-            text,
+        let text = self.cluster.read(&self.output_file());
+        Output::new(&format!("the output of job {}", self.id), &text)
+    }
+
+    /// Checks that no line of the script has run, in a job that is pending again or has ended.
+    #[track_caller]
+    pub fn never_ran(&self) {
+        let state = self.field("State");
+        assert!(
+            state == "PENDING" || ENDS.contains(&state.as_str()),
+            "job {} is {state}",
+            self.id
+        );
+        self.has_not_begun();
+    }
+
+    /// Checks that the script has printed nothing so far. Slurm makes the output file as it
+    /// launches the batch step, which it may not have done.
+    #[track_caller]
+    pub fn has_not_begun(&self) {
+        if self.cluster.has_file(&self.output_file()) {
+            self.output().is("");
         }
     }
 
@@ -56,9 +76,7 @@ impl Job<'_> {
 
     /// Lets the script go on from `hold`.
     pub fn go(self) -> Self {
-        self.cluster
-            .user(&format!("touch /work/go-{}", self.id))
-            .ok();
+        self.cluster.write(&format!("/work/go-{}", self.id), "");
         self
     }
 
@@ -67,8 +85,7 @@ impl Job<'_> {
     #[track_caller]
     pub fn requeued(self) -> Self {
         wait_until(&format!("Slurm to requeue job {}", self.id), || {
-            let restarts = self.field("RestartCnt").parse::<u32>();
-            restarts.is_ok_and(|count| count > 0) && self.field("State") == "PENDING"
+            self.field("RestartCnt") != "0" && self.field("State") == "PENDING"
         });
         self
     }
@@ -108,22 +125,20 @@ impl Job<'_> {
     /// after a rank has failed.
     #[track_caller]
     pub fn stop_at_error(&self, error: &str) {
-        wait_until(error, || self.output().text.contains(error));
-        self.cluster.root(&format!("scancel {}", self.id));
+        self.cluster.wait_for_text(&self.output_file(), error);
+        // The job may have ended by itself.
+        self.cluster
+            .root(&format!("scancel --quiet {}", self.id))
+            .ok();
         assert_ne!(self.end(), "COMPLETED");
     }
 
     /// Checks that the job failed, with one line that names its node and has `cause`, and that it
     /// printed no "ran".
     #[track_caller]
-    pub fn is_refused(&self, cause: &str) -> Output {
+    pub fn is_refused(&self, cause: &str) -> Output<Matched> {
         let (state, output) = (self.end(), self.output());
         assert_eq!(state, "FAILED", "{}", output.text);
-        assert!(
-            !output.text.lines().any(|line| line == "ran"),
-            "{}",
-            output.text
-        );
-        output.has_once("gpu-mode: n").has(cause)
+        output.has_once("gpu-mode: n").has(cause).lacks_line("ran")
     }
 }

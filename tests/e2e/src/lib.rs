@@ -18,7 +18,7 @@ pub use cluster::Cluster;
 pub use driver::Driver;
 pub use job::Job;
 pub use node::Node;
-pub use shell::{Output, host};
+pub use shell::{Ended, Matched, Output, host};
 pub use skips::{Skipped, skip};
 pub use spec::{Spec, uuid};
 

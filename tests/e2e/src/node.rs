@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{Cluster, Output, wait_for, wait_until};
+use crate::{Cluster, Ended, Output, wait_for, wait_until};
 
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
@@ -13,12 +13,12 @@ pub struct Node<'a> {
 }
 
 impl Node<'_> {
-    pub fn root(&self, script: &str) -> Output {
+    pub fn root(&self, script: &str) -> Ended {
         self.as_user("root", script)
     }
 
     /// Runs a script as in an ssh login, outside any job.
-    pub fn as_user(&self, user: &str, script: &str) -> Output {
+    pub fn as_user(&self, user: &str, script: &str) -> Ended {
         self.cluster
             .run(&["on", self.name, "as-user", user], script)
     }
@@ -28,8 +28,19 @@ impl Node<'_> {
         format!("/nodes/{}{path}", self.name)
     }
 
+    #[track_caller]
     pub fn read(&self, path: &str) -> String {
         self.cluster.read(&self.own(path))
+    }
+
+    #[track_caller]
+    pub fn has_file(&self, path: &str) -> bool {
+        self.cluster.has_file(&self.own(path))
+    }
+
+    #[track_caller]
+    pub fn wait_for_text(&self, path: &str, part: &str) {
+        self.cluster.wait_for_text(&self.own(path), part);
     }
 
     pub fn write(&self, path: &str, text: &str) {
@@ -101,8 +112,8 @@ impl Node<'_> {
         // Unlike `status`, this costs no NVML session.
         wait_until("prologd", || {
             self.root("socat - UNIX-CONNECT:/run/gpu-mode/control.sock")
-                .text
-                .contains("greeting")
+                .result()
+                .is_ok_and(|said| said.text.contains("greeting"))
         });
     }
 
@@ -135,11 +146,13 @@ impl Node<'_> {
     }
 
     /// The reason, once the node is drained.
+    #[track_caller]
     pub fn drain_reason(&self) -> Output {
         wait_for("a drain", || {
             Some(
                 self.cluster
-                    .root(&format!("sinfo -h -n {} -t drain -o %E", self.name)),
+                    .root(&format!("sinfo -h -n {} -t drain -o %E", self.name))
+                    .ok(),
             )
             .filter(|it| !it.text.is_empty())
         })
@@ -154,10 +167,31 @@ impl Node<'_> {
             .ok();
     }
 
+    /// The jobs that hold GPUs by the ledger. An admin's command that holds one counts as job 0.
+    #[track_caller]
+    pub fn jobs_in_ledger(&self) -> Vec<u32> {
+        let file = "/run/gpu-mode/ledger.json";
+        // The daemon writes its first ledger just before its first set.
+        if self.sets().is_empty() && !self.has_file(file) {
+            return Vec::new();
+        }
+        let ledger: Value = serde_json::from_str(&self.read(file)).unwrap();
+        let job_id = |holding: &Value| holding["job"]["id"]["job_id"].as_u64().unwrap_or(0) as u32;
+        ledger["holdings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(job_id)
+            .collect()
+    }
+
+    #[track_caller]
     pub fn records(&self) -> Vec<Value> {
+        // A line with no end is still being written.
         self.read("/var/log/gpu-mode/audit.jsonl")
-            .lines()
-            .filter_map(|line| serde_json::from_str(line).ok())
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+            .map(|line| serde_json::from_str(line).unwrap())
             .collect()
     }
 

@@ -21,7 +21,7 @@ fn stop_the_controller(cluster: &Cluster, seconds: u8) {
             "stop slurmctld; sleep {seconds}; start slurmctld -D"
         ))
         .ok();
-    wait_until("the controller", || cluster.root("squeue").code == 0);
+    wait_until("the controller", || cluster.root("squeue").succeeded());
 }
 
 /// Does some harm, and returns its name if it found a target.
@@ -34,7 +34,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
     let (name, script) = match (rng.u8(..24), rng.choice(running)) {
         (0, _) => (
             "daemon killed",
-            format!("{nvml_child}; stop prologd KILL; start prologd"),
+            format!("{nvml_child} || true; stop prologd KILL; start prologd"),
         ),
         (1 | 2, _) => ("helper killed", format!("{helper} && kill -KILL $pid")),
         (3, _) => (
@@ -46,7 +46,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
         (6, _) => ("reconcile", "gpu-mode reconcile".to_owned()),
         (7, _) => (
             "restore",
-            "gpu-mode restore --all; gpu-mode status".to_owned(),
+            "gpu-mode restore --all || true; gpu-mode status".to_owned(),
         ),
         (8, Some(id)) => (
             "forced restore",
@@ -61,5 +61,5 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
     } else {
         "n1"
     };
-    (cluster.node(node).root(&script).code == 0).then_some(name)
+    (cluster.node(node).root(&script).succeeded()).then_some(name)
 }

@@ -76,7 +76,10 @@ impl Soak<'_> {
     fn run_to(&mut self, total: usize) {
         let mut last_submission = Instant::now();
         loop {
-            self.cluster.root("sinfo -h -t drain -o '%N %E'").is("");
+            self.cluster
+                .root("sinfo -h -t drain -o '%N %E'")
+                .ok()
+                .is("");
             let queue = self.cluster.root("squeue -h -o '%A %T %r %M'").ok().text;
             if queue.is_empty() && self.submitted == total {
                 return;
@@ -90,14 +93,19 @@ impl Soak<'_> {
                 rows.filter_map(|row| row.split(' ').next()).collect()
             };
             for id in ids_with("PENDING BeginTime") {
-                self.cluster
-                    .root(&format!("scontrol update JobId={id} StartTime=now"));
+                // This fails if the job has moved on since it was listed, as does the requeue below.
+                _ = self
+                    .cluster
+                    .root(&format!("scontrol update JobId={id} StartTime=now"))
+                    .result();
             }
             // A controller that restarts forgets the batch launches that it has deferred, with or
             // without gpu-mode.
             for id in ids_with("RUNNING None 0:4") {
-                self.cluster
-                    .root(&format!("scontrol requeue incomplete {id}"));
+                _ = self
+                    .cluster
+                    .root(&format!("scontrol requeue incomplete {id}"))
+                    .result();
                 *self
                     .harms
                     .entry("requeued after 40 s without a start")
@@ -108,7 +116,7 @@ impl Soak<'_> {
                 .min(total - self.submitted);
             if room > 0 {
                 let script: String = (0..room).map(|_| sbatch_line(&mut self.rng)).collect();
-                self.cluster.user(&format!("set -e\n{script}")).ok();
+                self.cluster.user(&format!("{script}")).ok();
                 self.submitted += room;
                 last_submission = Instant::now();
             }
@@ -140,7 +148,10 @@ fn main() {
         .set("UnkillableStepTimeout", "200")
         .set("PrologFlags", "Alloc,DeferBatch,Contain")
         .config("[[rule]]\nallow = ['p2p', 'exclusive', 'mps']");
-    let cluster = spec.file("/usr/local/bin/check", CHECK).start();
+    let cluster = spec
+        .file("/usr/local/bin/check", CHECK)
+        .prepare("as-user alice touch wrong")
+        .start();
     // Long enough to be caught in.
     cluster
         .nodes()
@@ -166,7 +177,7 @@ fn main() {
     println!("Slurm {release}, simulated kernel module, seed {seed}: {total} jobs");
     println!("harm: {:?}", soak.harms);
     let ends = cluster.root("grep -o 'JobState=[A-Z_]*' /work/ends | sort | uniq -c | xargs");
-    println!("ends of runs: {}", ends.text);
+    println!("ends of runs: {}", ends.ok().text);
     let counts = count::all(&cluster);
     for count in &counts {
         println!(
@@ -187,8 +198,10 @@ fn main() {
         footprints[1].0 <= footprints[0].0 + MEMORY_SLACK_KB && footprints[1].1 == footprints[0].1
     );
     cluster.assert_clean();
+    assert_eq!(cluster.processes("-r R,S,D,T nvidia-cuda-mps"), [""; 0]);
     cluster
-        .root("pgrep -a -r R,S,D,T nvidia-cuda-mps; ls -d /nodes/*/run/gpu-mode-mps/* 2>/dev/null")
+        .root("find /nodes/*/run/gpu-mode-mps -mindepth 1")
+        .ok()
         .is("");
     let mps_checks = cluster.read("/work/mps-checks").lines().count();
     assert!(mps_checks > 0);
