@@ -16,7 +16,9 @@ mod slurmd;
 mod world;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
 
 use world::World;
 
@@ -48,30 +50,54 @@ const REACHED: [&str; 22] = [
     "Drift Ok",
 ];
 
+/// How often each event has happened.
+type Counts = BTreeMap<String, usize>;
+
+fn run_seed(seed: u64) -> Counts {
+    let world = World::new(seed);
+    let result = catch_unwind(AssertUnwindSafe(|| {
+        for _ in 0..ACTIONS {
+            actions::act_from_rest(&world);
+        }
+        actions::wind_up(&world);
+        checks::nothing_is_left(&world);
+    }));
+    world.stop_daemons();
+    let state = world.state();
+    assert!(
+        result.is_ok(),
+        "seed {seed} failed, after:\n{}",
+        state.story.join("\n")
+    );
+    state.counts.clone()
+}
+
+/// Each seed has a world of its own, so the cores share the seeds out.
+fn run_seeds(seeds: Range<u64>) -> Vec<Counts> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| {
+        let share_of = |core| seeds.clone().skip(core).step_by(cores);
+        let threads: Vec<_> = (0..cores)
+            .map(share_of)
+            .map(|share| scope.spawn(|| share.map(run_seed).collect::<Vec<_>>()))
+            .collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
 #[test]
 fn the_promises_hold_through_random_jobs_faults_and_crashes() {
     let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..600".into());
     let (first, end) = seeds.split_once("..").unwrap();
-    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let world = World::new(seed);
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            for _ in 0..ACTIONS {
-                actions::act_from_rest(&world);
-            }
-            actions::wind_up(&world);
-            checks::nothing_is_left(&world);
-        }));
-        world.stop_daemons();
-        let state = world.state();
-        assert!(
-            result.is_ok(),
-            "seed {seed} failed, after:\n{}",
-            state.story.join("\n")
-        );
-        for (event, count) in &state.counts {
-            *counts.entry(event.clone()).or_default() += count;
-        }
+    let mut counts = Counts::new();
+    for (event, count) in run_seeds(first.parse().unwrap()..end.parse().unwrap())
+        .into_iter()
+        .flatten()
+    {
+        *counts.entry(event).or_default() += count;
     }
     println!("{counts:#?}");
     for event in REACHED {

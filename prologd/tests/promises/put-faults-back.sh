@@ -25,7 +25,7 @@ put_back() {
     cp "$file.sound" "$file"
     echo "$1"
     if grep -q '^seed [0-9]* failed' <<<"$output"; then
-        echo "    found by $(grep -o '^seed [0-9]*' <<<"$output"): $(grep -m1 -A1 'panicked at' <<<"$output" | tail -n 1)"
+        echo "    found by $(grep -m1 -o '^seed [0-9]*' <<<"$output"): $(grep -m1 -A1 'panicked at' <<<"$output" | tail -n 1)"
     else
         echo "    NOT FOUND: $(grep -m1 -E '^error|^test result' <<<"$output")"
         missed=1
