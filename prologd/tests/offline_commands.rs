@@ -138,11 +138,8 @@ fn each_filter_selects() {
         ("--since 7d", vec![]),
         ("--until 90m --job 4", vec![4]),
     ] {
-        assert_eq!(
-            jobs(&run(dir.path(), &format!("audit --json {filter} .")).1),
-            expected,
-            "{filter}"
-        );
+        let (code, output, _) = run(dir.path(), &format!("audit --json {filter} ."));
+        assert_eq!((code, jobs(&output)), (0, expected), "{filter}");
     }
     let (code, _, complaints) = run(dir.path(), "audit --since yesterday .");
     assert!(code == 2 && complaints.contains("2h"), "{complaints}");
