@@ -23,6 +23,8 @@
 %global debug_package %{nil}
 %global _build_id_links none
 %global _binary_payload w9.gzdio
+# The sources are compressed already.
+%global _source_payload w1.gzdio
 
 Name:           gpu-mode
 Version:        %{upstream_version}
