@@ -13,12 +13,11 @@ TIME_LIMIT_SECONDS=1200
 # The guest finds all this under /mnt.
 pack_payload() {
     local payload=$scratch/payload
-    mkdir -p "$payload"/{repository/tests,target,lib,cache}
+    mkdir -p "$payload"/{repository/tests,target/stage,lib,cache}
     cp -r "$repository"/{README.md,config,docs,packaging} "$payload/repository"
     cp -r "$repository/tests/cluster" "$payload/repository/tests"
-    cp -r "$stage" "$payload/target/stage"
-    # A machine of another architecture has none of NVIDIA's libraries.
-    if [[ -d $cache/nvidia ]]; then cp -r "$cache/nvidia" "$payload/cache"; fi
+    cp -r "$stage"/{tools,own-nvml,"$release"} "$payload/target/stage"
+    cp -r "$cache/nvidia" "$payload/cache"
     cp "$program" "$payload/scenarios"
     # A program built here may need a newer C library than the guest's.
     if [[ $arch == "$host_arch" ]]; then

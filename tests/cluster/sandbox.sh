@@ -8,21 +8,20 @@ set -euo pipefail
 
 # Makes the machine's files, and becomes its first process.
 build() {
-    local root=$1 scratch=$2 init=$3 new=$2/root layer
+    local root=$1 scratch=$2 init=$3 new=$2/root layer layers=()
     shift 3
     mount -t tmpfs -o mode=755 tmpfs "$scratch"
     mkdir "$scratch"/{upper,work,root}
     mount -t overlay -o "lowerdir=$root,upperdir=$scratch/upper,workdir=$scratch/work" overlay "$new"
-    for layer; do tar -C "$layer" -c . | tar -C "$new" -x --no-same-owner --no-same-permissions --no-overwrite-dir; done
-
+    # mmdebstrap has left the usual device files, links and folders in the root's /dev.
     mount -t tmpfs -o mode=755 tmpfs "$new/dev"
-    cp -a /dev/{null,zero,full,random,urandom,tty} "$new/dev"
-    mkdir -m 1777 "$new/dev/shm"
-    mkdir "$new/dev/pts" "$new/host"
+    cp -a "$root"/dev/{null,zero,full,random,urandom,tty,fd,stdin,stdout,stderr} "$new/dev"
+    for layer; do layers+=(-C "$layer" .); done
+    tar -c "${layers[@]}" | tar -C "$new" -x --no-same-owner --no-same-permissions --no-overwrite-dir
+
+    mkdir -m 1777 "$new"/{dev/shm,dev/pts,host}
     mount -t devpts -o newinstance,ptmxmode=666 devpts "$new/dev/pts"
     ln -s pts/ptmx "$new/dev/ptmx"
-    ln -s /proc/self/fd "$new/dev/fd"
-    ln -s fd/0 "$new/dev/stdin" && ln -s fd/1 "$new/dev/stdout" && ln -s fd/2 "$new/dev/stderr"
 
     # The host's /proc still gives this process's id on the host.
     local pid
@@ -56,16 +55,16 @@ for kind in "${kinds[@]}"; do
         hierarchies+=" $kind"
     fi
 done
-mkdir -p "$4/etc"
 echo "$hierarchies" >"$4/etc/cgroup-hierarchies"
 
 finish() {
     # unshare ignores SIGTERM, and a frozen process ignores SIGKILL.
     kill -KILL "$machine" 2>/dev/null || true
     wait "$machine" 2>/dev/null || true
+    shopt -s globstar nullglob
     for group in "${groups[@]}"; do
         for _ in {1..200}; do
-            find "$group" -name freezer.state -exec sh -c 'echo THAWED >"$1"' - {} \; 2>/dev/null || true
+            for state in "$group"/**/freezer.state; do echo THAWED >"$state" || true; done 2>/dev/null
             find "${groups[@]}" -depth -type d -delete 2>/dev/null || true
             [[ -d $group ]] || break
             sleep 0.05

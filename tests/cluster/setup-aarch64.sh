@@ -16,11 +16,8 @@ unpack() {
 # The simulator is made for bookworm's nvidia-smi. Its dependencies would bring in the real driver.
 add_nvidia_smi() {
     local other=$cache/nvidia-smi
-    # shellcheck disable=SC2016
-    unpack bookworm "$other" --include=base-files \
-        --extract-hook='cd "$1" && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download nvidia-smi'
-    dpkg-deb -x "$other"/nvidia-smi_*.deb "$other/unpacked"
-    find "$other/unpacked" -type f -name nvidia-smi -perm -100 -exec install -D -t "$root/usr/local/bin" {} +
+    DOWNLOAD=nvidia-smi unpack bookworm "$other" --include=base-files
+    find "$other/unpacked" -type f -name nvidia-smi -perm -100 -exec install -D -t "$cache/nvidia/535/usr/local/bin" {} +
     rm -rf --one-file-system "$other"
 }
 

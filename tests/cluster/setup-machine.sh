@@ -1,14 +1,13 @@
 #!/bin/bash
-# Fetches what the virtual machines need into CACHE, if it is not there yet: qemu and a kernel, and a disk that holds
-# the root of each RELEASE. Nothing is installed on the host.
+# Fetches what the virtual machines need into CACHE, if it is not there yet. Nothing is installed on the host.
 #
-# Usage, as root: setup-machine.sh CACHE x86_64|aarch64 RELEASE...
+# Usage, as root: setup-machine.sh emulator CACHE x86_64|aarch64    qemu and a kernel
+#                 setup-machine.sh disk CACHE RELEASE               a disk with that release's root, for that kernel
 set -euo pipefail
-cache=$1 arch=$2
-shift 2
+cache=$2
 
 declare -A debian_arch=([x86_64]=amd64 [aarch64]=arm64)
-declare -A emulator=([x86_64]=qemu-system-x86 [aarch64]=qemu-system-arm)
+declare -A qemu=([x86_64]=qemu-system-x86 [aarch64]=qemu-system-arm)
 SPARE_MEGABYTES=400
 
 # Unpacks Debian's packages and those that they depend on: extract FOLDER ARCH PACKAGES
@@ -17,7 +16,13 @@ extract() {
     [[ $(cat "$folder/.recipe" 2>/dev/null) != "$recipe" ]] || return 0
     echo "Fetching $3 into $folder"
     "$(dirname "$0")/bootstrap.sh" "$folder" trixie --variant=extract --arch="${debian_arch[$2]}" --include="$3"
+    if [[ $3 == linux-image-* ]]; then depmod --basedir "$folder/usr" "$(ls "$folder/usr/lib/modules")"; fi
     echo "$recipe" >"$folder/.recipe"
+}
+
+emulator() {
+    extract "$cache/qemu" "$(uname -m)" "${qemu[$1]}"
+    extract "$cache/kernel" "$1" "linux-image-cloud-${debian_arch[$1]}"
 }
 
 # Runs in a mount namespace of its own, so that the root itself gets no modules.
@@ -28,10 +33,9 @@ write_disk() {
     mke2fs -q -t ext4 -O ^has_journal -d "$root" "$disk" "$((megabytes * 5 / 4 + SPARE_MEGABYTES))M" >/dev/null
 }
 
-make_disk() {
+disk() {
     local root=$cache/$1 disk=$cache/$1.disk kernel=$cache/kernel
     [[ ! $disk -nt $root/.recipe || ! $disk -nt $kernel/.recipe ]] || return 0
-    depmod --basedir "$kernel/usr" "$(ls "$kernel/usr/lib/modules")"
     mkdir -p "$root/usr/lib/modules"
     rm -f "$disk.new"
     unshare --mount bash -ec 'write_disk "$@"' - "$root" "$kernel" "$disk.new"
@@ -40,7 +44,4 @@ make_disk() {
 
 export -f write_disk
 export SPARE_MEGABYTES
-mkdir -p "$cache"
-extract "$cache/qemu" "$(uname -m)" "${emulator[$arch]}"
-extract "$cache/kernel" "$arch" "linux-image-cloud-${debian_arch[$arch]}"
-for release; do make_disk "$release"; done
+"$1" "$3"

@@ -10,15 +10,17 @@ use e2e::{Ended, Release, Spec, host, plugin_dir, repository, root, target_dir};
 use crate::packaged::{BUILT, QUICKLY, STAND_IN, copy_in, machine, slurm_of, switch_on};
 
 scenarios![
-    the_source_rpm_rebuilds_offline,
-    a_deb_built_with_only_libslurm_dev_runs_the_headline_job,
-    make_install_works_under_umask_077,
-    the_whole_workspace_holds_to_the_oldest_rust,
-    missing_or_old_headers_are_one_line_from_make,
-    cargo_says_the_same_about_headers,
-    rpmbuild_stops_before_it_compiles,
-    a_missing_or_old_rust_is_one_line,
-    the_source_rpm_asks_for_what_a_site_has,
+    one_release: [
+        the_source_rpm_rebuilds_offline,
+        a_deb_built_with_only_libslurm_dev_runs_the_headline_job,
+        make_install_works_under_umask_077,
+        the_whole_workspace_holds_to_the_oldest_rust,
+        missing_or_old_headers_are_one_line_from_make,
+        cargo_says_the_same_about_headers,
+        rpmbuild_stops_before_it_compiles,
+        a_missing_or_old_rust_is_one_line,
+        the_source_rpm_asks_for_what_a_site_has,
+    ],
 ];
 
 /// A fresh folder for the build host, with the source RPM in it.

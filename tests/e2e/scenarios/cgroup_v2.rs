@@ -9,8 +9,13 @@ use crate::mps_harm::check_recovery;
 use crate::races::check_wiped_run_folder;
 
 scenarios![
-    each_release: [a_node_with_device_limits_serves_jobs_steps_and_restarts, mps_lives_and_ends_with_its_job],
-    one_release: [a_host_with_only_v2_runs_the_v1_tests_in_a_machine],
+    each_release: [
+        a_node_with_device_limits_serves_jobs_steps_and_restarts,
+        mps_lives_and_ends_with_its_job,
+    ],
+    one_release: [
+        a_host_with_only_v2_runs_the_v1_tests_in_a_machine,
+    ],
 ];
 
 const CLEAN: &str = "errors: 0, warnings: 0";
@@ -19,7 +24,7 @@ const VISIBLE: &str = "nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noh
 fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2().start();
     cluster
-        .root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; ! findmnt -nt cgroup")
+        .root("cat /proc/1/comm; stat -fc %T /sys/fs/cgroup; ! grep ' cgroup ' /proc/mounts")
         .ok()
         .is("systemd\ncgroup2fs");
     cluster.root("gpu-mode doctor").ok().has(CLEAN);

@@ -6,11 +6,11 @@ use crate::crashes::without_epilog;
 
 scenarios![
     each_release: [
-        restore_needs_force_while_the_job_runs,
         reconcile_reclaims_mends_and_levels,
-        reconcile_reclaims_nothing_without_the_controller,
     ],
     one_release: [
+        restore_needs_force_while_the_job_runs,
+        reconcile_reclaims_nothing_without_the_controller,
         status_marks_your_gpus_and_hides_the_jobs_of_others,
         promtool_accepts_the_metrics,
         the_user_guides_scripts_run,

@@ -6,22 +6,24 @@ use std::time::{Duration, Instant};
 use e2e::{Driver, Node, Release, Spec, uuid, wait_until};
 
 scenarios![
-    gpus_are_listed_by_pci_address,
-    the_start_attaches_every_gpu_in_turn,
-    a_set_needs_cap_sys_admin_and_a_known_mode,
-    a_gpu_on_a_nodev_mount_is_left_out,
-    a_gpu_that_a_cgroup_denies_is_left_out,
-    a_gpu_that_fails_to_open_is_left_out,
-    a_lost_gpu_keeps_its_place_and_spares_the_others,
-    errors_of_sets_and_reads_reach_the_caller,
-    a_start_fails_without_a_matching_module,
-    mig_persistence_peers_and_processes_are_reported,
-    an_ignored_or_forgotten_set_looks_like_a_success,
-    each_hang_holds_the_caller_at_its_place,
-    device_files_tell_a_failed_gpu_from_an_absent_one,
-    the_real_library_makes_and_resets_device_files,
-    the_real_library_needs_cap_chown_for_a_device_group,
-    nvidia_smi_succeeds_when_a_set_is_not_supported,
+    one_release: [
+        gpus_are_listed_by_pci_address,
+        the_start_attaches_every_gpu_in_turn,
+        a_set_needs_cap_sys_admin_and_a_known_mode,
+        a_gpu_on_a_nodev_mount_is_left_out,
+        a_gpu_that_a_cgroup_denies_is_left_out,
+        a_gpu_that_fails_to_open_is_left_out,
+        a_lost_gpu_keeps_its_place_and_spares_the_others,
+        errors_of_sets_and_reads_reach_the_caller,
+        a_start_fails_without_a_matching_module,
+        mig_persistence_peers_and_processes_are_reported,
+        an_ignored_or_forgotten_set_looks_like_a_success,
+        each_hang_holds_the_caller_at_its_place,
+        device_files_tell_a_failed_gpu_from_an_absent_one,
+        the_real_library_makes_and_resets_device_files,
+        the_real_library_needs_cap_chown_for_a_device_group,
+        nvidia_smi_succeeds_when_a_set_is_not_supported,
+    ],
 ];
 
 /// By index. Switches and the log go by minor number, and calls by index.
@@ -47,6 +49,16 @@ impl Subject<'_> {
     fn prints(&self, script: &str, expected: &str) {
         assert_eq!(
             self.node.root(script).ok().text,
+            expected,
+            "`{script}` with {:?}",
+            self.driver
+        );
+    }
+
+    #[track_caller]
+    fn fails_with(&self, script: &str, expected: &str) {
+        assert_eq!(
+            self.node.root(script).fails().text,
             expected,
             "`{script}` with {:?}",
             self.driver
@@ -302,7 +314,7 @@ fn a_start_fails_without_a_matching_module(release: Release) {
         for code in ["9", "18"] {
             nvml.clear_log();
             nvml.node.switch("init-error", code);
-            nvml.prints("nvml-calls count", &format!("init: error {code}"));
+            nvml.fails_with("nvml-calls count", &format!("init: error {code}"));
             nvml.logged("init");
         }
     });
@@ -378,8 +390,8 @@ fn device_files_tell_a_failed_gpu_from_an_absent_one(release: Release) {
     on_every_library(release, |nvml| {
         nvml.node.switch("1.open-error", "5");
         nvml.prints("cat /dev/nvidia0 && echo opened", "opened");
-        nvml.prints("cat /dev/nvidia1", "cat: /dev/nvidia1: Input/output error");
-        nvml.prints("cat /dev/nvidia4", "cat: /dev/nvidia4: No such device");
+        nvml.fails_with("cat /dev/nvidia1", "cat: /dev/nvidia1: Input/output error");
+        nvml.fails_with("cat /dev/nvidia4", "cat: /dev/nvidia4: No such device");
         nvml.logged("");
     });
 }
@@ -408,7 +420,7 @@ fn the_real_library_needs_cap_chown_for_a_device_group(release: Release) {
         nvml.node.root("rm /dev/nvidia0").ok();
         nvml.lacks_the_second_gpu_after(without_chown);
         nvml.node.root("rm /dev/nvidiactl").ok();
-        nvml.prints(
+        nvml.fails_with(
             &format!("{without_chown} nvml-calls count"),
             "init: error 9",
         );

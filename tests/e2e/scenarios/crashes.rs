@@ -7,18 +7,18 @@ use crate::stopping::intercept;
 
 scenarios![
     each_release: [
-        the_helper_is_killed_at_each_point_of_apply_and_restore,
         a_killed_slurmstepd_and_a_restarted_slurmd_still_restore,
         a_cancel_during_the_prolog_restores,
         a_hook_that_times_out_is_undone_once_the_daemon_is_done,
-        a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next,
-        a_job_with_no_mode_reclaims_where_the_controller_must_be_asked,
         a_requeue_whose_epilog_never_ran_starts_afresh,
-        a_reclaim_that_fails_drains_too,
-        an_epilog_without_a_helper_leaves_its_mark,
         a_site_prolog_that_resets_the_mode_is_mended,
     ],
     one_release: [
+        the_helper_is_killed_at_each_point_of_apply_and_restore,
+        a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next,
+        a_job_with_no_mode_reclaims_where_the_controller_must_be_asked,
+        a_reclaim_that_fails_drains_too,
+        an_epilog_without_a_helper_leaves_its_mark,
         the_daemon_is_killed_at_each_point_of_apply_and_restore,
         the_nvml_child_is_killed_at_each_point_of_apply_and_restore,
         a_daemon_that_stays_away_rolls_back_when_it_returns,

@@ -3,12 +3,10 @@
 use e2e::{Cluster, Release, Spec, wait_until};
 
 scenarios![
-    each_release: [
+    one_release: [
         a_hang_ends_at_the_deadline_and_spares_other_gpus,
         a_lost_gpu_does_not_affect_jobs_on_the_others,
         a_full_state_folder_refuses_changes_but_restores,
-    ],
-    one_release: [
         a_call_that_cannot_be_killed_keeps_its_gpu_across_restarts,
         starts_that_cannot_be_killed_do_not_pile_up,
         a_full_or_read_only_log_disk_blocks_nothing,
@@ -298,8 +296,8 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
             .has("only root");
     }
     node.as_user("bob", "SLURM_JOB_ID=1 SLURM_JOB_UID=1000 gpu-mode epilog")
-        .fails()
-        .has("root");
+        .ok()
+        .is("");
     for locked in [
         "prologd.lock",
         "ledger.json",

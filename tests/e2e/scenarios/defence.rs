@@ -4,12 +4,16 @@
 use e2e::{Cluster, Release, Spec, skip};
 
 scenarios![
-    a_misread_node_refuses_the_job_and_puts_the_gpu_back,
-    a_wrong_gres_list_excuses_no_gpu,
-    gpus_left_outside_slurm_are_no_obstacle,
-    gpus_under_another_name_are_no_obstacle,
-    shares_and_single_gpu_tasks_pass,
-    shares_on_two_types_are_all_checked,
+    each_release: [
+        a_misread_node_refuses_the_job_and_puts_the_gpu_back,
+        gpus_left_outside_slurm_are_no_obstacle,
+        gpus_under_another_name_are_no_obstacle,
+        shares_and_single_gpu_tasks_pass,
+        shares_on_two_types_are_all_checked,
+    ],
+    one_release: [
+        a_wrong_gres_list_excuses_no_gpu,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";

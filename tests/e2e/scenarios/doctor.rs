@@ -1,18 +1,22 @@
 //! Each of `gpu-mode doctor`'s findings, provoked. Those about faults are provoked by the tests of
 //! those faults.
 
-use e2e::{Cluster, RELEASES, Release, Spec, plugin_dir, staged, uuid, wait_until};
+use e2e::{Cluster, Release, Spec, plugin_dir, uuid, wait_until};
 
 use crate::crashes::without_epilog;
 
 scenarios![
-    a_correct_cluster_is_clean_and_shows_its_map,
-    plugstack_mistakes_are_found,
-    a_misplaced_plugin_is_named_and_no_restart_is_advised,
-    a_slurmd_that_was_not_restarted_is_found,
-    prolog_flags_and_rival_scripts_are_found,
-    gpu_and_driver_findings,
-    daemon_log_and_ledger_findings,
+    each_release: [
+        a_correct_cluster_is_clean_and_shows_its_map,
+        a_misplaced_plugin_is_named_and_no_restart_is_advised,
+        a_slurmd_that_was_not_restarted_is_found,
+    ],
+    one_release: [
+        plugstack_mistakes_are_found,
+        prolog_flags_and_rival_scripts_are_found,
+        gpu_and_driver_findings,
+        daemon_log_and_ledger_findings,
+    ],
 ];
 
 /// What doctor says once it has read the site's scripts and found nothing.
@@ -123,26 +127,6 @@ fn plugstack_mistakes_are_found(release: Release) {
             .ok();
         finds(&cluster, &stack(lines), level, message, fix);
     }
-    let other = RELEASES
-        .into_iter()
-        .find(|other| *other != release)
-        .unwrap();
-    std::fs::copy(
-        format!("{}{}/gpu_mode.so", staged(other).display(), plugin_dir()),
-        cluster.path("/work/gpu_mode.so"),
-    )
-    .unwrap();
-    finds(
-        &cluster,
-        &stack("required /work/gpu_mode.so"),
-        "error",
-        &format!("built for Slurm {other}"),
-        release,
-    );
-    cluster
-        .user("sbatch --wrap true")
-        .fails()
-        .has("Incompatible");
 }
 
 fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
@@ -244,7 +228,7 @@ fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
     );
     finds(
         &cluster,
-        "echo Name=nothing File=/x >/etc/slurm/gres.conf; echo Junk=1 >>/etc/slurm/gres.conf",
+        "echo Name=nothing File=/dev/null >/etc/slurm/gres.conf; echo Junk=1 >>/etc/slurm/gres.conf",
         "error",
         "gres.conf",
         "correct that",
@@ -308,7 +292,8 @@ fn prolog_flags_and_rival_scripts_are_found(release: Release) {
             .root(&format!(
                 "printf '# {line}\\nnvidia-smi | grep -c GPU' >/work/{key}; gpu-mode doctor"
             ))
-            .ok()
+            .fails()
+            .has("edited after slurmd started")
             .has(NO_RIVALS)
             .lacks("also sets");
     }

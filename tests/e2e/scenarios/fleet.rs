@@ -5,11 +5,13 @@ use e2e::{Cluster, Release, Spec, repository, uuid};
 use crate::doctor::{NO_RIVALS, finds};
 
 scenarios![
-    doctor_names_a_fault_until_that_gpu_succeeds,
-    doctor_follows_a_prolog_that_runs_a_folder,
-    healthy_nodes_print_the_same,
-    the_metrics_show_the_first_fault_and_a_dead_daemon,
-    the_alerts_fire_when_they_should,
+    one_release: [
+        doctor_names_a_fault_until_that_gpu_succeeds,
+        doctor_follows_a_prolog_that_runs_a_folder,
+        healthy_nodes_print_the_same,
+        the_metrics_show_the_first_fault_and_a_dead_daemon,
+        the_alerts_fire_when_they_should,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:2 --gpu-mode=p2p";

@@ -5,9 +5,11 @@ use e2e::{Release, Spec};
 use crate::which_gpus::expect;
 
 scenarios![
-    a_shard_gets_only_the_mode_in_force,
-    mps_gets_only_the_mode_in_force,
-    mig_is_refused_and_a_whole_gpu_beside_it_works,
+    each_release: [
+        a_shard_gets_only_the_mode_in_force,
+        mps_gets_only_the_mode_in_force,
+        mig_is_refused_and_a_whole_gpu_beside_it_works,
+    ],
 ];
 
 /// gres.conf shares GPUs 2 and 3, though Slurm puts the first share on GPU 0. No share may get the

@@ -6,13 +6,17 @@ use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, wait
 use crate::doctor::finds;
 
 scenarios![
-    auth_slurm_keeps_its_socket,
-    doctor_changes_nothing,
-    slurmd_g_cannot_write_to_the_node,
-    a_slurmd_that_may_not_mount_is_served,
-    a_job_without_a_mode_does_not_wait_for_a_capture,
-    a_plugin_that_is_listed_twice_sets_the_mode_once,
-    the_readmes_edits_can_be_repeated_and_come_first,
+    each_release: [
+        auth_slurm_keeps_its_socket,
+        doctor_changes_nothing,
+        a_slurmd_that_may_not_mount_is_served,
+        a_plugin_that_is_listed_twice_sets_the_mode_once,
+        the_readmes_edits_can_be_repeated_and_come_first,
+    ],
+    one_release: [
+        slurmd_g_cannot_write_to_the_node,
+        a_job_without_a_mode_does_not_wait_for_a_capture,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";

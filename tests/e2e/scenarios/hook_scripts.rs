@@ -5,9 +5,11 @@ use e2e::{Release, Spec, skip};
 use crate::which_gpus::{SHUFFLED, expect};
 
 scenarios![
-    run_in_job_works_through_the_prolog_lines,
-    run_in_job_without_the_lines_is_refused_by_name,
-    hooks_that_run_both_ways_change_and_audit_once,
+    each_release: [
+        run_in_job_works_through_the_prolog_lines,
+        run_in_job_without_the_lines_is_refused_by_name,
+        hooks_that_run_both_ways_change_and_audit_once,
+    ],
 ];
 
 pub fn with_hook_scripts(spec: Spec) -> Spec {

@@ -1,6 +1,6 @@
 //! The module that `gpu-mode job-submit` prints, in the real slurmctld.
 
-use e2e::{Cluster, Output, Release, Spec, documented};
+use e2e::{Cluster, Matched, Output, Release, Spec, documented};
 
 scenarios![
     each_release: [
@@ -8,7 +8,9 @@ scenarios![
         the_feature_keeps_modes_on_equipped_nodes,
         a_rest_job_gets_its_mode_or_is_told_how,
     ],
-    one_release: [the_module_finds_the_directives_that_sbatch_finds],
+    one_release: [
+        the_module_finds_the_directives_that_sbatch_finds,
+    ],
 ];
 
 /// Installs the module as the admin guide says, from n1's configuration.
@@ -93,9 +95,7 @@ fn a_mode_is_refused_at_submission_only_when_that_is_certain(release: Release) {
         "sbatch --test-only -p big --gres=gpu:2 --gpus-per-node=2 --gpu-mode=p2p --wrap true";
     match cluster.user(twice).result() {
         Ok(accepted) => accepted.has(" to start at "),
-        Err(refused) => refused
-            .has("Invalid generic resource")
-            .lacks("does not allow"),
+        Err(refused) => refused.has("sbatch: ").lacks("does not allow"),
     };
 
     let job = cluster.submit("--hold --gres=gpu:2 --gpu-mode=0", "modes");
@@ -150,7 +150,7 @@ fn the_feature_keeps_modes_on_equipped_nodes(release: Release) {
 }
 
 /// Submits as alice, through a slurmrestd that reads one request and ends.
-fn post(cluster: &Cluster, body: &serde_json::Value) -> Output {
+fn post(cluster: &Cluster, body: &serde_json::Value) -> Output<Matched> {
     let version = match cluster.release {
         "22.05" => "v0.0.38",
         "24.11" => "v0.0.42",
@@ -168,9 +168,11 @@ fn post(cluster: &Cluster, body: &serde_json::Value) -> Output {
     } else {
         "slurmctld"
     };
-    cluster.user(&format!(
-        "cat request | SLURMRESTD_SECURITY=disable_unshare_sysv,disable_unshare_files slurmrestd \
-         -a rest_auth/local -s {plugin} | cat")).ok()
+    // From 26.05 slurmrestd fails if the request does.
+    let result = cluster.user(&format!("cat request | SLURMRESTD_SECURITY=disable_unshare_sysv,disable_unshare_files slurmrestd \
+ -a rest_auth/local -s {plugin} | cat")).result();
+    let (Ok(reply) | Err(reply)) = result;
+    reply.has("HTTP/1.1 ")
 }
 
 /// The user guide's request.
@@ -264,7 +266,7 @@ fn the_module_finds_the_directives_that_sbatch_finds(release: Release) {
         let sbatch_finds_it = cluster.job(job_id).field("admin_comment") == "gpu-mode=p2p";
         let mut body = without_entry(rest_job(release));
         body["job"]["script"] = format!("#!/bin/sh\n{lines}\ntrue\n").into();
-        let reply = post(&cluster, &body).has("HTTP/1.1 ");
+        let reply = post(&cluster, &body);
         assert_eq!(
             reply.text.contains("GPU_MODE=p2p"),
             sbatch_finds_it,

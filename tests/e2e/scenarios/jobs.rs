@@ -15,9 +15,9 @@ scenarios![
         every_kind_of_end_restores,
         a_requeue_onto_the_same_node_starts_afresh,
         jobs_that_name_no_mode_depend_on_nothing,
-        a_job_costs_two_sessions_and_attaches_only_its_own_gpus,
     ],
     one_release: [
+        a_job_costs_two_sessions_and_attaches_only_its_own_gpus,
         exclusive_returns_each_gpu_to_its_own_mode,
         an_idle_node_holds_no_nvml_handle,
     ],

@@ -7,7 +7,11 @@ use gpu_mode_common::mode::JobMode;
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::policy::{Count, Decision, Fact, Grant, JobFacts, Policy, Source};
 
-scenarios![the_module_refuses_what_the_daemon_would_and_no_more];
+scenarios![
+    one_release: [
+        the_module_refuses_what_the_daemon_would_and_no_more,
+    ],
+];
 
 const CONFIGURATIONS: u64 = 60;
 const JOBS: usize = 60;

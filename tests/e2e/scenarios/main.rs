@@ -3,17 +3,21 @@
 
 use std::process::ExitCode;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
+use e2e::Release;
 use e2e::machine::{self, Outcome};
 use e2e::skips::{self, Skip};
-use e2e::{RELEASES, Release};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-/// The clusters mostly wait, so more of them run at once than there are cores.
-const CLUSTERS_PER_CORE: usize = 4;
+/// The clusters mostly wait for Slurm's scheduler, which runs once a second. So more of them run at
+/// once than there are cores.
+const CLUSTERS_PER_CORE: usize = 6;
+const MOST_CLUSTERS: usize = 32;
+const SLOWEST_SHOWN: usize = 5;
 
-/// The release for the tests that run on only one.
-const USUAL_RELEASE: &[Release] = &["24.11"];
+/// The release of `make test`, and of the scenarios that run on only one.
+const USUAL_RELEASE: Release = "24.11";
 
 pub struct Scenario {
     name: &'static str,
@@ -21,18 +25,14 @@ pub struct Scenario {
     releases: &'static [Release],
 }
 
-/// Lists a file's tests, either plainly or as `each_release: [..], one_release: [..]`. The second
-/// list is for those to which Slurm's release makes no difference. A test that is left out is dead
-/// code, which the lints refuse.
+/// Lists a file's scenarios. Those to which Slurm's release makes no difference go under
+/// `one_release`. A scenario that is left out is dead code, which the lints refuse.
 macro_rules! scenarios {
-    (each_release: [$($each:ident),* $(,)?], one_release: [$($one:ident),* $(,)?] $(,)?) => {
+    ($(each_release: [$($each:ident,)*],)? $(one_release: [$($one:ident,)*],)?) => {
         pub const ALL: &[crate::Scenario] = &[
-            $(crate::Scenario { name: stringify!($each), body: $each, releases: &e2e::RELEASES },)*
-            $(crate::Scenario { name: stringify!($one), body: $one, releases: crate::USUAL_RELEASE },)*
+            $($(crate::Scenario { name: stringify!($each), body: $each, releases: &e2e::RELEASES },)*)?
+            $($(crate::Scenario { name: stringify!($one), body: $one, releases: &[crate::USUAL_RELEASE] },)*)?
         ];
-    };
-    ($($name:ident),* $(,)?) => {
-        scenarios![each_release: [$($name),*], one_release: []];
     };
 }
 
@@ -74,89 +74,100 @@ mod upgrades;
 mod which_gpus;
 mod workflows;
 
-/// Tests that run on every release, unless their file says otherwise.
-const EACH_RELEASE: &[(&str, &[Scenario])] = &[
-    ("neighbours", neighbours::ALL),
-    ("jobs", jobs::ALL),
-    ("option", option::ALL),
-    ("refusals", refusals::ALL),
-    ("stopping", stopping::ALL),
-    ("races", races::ALL),
-    ("real_driver", real_driver::ALL),
-    ("which_gpus", which_gpus::ALL),
-    ("gpu_parts", gpu_parts::ALL),
-    ("hook_scripts", hook_scripts::ALL),
-    ("crashes", crashes::ALL),
-    ("damage", damage::ALL),
-    ("policy", policy::ALL),
-    ("accounting", accounting::ALL),
-    ("job_submit", job_submit::ALL),
-    ("stages", stages::ALL),
-    ("mps", mps::ALL),
-    ("mps_harm", mps_harm::ALL),
-    ("commands", commands::ALL),
-    ("doctor", doctor::ALL),
-    ("harmless", harmless::ALL),
-    ("sites", sites::ALL),
-    ("slurms_files", slurms_files::ALL),
-    ("defence", defence::ALL),
+/// Gives the name and the scenarios of each of these files.
+macro_rules! files {
+    ($($file:ident),*) => { &[$((stringify!($file), $file::ALL)),*] };
+}
+
+/// The promises. On the usual release these are the "core" tests, which `make test` runs. The slow
+/// files come first, so that no core is idle at the end.
+const PROMISES: &[(&str, &[Scenario])] = files![
+    stopping,
+    mps_harm,
+    crashes,
+    races,
+    damage,
+    real_driver,
+    jobs,
+    option,
+    refusals,
+    which_gpus,
+    gpu_parts,
+    hook_scripts,
+    policy,
+    accounting,
+    stages,
+    mps,
+    commands,
+    doctor,
+    harmless,
+    sites,
+    slurms_files,
+    defence,
+    selftest,
+    fleet
 ];
 
-/// Tests that build packages, which takes minutes, or to which Slurm's release makes no difference.
-const ONE_RELEASE: &[(&str, &[Scenario])] = &[
-    ("building", building::ALL),
-    ("upgrades", upgrades::ALL),
-    ("packages", packages::ALL),
-    ("unit", unit::ALL),
-    ("removal", removal::ALL),
-    ("plugin_folder", plugin_folder::ALL),
-    ("selftest", selftest::ALL),
-    ("workflows", workflows::ALL),
-    ("fleet", fleet::ALL),
-    ("lua_policy", lua_policy::ALL),
-    ("conformance", conformance::ALL),
+/// Packages, other programs, the simulator itself and cgroup v2. Together with the promises on the
+/// other releases these are the "extra" tests, which `make test-all` adds.
+const SURROUNDINGS: &[(&str, &[Scenario])] = files![
+    cgroup_v2,
+    building,
+    upgrades,
+    packages,
+    unit,
+    removal,
+    plugin_folder,
+    workflows,
+    neighbours,
+    job_submit,
+    lua_policy,
+    conformance
 ];
-
-/// These come last, so that no other test waits behind those that wait for a virtual machine.
-const IN_MACHINES: &[(&str, &[Scenario])] = &[("cgroup_v2", cgroup_v2::ALL)];
 
 static SKIPS: Mutex<Vec<Skip>> = Mutex::new(Vec::new());
+static TIMES: Mutex<Vec<(Duration, String)>> = Mutex::new(Vec::new());
 
 /// One scenario on one release.
 struct Test {
     name: String,
+    kind: &'static str,
     body: fn(Release),
     release: Release,
 }
 
-fn all_tests() -> Vec<Test> {
+fn tests_of(files: &[(&str, &[Scenario])], kind_on: fn(Release) -> &'static str) -> Vec<Test> {
     let mut tests = Vec::new();
-    for (files, releases) in [
-        (ONE_RELEASE, USUAL_RELEASE),
-        (EACH_RELEASE, &RELEASES),
-        (IN_MACHINES, &RELEASES),
-    ] {
-        for (file, scenarios) in files {
-            for scenario in *scenarios {
-                for release in releases
-                    .iter()
-                    .filter(|release| scenario.releases.contains(release))
-                {
-                    let name = format!("{file}::{}::{release}", scenario.name);
-                    tests.push(Test {
-                        name,
-                        body: scenario.body,
-                        release,
-                    });
-                }
-            }
+    for (file, scenarios) in files {
+        for scenario in *scenarios {
+            tests.extend(scenario.releases.iter().map(|&release| Test {
+                name: format!("{file}::{}::{release}", scenario.name),
+                kind: kind_on(release),
+                body: scenario.body,
+                release,
+            }));
         }
     }
     tests
 }
 
+fn all_tests() -> Vec<Test> {
+    let mut tests = tests_of(SURROUNDINGS, |_| "extra");
+    tests.extend(tests_of(PROMISES, |release| match release {
+        USUAL_RELEASE => "core",
+        _ => "extra",
+    }));
+    tests
+}
+
 fn run(test: Test) -> Result<Completion, Failed> {
-    match machine::run_where_it_can(&test.name, test.release, test.body)? {
+    let start = Instant::now();
+    let outcome = machine::run_where_it_can(&test.name, test.release, test.body)?;
+    TIMES
+        .lock()
+        .unwrap()
+        .push((start.elapsed(), test.name.clone()));
+    match outcome {
         Outcome::Passed => Ok(Completion::Completed),
         Outcome::Skipped(why) => {
             let skip = Skip {
@@ -170,6 +181,15 @@ fn run(test: Test) -> Result<Completion, Failed> {
     }
 }
 
+fn print_slowest() {
+    let mut times = TIMES.lock().unwrap();
+    times.sort();
+    println!("Slowest:");
+    for (time, name) in times.iter().rev().take(SLOWEST_SHOWN) {
+        println!("    {name}: {} s", time.as_secs());
+    }
+}
+
 fn main() -> ExitCode {
     if let Some(name) = machine::test_of_this_guest() {
         let test = all_tests()
@@ -180,14 +200,23 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
 
-    let trial = |test: Test| Trial::ignorable_test(test.name.clone(), move || run(test));
+    let trial = |test: Test| {
+        let (name, kind) = (test.name.clone(), test.kind);
+        Trial::ignorable_test(name, move || run(test)).with_kind(kind)
+    };
+    let trials: Vec<Trial> = all_tests().into_iter().map(trial).collect();
     let mut arguments = Arguments::from_args();
+    if trials.iter().all(|trial| arguments.is_filtered_out(trial)) {
+        eprintln!("No test has that in its name.");
+        return ExitCode::FAILURE;
+    }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments
         .test_threads
-        .get_or_insert((cores * CLUSTERS_PER_CORE).min(24));
-    let conclusion = libtest_mimic::run(&arguments, all_tests().into_iter().map(trial).collect());
+        .get_or_insert((cores * CLUSTERS_PER_CORE).min(MOST_CLUSTERS));
+    let conclusion = libtest_mimic::run(&arguments, trials);
     if !arguments.list {
+        print_slowest();
         print!("{}", skips::report(&SKIPS.lock().unwrap()));
     }
     conclusion.exit_code()

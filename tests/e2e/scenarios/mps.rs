@@ -102,11 +102,10 @@ fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
 
     let outer = cluster.submit(
         MPS,
-        "sbatch -Q -o inner --gres=gpu:1 --wrap 'env | grep -Ec \"^\\w*(MPS|GPU_MODE)\"; \
-         open-gpus'",
+        "sbatch -Q -o inner --gres=gpu:1 --wrap 'env | grep -Ec \"^\\w*(MPS|GPU_MODE)\"; open-gpus'",
     );
     outer.completes();
-    cluster.job(outer.id + 1).completes();
+    assert_eq!(cluster.job(outer.id + 1).end(), "COMPLETED");
     assert_eq!(cluster.read("/work/inner"), "0\nopened 1 GPUs\n");
     assert_nothing_of_mps_is_left(&cluster);
 }

@@ -13,9 +13,9 @@ scenarios![
         a_later_step_gets_a_working_daemon_or_is_refused,
         a_signal_to_the_script_spares_the_daemon,
         a_cancel_a_requeue_and_restarts_leave_nothing,
-        a_refusal_outlives_the_helper_in_the_extern_step,
     ],
     one_release: [
+        a_refusal_outlives_the_helper_in_the_extern_step,
         two_users_cannot_reach_each_other,
         a_daemon_that_is_busy_with_the_user_is_left_alone,
         what_a_user_puts_in_the_folder_harms_nobody,

@@ -4,7 +4,6 @@
 use e2e::{Release, Spec, uuid};
 
 scenarios![
-    each_release: [],
     one_release: [
         mpirun_needs_the_option_with_its_slurm_launcher,
         mpirun_needs_the_option_with_its_ssh_launcher,

@@ -3,17 +3,19 @@
 use e2e::{Release, Spec, host, plugin_dir, root, skip, staged};
 
 scenarios![
-    the_plugin_is_small_and_exports_only_its_hooks,
-    every_command_offers_the_option_and_refuses_a_typo,
-    spellings_and_variables_give_the_mode,
-    a_job_submitted_by_a_job_does_not_inherit,
-    junk_on_the_node_changes_and_drains_nothing,
-    scrontab_refuses_the_option_and_works_without_it,
-    a_mode_without_a_gpu_is_a_notice,
-    a_step_may_name_a_mode_which_the_job_then_keeps,
-    a_step_that_contradicts_its_job_is_refused,
-    gpu_cmode_scripts_run_unchanged,
-    disabled_accepts_the_option_and_still_restores,
+    each_release: [
+        the_plugin_is_small_and_exports_only_its_hooks,
+        every_command_offers_the_option_and_refuses_a_typo,
+        spellings_and_variables_give_the_mode,
+        a_job_submitted_by_a_job_does_not_inherit,
+        junk_on_the_node_changes_and_drains_nothing,
+        scrontab_refuses_the_option_and_works_without_it,
+        a_mode_without_a_gpu_is_a_notice,
+        a_step_may_name_a_mode_which_the_job_then_keeps,
+        a_step_that_contradicts_its_job_is_refused,
+        gpu_cmode_scripts_run_unchanged,
+        disabled_accepts_the_option_and_still_restores,
+    ],
 ];
 
 const SHOW: &str = "printenv SLURM_JOB_GPU_MODE";

@@ -1,20 +1,24 @@
 //! What is installed: the packages with their scriptlets, under real dnf, dpkg, systemd
 //! and Slurm.
 
-use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, wait_until};
+use e2e::{Cluster, Release, Spec, documented, host, plugin_dir, root, skip, staged, wait_until};
 
+use crate::doctor::finds;
 use crate::packaged::{BUILT, copy_in, install_rpms, machine, prefix, switch_on};
 
 scenarios![
-    the_rpms_install_upgrade_under_a_job_and_are_removed,
-    the_debs_install_upgrade_under_a_job_and_are_removed,
-    a_package_for_another_kind_of_slurm_is_refused,
-    the_rpms_need_no_glibc_above_2_28,
-    a_job_runs_with_the_programs_on_el8s_glibc,
-    slurm_is_upgraded_with_its_plugin_under_a_job,
-    plugins_for_two_prefixes_install_side_by_side,
-    an_upgrade_keeps_a_daemon_that_could_not_start_again,
-    logrotate_loses_no_record,
+    one_release: [
+        the_rpms_install_upgrade_under_a_job_and_are_removed,
+        the_debs_install_upgrade_under_a_job_and_are_removed,
+        a_package_for_another_kind_of_slurm_is_refused,
+        the_rpms_need_no_glibc_above_2_28,
+        a_job_runs_with_the_programs_on_el8s_glibc,
+        slurm_is_upgraded_with_its_plugin_under_a_job,
+        plugins_for_two_prefixes_install_side_by_side,
+        an_upgrade_keeps_a_daemon_that_could_not_start_again,
+        logrotate_loses_no_record,
+        doctor_names_a_plugin_for_another_release,
+    ],
 ];
 
 fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
@@ -142,6 +146,24 @@ fn a_package_for_another_kind_of_slurm_is_refused(release: Release) {
         .ok();
     cluster.root("dnf install for-el/*.rpm").ok();
     switch_on(&cluster);
+}
+
+fn doctor_names_a_plugin_for_another_release(release: Release) {
+    let cluster = Spec::new(release).start();
+    let other = format!("{}{}/gpu_mode.so", staged("22.05").display(), plugin_dir());
+    std::fs::copy(other, cluster.path("/work/gpu_mode.so")).unwrap();
+    let require_it = "echo required /work/gpu_mode.so >/etc/slurm/plugstack.conf";
+    finds(
+        &cluster,
+        require_it,
+        "error",
+        "built for Slurm 22.05",
+        release,
+    );
+    cluster
+        .user("sbatch --wrap true")
+        .fails()
+        .has("Incompatible");
 }
 
 fn the_rpms_need_no_glibc_above_2_28(_: Release) {

@@ -8,11 +8,13 @@ use e2e::{Ended, Release, host, root};
 use tempfile::TempDir;
 
 scenarios![
-    slurms_own_plugins_show_the_folder,
-    without_them_the_library_names_the_folder,
-    a_folder_that_is_not_certain_stops_the_build,
-    a_folder_that_is_given_is_taken,
-    named_headers_go_with_their_own_slurms_folder,
+    one_release: [
+        slurms_own_plugins_show_the_folder,
+        without_them_the_library_names_the_folder,
+        a_folder_that_is_not_certain_stops_the_build,
+        a_folder_that_is_given_is_taken,
+        named_headers_go_with_their_own_slurms_folder,
+    ],
 ];
 
 /// Makes the parts of a Slurm in the current folder. A library holds its default plugin folder

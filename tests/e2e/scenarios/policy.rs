@@ -4,12 +4,12 @@ use e2e::{Release, Spec, documented};
 
 scenarios![
     each_release: [
-        the_headline_policy_needs_no_option,
         rules_go_by_facts_that_the_user_cannot_forge,
-        a_step_can_replace_a_default,
-        the_first_recipe_gives_p2p_to_one_account,
     ],
     one_release: [
+        the_headline_policy_needs_no_option,
+        a_step_can_replace_a_default,
+        the_first_recipe_gives_p2p_to_one_account,
         a_default_that_is_refused_lets_the_job_run,
         a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one,
     ],

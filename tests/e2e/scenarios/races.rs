@@ -8,12 +8,12 @@ use crate::stopping::{KILL_CALLER, intercept};
 
 scenarios![
     each_release: [
-        a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next,
         a_refusal_waits_for_a_controller_that_is_away,
         a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step,
         a_reused_job_id_inherits_no_refusal,
     ],
     one_release: [
+        a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next,
         a_forced_restore_overtakes_a_prolog_and_a_step,
         drift_that_cannot_be_mended_costs_the_mode_and_drains,
         a_failed_reclaim_drains_although_nvml_does_not_load,

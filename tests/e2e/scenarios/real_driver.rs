@@ -4,7 +4,9 @@
 use e2e::{Cluster, Node, Release, Spec, wait_until};
 
 scenarios![
-    each_release: [a_job_attaches_only_its_own_gpu],
+    each_release: [
+        a_job_attaches_only_its_own_gpu,
+    ],
     one_release: [
         without_a_cgroup_only_earlier_gpus_are_attached_too,
         all_gpus_are_seen_if_the_site_says_so_or_none_can_be_hidden,

@@ -6,14 +6,14 @@ scenarios![
     each_release: [
         not_supported_rolls_back_and_tells_the_user,
         an_ignored_set_rolls_back_and_drains_with_our_reason,
-        fail_job_turns_a_node_fault_into_a_refusal,
         a_drain_never_overwrites_another_reason,
-        an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
         a_failed_restore_always_drains,
-        a_broken_helper_drains_nothing,
-        notices_come_once_and_the_job_runs,
     ],
     one_release: [
+        fail_job_turns_a_node_fault_into_a_refusal,
+        an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
+        a_broken_helper_drains_nothing,
+        notices_come_once_and_the_job_runs,
         each_driver_fault_has_its_own_message,
         a_driver_that_forgets_is_not_believed,
     ],

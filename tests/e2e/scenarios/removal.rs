@@ -6,10 +6,12 @@ use e2e::{Cluster, Ended, Release};
 use crate::packaged::machine;
 
 scenarios![
-    a_required_plugin_is_found_wherever_slurm_finds_it,
-    a_hook_is_found_however_it_is_named,
-    what_is_not_understood_is_refused_with_a_way_out,
-    what_needs_nothing_of_ours_is_no_obstacle,
+    one_release: [
+        a_required_plugin_is_found_wherever_slurm_finds_it,
+        a_hook_is_found_however_it_is_named,
+        what_is_not_understood_is_refused_with_a_way_out,
+        what_needs_nothing_of_ours_is_no_obstacle,
+    ],
 ];
 
 /// Both kinds of package are installed over each other, so that each one's script can be asked.

@@ -3,9 +3,11 @@
 use e2e::{Release, Spec, wait_until};
 
 scenarios![
-    it_proves_each_mode_on_an_idle_gpu,
-    it_reports_a_driver_that_misbehaves,
-    an_interrupt_or_a_job_takes_the_gpu_back
+    one_release: [
+        it_proves_each_mode_on_an_idle_gpu,
+        it_reports_a_driver_that_misbehaves,
+        an_interrupt_or_a_job_takes_the_gpu_back,
+    ],
 ];
 
 fn it_proves_each_mode_on_an_idle_gpu(release: Release) {

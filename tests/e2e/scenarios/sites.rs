@@ -6,14 +6,16 @@ use crate::crashes::without_epilog;
 use crate::doctor::finds;
 
 scenarios![
-    a_future_node_gets_its_name_from_the_first_job,
-    a_future_node_is_known_to_admins_before_any_job,
-    a_dynamic_node_has_its_gres_on_the_command_line,
-    a_bare_dynamic_node_detects_its_gpus,
-    a_node_is_found_by_its_full_host_name,
-    any_node_name_works,
-    no_consume_gpus_are_refused_by_name,
-    slurm_may_need_its_own_library_path,
+    each_release: [
+        a_future_node_gets_its_name_from_the_first_job,
+        a_future_node_is_known_to_admins_before_any_job,
+        a_dynamic_node_has_its_gres_on_the_command_line,
+        a_bare_dynamic_node_detects_its_gpus,
+        a_node_is_found_by_its_full_host_name,
+        any_node_name_works,
+        no_consume_gpus_are_refused_by_name,
+        slurm_may_need_its_own_library_path,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";

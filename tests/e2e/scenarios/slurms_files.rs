@@ -8,11 +8,13 @@ use serde_json::Value;
 use crate::doctor::finds;
 
 scenarios![
-    a_nested_include_leads_to_the_right_gpu,
-    slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them,
-    what_is_not_understood_is_never_skipped,
-    plugstack_conf_is_read_as_slurm_reads_it,
-    host_lists_are_read_as_slurm_reads_them,
+    each_release: [
+        a_nested_include_leads_to_the_right_gpu,
+        slurm_conf_and_cgroup_conf_are_read_as_slurm_reads_them,
+        what_is_not_understood_is_never_skipped,
+        plugstack_conf_is_read_as_slurm_reads_it,
+        host_lists_are_read_as_slurm_reads_them,
+    ],
 ];
 
 const SHUFFLED: [u32; 4] = [2, 3, 0, 1];

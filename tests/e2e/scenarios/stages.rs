@@ -7,7 +7,9 @@ scenarios![
         steps_in_turn_each_get_their_mode,
         steps_that_overlap_cannot_differ,
     ],
-    one_release: [a_stage_ends_on_each_node_by_itself],
+    one_release: [
+        a_stage_ends_on_each_node_by_itself,
+    ],
 ];
 
 const SHOW: &str = "sh -c 'echo $SLURM_JOB_GPU_MODE $(modes)'";

@@ -20,7 +20,9 @@ scenarios![
         an_srun_whose_prolog_drains_the_node_is_told_why,
         only_a_job_on_several_nodes_costs_a_controller_call,
     ],
-    one_release: [every_refused_array_element_has_its_reason],
+    one_release: [
+        every_refused_array_element_has_its_reason,
+    ],
 ];
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";

@@ -8,8 +8,10 @@ use e2e::{Cluster, Release, wait_until};
 use crate::packaged::{install_rpms, machine, switch_on};
 
 scenarios![
-    the_unit_is_hardened_and_comes_back,
-    a_daemon_that_cannot_start_does_not_hold_up_slurmd,
+    one_release: [
+        the_unit_is_hardened_and_comes_back,
+        a_daemon_that_cannot_start_does_not_hold_up_slurmd,
+    ],
 ];
 
 fn the_unit_is_hardened_and_comes_back(release: Release) {

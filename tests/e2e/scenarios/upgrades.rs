@@ -7,11 +7,13 @@ use e2e::{Cluster, Job, Release, host, plugin_dir, skip, target_dir};
 use crate::packaged::{QUICKLY, copy_in, machine, slurm_of, switch_on_as_in};
 
 scenarios![
-    both_rpms_at_once,
-    both_debs_at_once,
-    the_programs_rpm_before_the_plugins,
-    the_plugins_deb_before_the_programs,
-    a_deb_that_misplaced_the_plugin_is_put_right,
+    one_release: [
+        both_rpms_at_once,
+        both_debs_at_once,
+        the_programs_rpm_before_the_plugins,
+        the_plugins_deb_before_the_programs,
+        a_deb_that_misplaced_the_plugin_is_put_right,
+    ],
 ];
 
 const FIRST_RELEASE: &str = "f83dddf";

@@ -17,11 +17,11 @@ scenarios![
         gpus_that_are_not_nvidias_need_no_daemon,
         text_that_imitates_scontrol_moves_nothing,
         an_edited_gres_conf_leaves_no_stale_map,
-        a_lost_capture_is_made_up_only_if_no_file_changed,
-        only_an_unusual_node_asks_the_controller_and_never_to_restore,
         as_sites_run_it_configless_private_and_under_a_prefix,
     ],
     one_release: [
+        a_lost_capture_is_made_up_only_if_no_file_changed,
+        only_an_unusual_node_asks_the_controller_and_never_to_restore,
         gpus_that_come_back_in_another_order_are_followed,
     ],
 ];

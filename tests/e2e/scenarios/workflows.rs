@@ -3,9 +3,11 @@
 use e2e::{Cluster, Release, Spec, documented};
 
 scenarios![
-    submitit_passes_the_mode,
-    dask_jobqueue_passes_the_mode,
-    snakemake_passes_the_mode
+    one_release: [
+        submitit_passes_the_mode,
+        dask_jobqueue_passes_the_mode,
+        snakemake_passes_the_mode,
+    ],
 ];
 
 /// Runs a recipe whose `train` returns the node's modes.

@@ -1,162 +1,28 @@
-//! Starts a cluster, runs commands in it, and ends it when it is dropped.
+//! Runs commands in a cluster, and ends it when it is dropped.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::machine::{self, Cgroups};
-use crate::spec::Platform;
-use crate::{
-    Ended, Job, Node, Output, Release, Spec, documented, patience, repository, root, skip, staged,
-    wait_until,
-};
+use crate::{Ended, Job, Node, Output, Release, machine, patience, skip, wait_until};
+
+const PATH: &str = "/usr/local/bin:/usr/sbin:/usr/bin:/opt/slurm/bin:/opt/slurm/sbin";
 
 pub struct Cluster {
     pub release: Release,
-    nodes: Vec<&'static str>,
+    pub(crate) nodes: Vec<&'static str>,
     /// None where the cluster is the whole virtual machine.
-    sandbox: Option<Child>,
+    pub(crate) sandbox: Option<Child>,
     /// The host's id for the cluster's first process.
-    pid: u32,
-    syslog: Arc<Mutex<String>>,
-    _scratch: TempDir,
-}
-
-/// Makes the virtual machine in which this process runs the cluster's one node.
-fn settle_in_machine(layers: &[PathBuf]) {
-    let mut settle = Command::new(repository().join("tests/cluster/settle.sh"));
-    let status = settle.args(layers).status().unwrap();
-    assert!(
-        status.success(),
-        "the virtual machine could not be made a node"
-    );
-}
-
-/// Returns the sandbox's keeper, and the host's id for its first process.
-fn open_sandbox(
-    release: Release,
-    scratch: &Path,
-    init: &str,
-    layers: &[PathBuf],
-) -> (Option<Child>, u32) {
-    let mount = scratch.join("mount");
-    fs::create_dir(&mount).unwrap();
-    let mut sandbox = Command::new(repository().join("tests/cluster/sandbox.sh"));
-    sandbox.args([root(release), mount]).arg(init).args(layers);
-    let mut sandbox = sandbox
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut line = String::new();
-    BufReader::new(sandbox.stdout.take().unwrap())
-        .read_line(&mut line)
-        .unwrap();
-    let pid = line
-        .trim()
-        .strip_prefix("pid ")
-        .and_then(|pid| pid.parse().ok());
-    (
-        Some(sandbox),
-        pid.expect("the sandbox did not start; it needs root, namespaces and overlayfs"),
-    )
-}
-
-impl Spec {
-    fn write_files(&self, layer: &Path) {
-        for (path, text) in self.render() {
-            let path = layer.join(&path[1..]);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-    }
-
-    /// The machines, with no Slurm daemon running yet.
-    pub fn boot(&self) -> Cluster {
-        if self.platform == Platform::Machine && !machine::is_guest() {
-            machine::move_test(Cgroups::V2);
-        }
-        let release = self.release;
-        assert!(
-            staged(release).exists(),
-            "Slurm {release} is not staged; use `make test-e2e`"
-        );
-        let scratch = tempfile::Builder::new()
-            .prefix("gpu-mode-test-")
-            .tempdir()
-            .unwrap();
-        let layer = scratch.path().join("layer");
-        self.write_files(&layer);
-        let (tools, nvml) = (staged("tools"), self.driver.layer());
-        let (sandbox, pid) = match self.platform {
-            Platform::Nodes => open_sandbox(
-                release,
-                scratch.path(),
-                "nodes",
-                &[&[layer, tools, nvml, staged(release)], &self.layers[..]].concat(),
-            ),
-            Platform::BareSystemd => {
-                open_sandbox(release, scratch.path(), "systemd", &[layer, tools, nvml])
-            }
-            Platform::Machine => {
-                settle_in_machine(&[tools, nvml, staged(release), layer]);
-                (None, 1)
-            }
-        };
-
-        let nodes = self.nodes.clone();
-        let cluster = Cluster {
-            release,
-            nodes,
-            sandbox,
-            pid,
-            syslog: Arc::default(),
-            _scratch: scratch,
-        };
-        self.needed_hierarchies()
-            .iter()
-            .for_each(|kind| cluster.need_cgroup(kind));
-        if self.platform == Platform::Nodes {
-            cluster.listen_to_syslog();
-        } else {
-            wait_until("systemd", || {
-                cluster
-                    .root("systemctl is-active multi-user.target")
-                    .succeeded()
-            });
-        }
-        cluster.root(&self.prepare).ok();
-        cluster
-    }
-
-    pub fn start(&self) -> Cluster {
-        let cluster = self.boot();
-        if self.platform == Platform::Nodes {
-            cluster.start_controller();
-            cluster
-                .nodes()
-                .filter(|_| self.daemon)
-                .for_each(|node| node.start_daemon());
-            cluster
-                .nodes()
-                .for_each(|node| drop(node.root("start slurmd -D").ok()));
-        } else {
-            cluster.root("systemctl start munge slurmctld slurmd").ok();
-        }
-        cluster.wait_until_idle();
-        if self.platform == Platform::Machine {
-            cluster.root(&documented("README.md", "Switch it on")).ok();
-            cluster.wait_until_idle();
-        }
-        cluster
-    }
+    pub(crate) pid: u32,
+    pub(crate) syslog: Arc<Mutex<String>>,
+    pub(crate) _scratch: TempDir,
 }
 
 impl Cluster {
@@ -173,7 +39,7 @@ impl Cluster {
         machine::move_to_v1_machine();
     }
 
-    fn listen_to_syslog(&self) {
+    pub(crate) fn listen_to_syslog(&self) {
         let socket = UnixDatagram::bind(self.path("/dev/log")).unwrap();
         fs::set_permissions(self.path("/dev/log"), fs::Permissions::from_mode(0o666)).unwrap();
         socket
@@ -240,49 +106,49 @@ impl Cluster {
     /// A command that runs inside the cluster, as root on the login node, once its arguments are
     /// added.
     pub fn enter(&self) -> Command {
-        let mut command = Command::new("nsenter");
-        command.args([
-            "--target",
-            &self.pid.to_string(),
-            "--mount",
-            "--pid",
-            "--net",
-            "--uts",
-            "--ipc",
-            "--cgroup",
-        ]);
-        command.args([
-            "env",
-            "-i",
-            "--chdir=/work",
-            "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/opt/slurm/bin:/opt/slurm/sbin",
-        ]);
+        self.enter_node(None)
+    }
+
+    /// A node has mounts, a name and cgroups of its own, unless it is the whole machine.
+    fn enter_node(&self, node: Option<&str>) -> Command {
+        let nodes_process =
+            node.and_then(|name| fs::read_to_string(self.path(&format!("/nodes/{name}/pid"))).ok());
+        let namespaces = match nodes_process {
+            Some(pid) => self.path(&format!("/proc/{}/ns", pid.trim())),
+            None => format!("/proc/{}/ns", self.pid).into(),
+        };
+        let mut command = Command::new("/usr/bin/nsenter");
+        command.env_clear().env("PATH", PATH).env("HOME", "/work");
+        command.args(["--target", &self.pid.to_string(), "--pid", "--net", "--ipc"]);
+        for (option, file) in [("mount", "mnt"), ("uts", "uts"), ("cgroup", "cgroup")] {
+            command.arg(format!("--{option}={}", namespaces.join(file).display()));
+        }
         command
     }
 
-    /// Runs a script through `wrappers` such as `on n1`. Slurm's commands retry for minutes, hence
-    /// the time limit.
-    pub(crate) fn run(&self, wrappers: &[&str], script: &str) -> Ended {
-        let mut command = self.enter();
+    /// Runs a script on a node, or else on the login node. Slurm's commands retry for minutes,
+    /// hence the time limit.
+    pub(crate) fn run(&self, node: Option<&str>, user: &str, script: &str) -> Ended {
+        let mut command = self.enter_node(node);
+        let seconds = patience().as_secs().to_string();
         command
-            .args([
-                "timeout",
-                "--signal=KILL",
-                &patience().as_secs().to_string(),
-            ])
-            .args(wrappers)
-            .args(["bash", "-c"]);
-        Ended::of(command, script)
+            .env("USER", user)
+            .args(["timeout", "--signal=KILL", &seconds]);
+        if user != "root" {
+            command.args(["setpriv", "--reuid", user, "--regid", user, "--init-groups"]);
+        }
+        command.args(["bash", "-c"]);
+        Ended::of(command, &format!("cd /work; {script}"))
     }
 
     /// Runs a script as root on the login node.
     pub fn root(&self, script: &str) -> Ended {
-        self.run(&[], script)
+        self.run(None, "root", script)
     }
 
     /// Runs a script as alice on the login node.
     pub fn user(&self, script: &str) -> Ended {
-        self.run(&["as-user", "alice"], script)
+        self.run(None, "alice", script)
     }
 
     /// The ids of the processes, on any node, that `pgrep` finds with these arguments.
@@ -321,7 +187,8 @@ impl Cluster {
         );
         let output = self
             .run(
-                &["as-user", user],
+                None,
+                user,
                 &format!("{sbatch}\n#!/bin/bash\n{script}\nEND-OF-JOB"),
             )
             .ok();

@@ -26,12 +26,13 @@ impl Driver {
         }
     }
 
-    /// The files to copy over a root.
-    pub(crate) fn layer(self) -> PathBuf {
+    /// The folders to copy over a root.
+    pub(crate) fn layers(self) -> Vec<PathBuf> {
         match self {
-            Driver::Real535 => cache().join("nvidia/535"),
-            Driver::Real550 => cache().join("nvidia/550"),
-            Driver::Own => staged("own-nvml"),
+            Driver::Real535 => vec![cache().join("nvidia/535")],
+            Driver::Real550 => vec![cache().join("nvidia/550")],
+            // Ours is made for the nvidia-smi of 535.
+            Driver::Own => vec![cache().join("nvidia/535"), staged("own-nvml")],
         }
     }
 }

@@ -39,7 +39,7 @@ impl Job<'_> {
         Output::new(&format!("the output of job {}", self.id), &text)
     }
 
-    /// Checks that no line of the script has run, in a job that is pending again or has ended.
+    /// Checks that a job which is pending again, or has ended, printed no "ran".
     #[track_caller]
     pub fn never_ran(&self) {
         let state = self.field("State");
@@ -48,7 +48,11 @@ impl Job<'_> {
             "job {} is {state}",
             self.id
         );
-        self.has_not_begun();
+        // Slurm may have launched the batch step, which then fails with a message.
+        if self.cluster.has_file(&self.output_file()) {
+            let text = self.output().text;
+            assert!(text.lines().all(|line| line != "ran"), "{text}");
+        }
     }
 
     /// Checks that the script has printed nothing so far. Slurm makes the output file as it

@@ -1,7 +1,8 @@
 //! A throwaway cluster of real slurmctld, slurmd and munge, with gpu-mode as `make install`
-//! installs it. NVML is NVIDIA's own, on a simulated kernel module. `make stage` prepares what it
+//! installs it. NVML is NVIDIA's own, on a simulated kernel module. `tests/tests.mk` prepares what it
 //! runs.
 
+mod boot;
 mod cluster;
 mod driver;
 mod job;
@@ -25,6 +26,9 @@ pub use spec::{Spec, uuid};
 /// The Slurm releases, oldest first. They compare as text.
 pub const RELEASES: [Release; 3] = ["22.05", "24.11", "26.05"];
 pub type Release = &'static str;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Generous, because many clusters share two cores, and an emulated machine is slower still.
 /// Nothing is asserted about speed.
@@ -88,14 +92,15 @@ pub fn release_argument() -> Release {
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(20));
+    let start = Instant::now();
     loop {
+        let look_began = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(start.elapsed() < patience(), "gave up waiting for {what}");
-        std::thread::sleep(pause);
-        pause = (pause * 3 / 2).min(Duration::from_millis(300));
+        // Most looks start processes, and would take the cores from the clusters that they wait for.
+        std::thread::sleep((look_began.elapsed() * 15).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }
 

@@ -19,8 +19,7 @@ impl Node<'_> {
 
     /// Runs a script as in an ssh login, outside any job.
     pub fn as_user(&self, user: &str, script: &str) -> Ended {
-        self.cluster
-            .run(&["on", self.name, "as-user", user], script)
+        self.cluster.run(Some(self.name), user, script)
     }
 
     /// Only for the node's own folders: `/run`, `/var/log` and `/etc/gpu-mode`.

@@ -16,13 +16,14 @@ const PANICKED: i32 = 101;
 /// The shell's exit statuses for a program that cannot be run, is missing, or died of a signal.
 const NEVER_FINISHED: std::ops::RangeInclusive<i32> = 126..=192;
 
+const RELINQUISHING: &str = ": Relinquishing job allocation ";
 /// What `srun` and `salloc` say while all is well, and only if the machine is slow enough.
 const PROGRESS: [&str; 9] = [
     " queued and waiting for resources",
     " has been allocated resources",
     ": Pending job allocation ",
     ": Granted job allocation ",
-    ": Relinquishing job allocation ",
+    RELINQUISHING,
     ": Waiting for resource configuration",
     " are ready for job",
     " step creation temporarily disabled, retrying",
@@ -126,6 +127,10 @@ fn is_progress(line: &str) -> bool {
     })
 }
 
+fn is_revocation(line: &str) -> bool {
+    line.starts_with("salloc: Job allocation ") && line.ends_with(" has been revoked.")
+}
+
 impl Output {
     pub(crate) fn new(source: &str, text: &str) -> Output {
         Output {
@@ -164,17 +169,14 @@ impl<State> Output<State> {
         self.matched()
     }
 
-    #[track_caller]
-    pub fn has_line(self, line: &str) -> Output<Matched> {
-        let is_there = self.text.lines().any(|it| it == line);
-        self.require(is_there, &format!("lacks the line `{line}`"));
-        self.matched()
-    }
-
     /// Compares all that was printed, apart from Slurm's reports of progress such as "job 1 queued".
     #[track_caller]
     pub fn is(self, expected: &str) -> Self {
-        let lines: Vec<&str> = self.text.lines().filter(|it| !is_progress(it)).collect();
+        let mut lines: Vec<&str> = self.text.lines().filter(|it| !is_progress(it)).collect();
+        // The controller's confirmation may still reach an salloc that has given its job back.
+        if self.text.contains(RELINQUISHING) {
+            lines.retain(|line| !is_revocation(line));
+        }
         let is_equal = lines.join("\n") == expected;
         self.require(is_equal, &format!("is not\n{expected}\nbut"));
         self
@@ -253,7 +255,9 @@ mod tests {
     fn only_slurms_reports_of_progress_are_left_out_of_a_comparison() {
         let passes = |text: &str| catch_unwind(|| Output::new("a job", text).is("ran")).is_ok();
         assert!(passes("srun: job 1 queued and waiting for resources\nran"));
-        assert!(passes("ran\nsalloc: Relinquishing job allocation 1"));
+        assert!(passes(
+            "ran\nsalloc: Relinquishing job allocation 1\nsalloc: Job allocation 1 has been revoked."
+        ));
         for line in [
             "srun: error: n1: task 0: Exited with exit code 1",
             "srun: Force Terminated job 1",

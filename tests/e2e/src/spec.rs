@@ -194,6 +194,8 @@ impl Spec {
 
     /// One machine with systemd as its first process, and Slurm but no gpu-mode.
     pub fn bare_systemd(self) -> Spec {
+        // A test can start these more often than the five times in ten seconds that systemd allows.
+        let no_limit = "[Unit]\nStartLimitIntervalSec=0\n";
         Spec {
             platform: Platform::BareSystemd,
             plugin_line: String::new(),
@@ -202,6 +204,11 @@ impl Spec {
         .set("SlurmUser", "slurm")
         .set("SlurmctldPidFile", "/run/slurmctld/pid")
         .set("SlurmctldHost", "n1")
+        .file("/etc/systemd/system/slurmd.service.d/limit.conf", no_limit)
+        .file(
+            "/etc/systemd/system/slurmctld.service.d/limit.conf",
+            no_limit,
+        )
         .set("PrologFlags", "")
     }
 

@@ -63,12 +63,12 @@ fn main() {
         );
         let mut shell = cluster.enter();
         shell
-            .arg(format!(
-                "TERM={}",
-                std::env::var("TERM").unwrap_or_default()
-            ))
-            .arg(r"PS1=demo:\w\$ ");
-        shell.args(["bash", "--norc"]).status().unwrap();
+            .env("TERM", std::env::var("TERM").unwrap_or_default())
+            .env("PS1", r"demo:\w\$ ");
+        shell
+            .args(["env", "--chdir=/work", "bash", "--norc"])
+            .status()
+            .unwrap();
         return;
     }
 

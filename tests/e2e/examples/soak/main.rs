@@ -116,7 +116,7 @@ impl Soak<'_> {
                 .min(total - self.submitted);
             if room > 0 {
                 let script: String = (0..room).map(|_| sbatch_line(&mut self.rng)).collect();
-                self.cluster.user(&format!("{script}")).ok();
+                self.cluster.user(&script).ok();
                 self.submitted += room;
                 last_submission = Instant::now();
             }
