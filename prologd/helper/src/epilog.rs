@@ -60,6 +60,19 @@ pub fn run(on: &dyn Surroundings) -> Exit {
         .map_or(Exit::Done, |problem| Exit::Tell(problem.to_string()))
 }
 
+/// With `PrologFlags=RunInJob`, Slurm 24.11 to 25.11 now and then starts an epilog as the job's
+/// user, because another thread of slurmstepd has just dropped its privileges. That is no fault of
+/// the node, so the job is treated as one whose epilog never ran.
+pub fn without_root(on: &dyn Surroundings) -> Exit {
+    let Some(job) = Verdict::from_prolog(&|name| on.variable(name)) else {
+        return Exit::NoJob;
+    };
+    let text = "the epilog was not run as root; any GPUs that the job holds go back with the next \
+                job on them, or with `gpu-mode reconcile`";
+    on.log_error(job.facts().job_id, text);
+    Exit::Tell(text.to_owned())
+}
+
 fn failed_restore(holding: &Holding, problem: &Problem) -> Record {
     let mut record =
         Record::new(Event::Restore, &holding.owner, Some(holding.grant())).failed(problem);

@@ -77,6 +77,9 @@ impl Hook {
     /// As [`Hook::run`], but a panic is a failure of our own, which stops one job at most and never
     /// fails the hook.
     pub fn run_fenced(&self, node: &dyn Surroundings) -> Exit {
+        if matches!(self, Hook::Epilog) && !nix::unistd::geteuid().is_root() {
+            return epilog::without_root(node);
+        }
         let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
         let result = catch_unwind(AssertUnwindSafe(|| self.run(node)));
         let result = match (result, self) {

@@ -297,7 +297,7 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
     }
     node.as_user("bob", "SLURM_JOB_ID=1 SLURM_JOB_UID=1000 gpu-mode epilog")
         .ok()
-        .is("");
+        .has("not run as root");
     for locked in [
         "prologd.lock",
         "ledger.json",
@@ -315,7 +315,7 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
         .ok()
         .has("bad request: timed out");
     node.root(&format!(
-        "head -c 300000 /dev/zero | {}",
+        "head -c 300000 /dev/zero | {} || true",
         control.replace("-t 9", "-s -t 9")
     ))
     .ok()

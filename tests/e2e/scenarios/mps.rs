@@ -1,9 +1,9 @@
 //! `--gpu-mode=mps`, with NVIDIA's real control daemon. CUDA, and so the MPS server, is simulated.
 
-use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid};
+use e2e::{Cluster, Node, Release, Spec, documented, skip, uuid, wait_until};
 
 use crate::doctor::finds;
-use crate::hook_scripts::with_hook_scripts;
+use crate::hook_scripts::{wait_for_restore, with_hook_scripts};
 
 scenarios![
     each_release: [
@@ -84,7 +84,12 @@ pub fn check_sharing(cluster: &Cluster) {
     assert_eq!(node.records_of(job.id)[0]["mode"], "mps");
     node.root("nvidia-smi -i 2 -c EXCLUSIVE_PROCESS").ok();
     assert_nothing_of_mps_is_left(cluster);
-    node.root("find /sys/fs/cgroup -name 'step_*'").ok().is("");
+    // slurmstepd removes its cgroups after it has reported the end of its step.
+    wait_until("the steps' cgroups to go", || {
+        node.root("find /sys/fs/cgroup -name 'step_*'")
+            .result()
+            .is_ok_and(|found| found.text.is_empty())
+    });
 }
 
 fn two_ranks_share_an_exclusive_gpu_only_with_mps(release: Release) {
@@ -247,6 +252,7 @@ fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
         .start();
     let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
     cluster.user(&script).ok().is("1\n2");
+    wait_for_restore(&cluster, 1);
     assert_nothing_of_mps_is_left(&cluster);
 }
 
