@@ -5,7 +5,10 @@ export GPU_MODE_TEST_CACHE ?= /var/cache/gpu-mode-test
 # The one release for the demo, the benchmarks and the soak.
 SLURM ?= 24.11
 
-sudo := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$$PATH:/usr/sbin:/sbin" "HOME=$$HOME")
+# These are also named one by one, because not every sudo has --preserve-env.
+for_root := HOME CI CLUSTER_LOGS CARGO_TARGET_DIR GPU_MODE_TEST_CACHE GPU_MODE_TEST_ARCH
+sudo := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$$PATH:/usr/sbin:/sbin" \
+	$(foreach name,$(for_root),$${$(name):+"$(name)=$$$(name)"}))
 as_root = --config 'target."cfg(all())".runner = ["sh", "-c", "exec $(subst ",\",$(sudo)) \"$$@\"", "-"]'
 stage := $(CARGO_TARGET_DIR)/stage
 multiarch = $(shell uname -m)-linux-gnu
@@ -48,7 +51,7 @@ generated:
 # --- What a cluster is made of
 
 fetch-for-%:
-	@$(sudo) $(submake) -j -f tests/fetch.mk CACHE=$(GPU_MODE_TEST_CACHE) SLURM=$(SLURM) for-$*
+	@umask 022; $(sudo) $(submake) -j -f tests/fetch.mk CACHE=$(GPU_MODE_TEST_CACHE) SLURM=$(SLURM) for-$*
 
 # What the cluster runs is what `make install` installs, linked as the packages are.
 stage-%:
@@ -104,20 +107,20 @@ bench soak: fetch-for-bench stage-$(SLURM) simulator
 
 # --- The demo. To start soon, it has folders of its own, with a root that has only Slurm and a build that is not optimised.
 
-for_demo = env GPU_MODE_TEST_CACHE=$(GPU_MODE_TEST_CACHE)/demo CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/demo \
+for_demo = GPU_MODE_TEST_CACHE=$(GPU_MODE_TEST_CACHE)/demo CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/demo \
 	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 demo_log := $(CARGO_TARGET_DIR)/demo.log
-# $(call demo_stage,PROGRESS,COMMAND)
-demo_stage = echo '$(1)'; $(for_demo) $(2) >>$(demo_log) 2>&1 || \
+# $(call demo_stage,PROGRESS,TARGET)
+demo_stage = echo '$(1)'; $(submake) $(for_demo) zig=$(zig) $(2) >>$(demo_log) 2>&1 || \
 	{ tail -n 20 $(demo_log); echo 'That failed. The whole log is $(demo_log).'; exit 1; } >&2
 
 demo demo-shell:
 	$(need_rust)
 	@mkdir -p $(CARGO_TARGET_DIR) && : >$(demo_log)
-	@$(call demo_stage,[1/3] Fetching Slurm $(SLURM) and the NVIDIA library from Debian,$(MAKE) fetch-for-demo)
-	@$(call demo_stage,[2/3] Building gpu-mode,$(MAKE) stage-$(SLURM) zig=$(zig))
-	@$(call demo_stage,[3/3] Building the simulated GPUs,$(MAKE) demo-program zig=$(zig))
-	@$(sudo) $(for_demo) $(CARGO_TARGET_DIR)/demo/release/demo $(SLURM) $(if $(filter %-shell,$@),shell)
+	@$(call demo_stage,[1/3] Fetching Slurm $(SLURM) and the NVIDIA library from Debian,fetch-for-demo)
+	@$(call demo_stage,[2/3] Building gpu-mode,stage-$(SLURM))
+	@$(call demo_stage,[3/3] Building the simulated GPUs,demo-program)
+	@$(sudo) env $(for_demo) $(CARGO_TARGET_DIR)/demo/release/demo $(SLURM) $(if $(filter %-shell,$@),shell)
 
 .PHONY: demo-program
 demo-program: simulator

@@ -203,7 +203,7 @@ fn jobs(release: Release) {
         cluster
             .submit(
                 &format!("-n8 --gres=gpu:2 {option}"),
-                "srun true; srun true",
+                "srun true && srun true",
             )
             .completes();
         row(

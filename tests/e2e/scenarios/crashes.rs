@@ -103,7 +103,8 @@ fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {
     node.stop_daemon("KILL");
     node.unswitch("1.hang-after-set");
     cluster.job(1).is_refused("prologd does not answer");
-    assert_ne!(node.modes(), "EEEE");
+    // The daemon sets GPUs side by side, so only the one that hangs is sure to have changed.
+    assert!(["DDEE", "EDEE"].contains(&node.modes().as_str()));
     node.start_daemon();
     wait_until("the rollback", || node.jobs_in_ledger().is_empty());
     assert!(

@@ -169,9 +169,10 @@ fn post(cluster: &Cluster, body: &serde_json::Value) -> Output<Matched> {
         "slurmctld"
     };
     // From 26.05 slurmrestd fails if the request does.
-    let result = cluster.user(&format!("cat request | SLURMRESTD_SECURITY=disable_unshare_sysv,disable_unshare_files slurmrestd \
- -a rest_auth/local -s {plugin} | cat")).result();
-    let (Ok(reply) | Err(reply)) = result;
+    let security = "SLURMRESTD_SECURITY=disable_unshare_sysv,disable_unshare_files";
+    let script =
+        format!("cat request | {security} slurmrestd -a rest_auth/local -s {plugin} | cat");
+    let (Ok(reply) | Err(reply)) = cluster.user(&script).result();
     reply.has("HTTP/1.1 ")
 }
 

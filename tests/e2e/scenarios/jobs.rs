@@ -313,7 +313,7 @@ fn a_job_costs_two_sessions_and_attaches_only_its_own_gpus(release: Release) {
         cluster
             .submit(
                 &format!("-n4 --gres=gpu:1 {options}"),
-                "srun true; srun true",
+                "srun true && srun true",
             )
             .completes();
         (node.sessions(), node.driver_events("attach").len())

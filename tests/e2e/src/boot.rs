@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod, umask};
 
 use crate::machine::{self, Cgroups};
 use crate::spec::Platform;
@@ -83,6 +83,8 @@ impl Spec {
         if self.platform == Platform::Machine && !machine::is_guest() {
             machine::move_test(Cgroups::V2);
         }
+        // The cluster's users must be able to read its files, whatever the developer's umask.
+        umask(Mode::S_IWGRP | Mode::S_IWOTH);
         let release = self.release;
         assert!(
             staged(release).exists(),

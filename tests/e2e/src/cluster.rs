@@ -159,7 +159,9 @@ impl Cluster {
         found.text.lines().map(str::to_owned).collect()
     }
 
+    #[track_caller]
     pub fn node(&self, name: &'static str) -> Node<'_> {
+        assert!(self.nodes.contains(&name), "this cluster has no {name}");
         Node {
             cluster: self,
             name,
@@ -174,7 +176,8 @@ impl Cluster {
         self.nodes.iter().map(|name| self.node(name))
     }
 
-    /// Submits a batch job as alice. `script` may start with `#SBATCH` lines.
+    /// Submits a batch job as alice. `script` may start with `#SBATCH` lines. Like a user's, it goes on
+    /// after a command has failed.
     #[track_caller]
     pub fn submit(&self, options: &str, script: &str) -> Job<'_> {
         self.submit_as("alice", options, script)
@@ -230,12 +233,8 @@ impl Cluster {
     pub fn assert_clean(&self) {
         self.wait_until_idle();
         for node in self.nodes() {
-            let modes = node.modes();
-            assert!(
-                !modes.is_empty() && modes.chars().all(|mode| mode == 'E'),
-                "{} is left as {modes}",
-                node.name
-            );
+            let gpus = node.read("/run/nvml-sim/gpus").lines().count();
+            assert_eq!(node.modes(), "E".repeat(gpus), "on {}", node.name);
             assert_eq!(node.jobs_in_ledger(), [0; 0], "on {}", node.name);
             node.root("gpu-mode audit --check").ok();
         }

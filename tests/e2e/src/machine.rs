@@ -1,6 +1,7 @@
 //! Moves a test that needs other cgroups than the host's into a virtual machine. The test program
 //! itself runs there, so a test reads the same in both places.
 
+use std::cell::Cell;
 use std::panic::{catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,6 +13,11 @@ use crate::{Release, Skipped, cache, repository, target_dir};
 const MOST_MACHINES: usize = 6;
 const PASSED: &str = "guest: passed";
 const SKIPPED: &str = "guest: skipped: ";
+
+thread_local! {
+    /// Only a test can be moved. The benchmarks and the soak cannot.
+    static IS_TEST: Cell<bool> = const { Cell::new(false) };
+}
 
 /// What the machine is to have. Also the panic payload of a test that is to be moved.
 #[derive(Clone, Copy)]
@@ -39,6 +45,10 @@ pub(crate) fn is_guest() -> bool {
 
 /// Abandons the running test, which then starts again in a virtual machine.
 pub(crate) fn move_test(cgroups: Cgroups) -> ! {
+    assert!(
+        IS_TEST.get(),
+        "this needs a host with the devices and freezer hierarchies of cgroup v1"
+    );
     resume_unwind(Box::new(cgroups))
 }
 
@@ -56,6 +66,7 @@ pub fn run_where_it_can(
     release: Release,
     body: fn(Release),
 ) -> Result<Outcome, String> {
+    IS_TEST.set(true);
     let Err(panic) = catch_unwind(|| body(release)) else {
         return Ok(Outcome::Passed);
     };

@@ -1,6 +1,6 @@
 //! Commands and what they printed.
 //!
-//! The types leave no way to write a check that passes on nothing. A test gets at a command's text
+//! The types keep a check from passing on nothing. A test gets at a command's text
 //! only by saying how the command was to end, and can say what the text lacks only after it has
 //! found something that the text has.
 

@@ -46,7 +46,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
         (6, _) => ("reconcile", "gpu-mode reconcile".to_owned()),
         (7, _) => (
             "restore",
-            "gpu-mode restore --all || true; gpu-mode status".to_owned(),
+            "gpu-mode restore --all || [ $? = 1 ]; gpu-mode status".to_owned(),
         ),
         (8, Some(id)) => (
             "forced restore",

@@ -18,9 +18,9 @@ const MEMORY_SLACK_KB: u64 = 512;
 const STALL_LIMIT: Duration = Duration::from_secs(600);
 
 /// The device cgroup shows a job only its own GPUs. All must have the letter `$1` each time it
-/// looks. `$2` is when the step was launched, in milliseconds, or 0.
+/// looks, unless a signal ends that look. `$2` is when the step was launched, in milliseconds, or 0.
 const CHECK: &str = r#"#!/bin/bash
-seen=$(modes) && [[ $seen ]] || exit 0
+seen=$(modes) || { (($? > 128)) && exit; seen=unreadable; }
 if [[ $SLURM_JOB_GPU_MODE == mps ]]; then
     ! nvidia-cuda-mps-control <<<get_server_list 2>&1 | grep -q "Cannot find" || grep -qsx "$SLURM_JOB_ID" /work/mps-killed || seen=no-mps
     echo >>/work/mps-checks
