@@ -44,6 +44,8 @@ if [[ $cgroups == v2 ]]; then kernel_options+=" cgroup_no_v1=all"; fi
 first_steps="mount -t devtmpfs dev /dev && modprobe -a virtio_pci virtio_blk && mount -t tmpfs tmpfs /mnt"
 first_steps+=" && tar -xf /dev/vda -C /mnt && exec /mnt/repository/tests/cluster/guest.sh"
 
+# The guest's users must be able to run what is copied for them.
+umask 022
 pack_payload
 qemu=$cache/qemu
 libraries=$qemu/usr/lib/$host_arch-linux-gnu
