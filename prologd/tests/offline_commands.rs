@@ -353,6 +353,9 @@ const RULES: &str = "baseline = 'exclusive'
 partition = 'teach'
 qos = 'Long'
 allow = []
+message = '''
+  Teaching GPUs stay exclusive.
+  Ask the help desk.'''
 [[rule]]
 user = 'root'
 min_job_gpus = 2
@@ -389,7 +392,8 @@ fn explain_names_the_rule_or_what_it_depends_on() {
         "{open}"
     );
     let answer: Value = serde_json::from_str(&explain("-p teach -q LONG --json").1).unwrap();
-    let rule = json!({"rule": 1, "depends_on": [], "default": "exclusive", "source": "baseline", "allow": []});
+    let rule = json!({"rule": 1, "depends_on": [], "default": "exclusive", "source": "baseline", "allow": [],
+        "message": "Teaching GPUs stay exclusive. Ask the help desk."});
     assert_eq!(answer, json!({"certain": true, "candidates": [rule]}));
     assert_eq!(explain("-G 0").0, 2);
     assert_eq!(explain("-G 1 --gpus-per-node 2").0, 1);
@@ -402,11 +406,33 @@ fn check_config_has_the_parsed_rules() {
     let second = json!({
         "number": 2, "partition": null, "account": null, "account_tree": null, "qos": null,
         "user": ["root"], "group": null, "min_gpus": null, "max_gpus": 4, "min_job_gpus": 2,
-        "max_job_gpus": null, "default": "p2p", "allow": ["p2p", "exclusive"],
+        "max_job_gpus": null, "default": "p2p", "allow": ["p2p", "exclusive"], "message": null,
     });
     assert_eq!(
         [&report["baseline"], &report["rules"][1]],
         [&json!("exclusive"), &second]
+    );
+}
+
+#[test]
+fn a_rules_message_stays_one_short_line_of_text() {
+    let dir = tempfile::tempdir().unwrap();
+    let check = |message: &str| {
+        let rule = format!("[[rule]]\nmessage = \"{message}\"");
+        std::fs::write(dir.path().join("rules"), rule).unwrap();
+        run(dir.path(), "explain rules")
+    };
+    let (code, output, _) = check("a\\nb \\u001b[31m");
+    assert_eq!(code, 0);
+    assert!(
+        output.ends_with("its refusals say: a b \\u{1b}[31m\n"),
+        "{output}"
+    );
+    let (code, _, errors) = check(&"x".repeat(301));
+    assert_eq!(code, 1);
+    assert!(
+        errors.contains("line 2: message: is longer than 300"),
+        "{errors}"
     );
 }
 

@@ -85,10 +85,11 @@ impl Host for RealHost {
 }
 
 fn batch_job(spank: &Spank) -> BatchJob {
-    // Slurm sets this for a batch script, over any variable of the user's.
+    // Slurm sets these for a batch script, over any variable of the user's.
     let nodes = spank.task_variable("SLURM_JOB_NUM_NODES");
     BatchJob {
         nodes: nodes.and_then(|text| text.parse().ok()).unwrap_or(u32::MAX),
+        has_gpus: spank.task_variable("SLURM_JOB_GPUS").is_some(),
     }
 }
 

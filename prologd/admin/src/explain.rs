@@ -54,12 +54,7 @@ fn add_user(job: &mut JobFacts, name: &str) {
         return job.add_all(Fact::User, &[name]);
     };
     job.add_all(Fact::User, &[&user.name, &user.uid.to_string()]);
-    let groups = groups::of(&user.name, user.gid.as_raw());
-    if groups.may_be_more {
-        job.add_some(Fact::Group, &groups.known);
-    } else {
-        job.add_all(Fact::Group, &groups.known);
-    }
+    job.add_groups(&groups::of(&user.name, user.gid.as_raw()));
 }
 
 fn add_parent_accounts(job: &mut JobFacts, account: &str) {
@@ -143,6 +138,9 @@ fn print(policy: &Policy, candidates: &[Candidate]) -> io::Result<()> {
             ),
         })?;
         say(&what_it_gives(candidate))?;
+        if let Some(message) = &candidate.message {
+            say(&format!("  its refusals say: {message}"))?;
+        }
     }
     Ok(())
 }
@@ -154,6 +152,7 @@ fn as_json(candidate: &Candidate) -> serde_json::Value {
         "default": candidate.default.map(|grant| grant.mode.name()),
         "source": candidate.default.map(|grant| grant.source),
         "allow": rules::mode_names(&candidate.allow),
+        "message": candidate.message,
     })
 }
 
@@ -161,8 +160,7 @@ pub fn run(explain: &Explain) -> CommandResult {
     if explain.gpus.is_some() && explain.gpus < explain.gpus_per_node {
         return Err("--gpus counts the whole job, so it cannot be below --gpus-per-node".into());
     }
-    let file = explain.file.as_deref();
-    let policy = rules::parse(&rules::read_file(file)?, file)?.policy;
+    let (policy, _) = rules::in_force(explain.file.as_deref())?;
     let candidates = policy.candidates(&explain.facts(&policy));
     if explain.output.json {
         let shown: Vec<_> = candidates.iter().map(as_json).collect();

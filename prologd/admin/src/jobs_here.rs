@@ -1,5 +1,6 @@
 //! What the admin commands ask the controller about this node, which the daemon cannot.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use gpu_mode_common::verdict::Known;
@@ -23,8 +24,8 @@ pub fn named_node(on: &dyn Surroundings) -> io::Result<Node> {
         .map_err(io::Error::other)
 }
 
-/// The jobs that the controller has on this node.
-pub fn running(on: &dyn Surroundings) -> io::Result<Vec<u32>> {
+/// The jobs that are on this node, by their processes or by the controller.
+pub fn running(on: &dyn Surroundings) -> io::Result<BTreeSet<u32>> {
     let node = named_node(on)?;
     queries::jobs_on(&*on.slurm(None, TimeLimits::NO_WAITING)?, &node.name)
 }

@@ -17,9 +17,13 @@ pub mod status;
 mod table;
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use gpu_mode_common::text::{printable, printable_json};
-use gpu_mode_common::variable;
+use gpu_mode_common::{RUN_DIR, variable};
+use gpu_mode_shared::devices;
+use gpu_mode_slurm::node::{Node, running_slurmd};
+
 use nix::unistd::{Uid, User, geteuid};
 
 /// Whether all is well, which decides between exit codes 0 and 1.
@@ -46,6 +50,18 @@ fn say(line: &str) -> io::Result<()> {
 
 fn warn(line: &str) {
     eprintln!("gpu-mode: {}", printable(line));
+}
+
+/// Whether jobs get NVIDIA's GPUs here. A login node may run slurmd too, as a configless one does, and
+/// may have prologd installed.
+fn is_gpu_node() -> bool {
+    match Node::stored() {
+        Some(node) => node.has_nvidia() || node.known_name().is_none(),
+        None => {
+            let has_daemons = Path::new(RUN_DIR).exists() || running_slurmd().is_some();
+            has_daemons && !devices::present().is_empty()
+        }
+    }
 }
 
 /// Who is behind root, for the audit log. The kernel's login id survives sudo and su.

@@ -3,10 +3,12 @@
 
 use std::io;
 
-use gpu_mode_common::consequence::Asker;
+use gpu_mode_common::consequence::{Asker, Consequence, consequence};
 use gpu_mode_helper::{NodeFor, Surroundings, ThisNode, late_refusal, tell_slurm};
 use gpu_mode_shared::allocation::Allocation;
+use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::owner::RunId;
+use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Reconcile, Request};
 use gpu_mode_slurm::stop::Action;
 
@@ -44,8 +46,12 @@ pub fn reconcile(on: &dyn Surroundings, admin: &str) -> io::Result<Repairs> {
         over,
         idle,
     })));
+    let corrupt = Ledger::check_none_is_set_aside(on.run_dir()).err();
+    repairs
+        .failures
+        .extend(corrupt.as_ref().map(Problem::to_string));
     // What fails here has no hook that could fail.
-    let drained = drain_if_called_for(on, &repairs);
+    let drained = drain_if_called_for(on, &repairs, corrupt);
     if let Err(error) = drained {
         repairs
             .failures
@@ -66,7 +72,7 @@ fn complete_capture(on: &dyn Surroundings, repairs: &mut Repairs) {
     }
 }
 
-/// The runs that this node knows of: those that the controller has here, and those that are over.
+/// The runs that this node knows of: those that are still here, and those that are over.
 fn sort_runs(on: &dyn Surroundings, repairs: &mut Repairs) -> io::Result<(Vec<RunId>, Vec<RunId>)> {
     // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken
     // for one that is over.
@@ -102,7 +108,7 @@ fn stop_refused_jobs(on: &dyn Surroundings, running: &[RunId], repairs: &mut Rep
     // While any prolog is at work, a pending verdict may be that prolog's.
     let verdicts = jobs.live_between_prologs().unwrap_or_else(|| {
         let mut verdicts = jobs.live();
-        verdicts.retain(|verdict| !verdict.status().awaits_mode());
+        verdicts.retain(|verdict| !verdict.awaits_mode());
         verdicts
     });
     for verdict in verdicts
@@ -165,13 +171,19 @@ fn idle_gpus(on: &dyn Surroundings, repairs: &mut Repairs) -> Allocation {
     }
 }
 
-fn drain_if_called_for(on: &dyn Surroundings, repairs: &Repairs) -> io::Result<()> {
+fn drain_if_called_for(
+    on: &dyn Surroundings,
+    repairs: &Repairs,
+    corrupt: Option<Problem>,
+) -> io::Result<()> {
     let setting = on
         .stored_node()
         .map(|node| node.on_node_fault())
         .unwrap_or_default();
-    let Some(reason) = tell_slurm::reason_to_drain(&repairs.records, Asker::Reconcile, setting)
-    else {
+    let corrupt =
+        corrupt.filter(|it| consequence(it.cause, Asker::Reconcile, setting) == Consequence::Drain);
+    let failure = tell_slurm::reason_to_drain(&repairs.records, Asker::Reconcile, setting);
+    let Some(reason) = corrupt.or(failure) else {
         return Ok(());
     };
     tell_slurm::drain(on, None, &jobs_here::named_node(on)?.name, &reason)

@@ -32,7 +32,7 @@ fn job_id_of(holding: &Holding) -> u32 {
 }
 
 /// Why the GPUs of a job whose epilog has not run may not go back.
-fn objection(job_id: u32, running: &io::Result<Vec<u32>>) -> Option<String> {
+fn objection(job_id: u32, running: &io::Result<BTreeSet<u32>>) -> Option<String> {
     match running {
         Ok(running) if running.contains(&job_id) => Some(format!(
             "job {job_id} is still running; cancel it, or add --force to change its GPUs under it"
@@ -48,7 +48,7 @@ pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Resul
     let mut holdings = on.ledger()?.holdings;
     holdings.retain(|holding| which.all || which.job == Some(job_id_of(holding)));
     let running = if which.force || holdings.is_empty() {
-        Ok(Vec::new())
+        Ok(BTreeSet::new())
     } else {
         jobs_here::running(on)
     };

@@ -6,9 +6,11 @@ use std::path::Path;
 
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_shared::config::{self, CONFIG_PATH, Config, ConfigError};
-use gpu_mode_shared::policy::{Count, Fact, Rule};
+use gpu_mode_shared::policy::{Count, Fact, Policy, Rule};
 use gpu_mode_shared::util::join;
 use serde::Serialize;
+
+use crate::is_gpu_node;
 
 /// The named file, or else the node's, which need not exist.
 pub fn read_file(named: Option<&Path>) -> io::Result<Vec<u8>> {
@@ -24,6 +26,21 @@ pub fn parse(bytes: &[u8], named: Option<&Path>) -> Result<Config, ConfigError> 
     Config::parse(bytes).map_err(|mistakes| ConfigError::Mistakes(path.to_owned(), mistakes))
 }
 
+/// The rules that jobs will meet, and the file's bytes. A login node that has none may only lack the
+/// GPU nodes' file.
+pub fn in_force(named: Option<&Path>) -> Result<(Policy, Vec<u8>), Box<dyn std::error::Error>> {
+    let bytes = read_file(named)?;
+    let policy = parse(&bytes, named)?.policy;
+    if named.is_none() && policy == Policy::default() && !is_gpu_node() {
+        return Err(format!(
+            "this is not a GPU node, and it has no rules in {CONFIG_PATH}; run this on a GPU node, \
+             for example through srun, or name a copy of that node's file"
+        )
+        .into());
+    }
+    Ok((policy, bytes))
+}
+
 /// A rule in JSON, by the keys of the configuration. A condition that it does not have is null.
 #[derive(Serialize)]
 pub struct Shown<'a> {
@@ -36,6 +53,7 @@ pub struct Shown<'a> {
     max_job_gpus: Option<u32>,
     default: Option<&'static str>,
     allow: Vec<&'static str>,
+    message: Option<&'a str>,
 }
 
 fn lower_limit(count: Count) -> Option<u32> {
@@ -61,6 +79,7 @@ impl Shown<'_> {
             max_job_gpus: upper_limit(rule.job_gpus),
             default: rule.default.map(JobMode::name),
             allow: mode_names(&rule.allow),
+            message: rule.message.as_deref(),
         }
     }
 }

@@ -1,14 +1,12 @@
 //! `gpu-mode status`.
 
 use crate::table::{self, Style, or_dash};
-use crate::{CommandResult, Output, print_json, say};
-use gpu_mode_common::RUN_DIR;
+use crate::{CommandResult, Output, is_gpu_node, print_json, say};
+
 use gpu_mode_common::cause::Cause;
 use gpu_mode_shared::client;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::GpuStatus;
-use gpu_mode_slurm::slurmd::Process;
-use std::path::Path;
 
 fn mode_name(gpu: &GpuStatus) -> String {
     match gpu.job_mode {
@@ -53,16 +51,14 @@ fn row(gpu: &GpuStatus) -> (Style, [String; 7]) {
     )
 }
 
-/// Where neither slurmd nor prologd has run, no daemon is missing.
+/// On a login node, no daemon is missing.
 fn explain(problem: Problem) -> Problem {
-    let has_run_dir = Path::new(RUN_DIR).exists();
-    let is_compute_node = has_run_dir || Process::running().is_some();
-    if problem.cause != Cause::Daemon || is_compute_node {
+    if problem.cause != Cause::Daemon || is_gpu_node() {
         return problem;
     }
     Problem::new(
         Cause::Daemon,
-        "this is not a compute node, so no prologd belongs here",
+        "this is not a GPU node, so no prologd belongs here",
     )
     .advise("run `gpu-mode status` on a GPU node, for example through srun or ssh")
 }

@@ -23,6 +23,8 @@ pub enum Cause {
     GpuHung,
     ReadBack,
     RestoreFailed,
+    /// The ledger was corrupt, so it is not known which GPUs are to go back.
+    Ledger,
     Driver,
     Daemon,
     /// A failure of our own, or a cause that a later version added.
@@ -38,13 +40,13 @@ pub enum Kind {
     NodesRefusal,
     /// The driver or the daemon does not answer.
     NoAnswer,
-    /// A GPU is lost, hangs, or does not do as it says.
+    /// A GPU is lost, hangs, does not do as it says, or may be left in any mode.
     GpuFault,
     FailedRestore,
 }
 
 impl Cause {
-    pub const ALL: [Cause; 19] = [
+    pub const ALL: [Cause; 20] = [
         Cause::BadValue,
         Cause::Policy,
         Cause::StepConflict,
@@ -61,6 +63,7 @@ impl Cause {
         Cause::GpuHung,
         Cause::ReadBack,
         Cause::RestoreFailed,
+        Cause::Ledger,
         Cause::Driver,
         Cause::Daemon,
         Cause::Internal,
@@ -84,6 +87,7 @@ impl Cause {
             Cause::GpuHung => "gpu_hung",
             Cause::ReadBack => "read_back",
             Cause::RestoreFailed => "restore_failed",
+            Cause::Ledger => "ledger",
             Cause::Driver => "driver",
             Cause::Daemon => "daemon",
             Cause::Internal => "internal",
@@ -111,7 +115,7 @@ impl Cause {
             | Cause::Mps
             | Cause::Internal => Kind::NodesRefusal,
             Cause::Driver | Cause::Daemon => Kind::NoAnswer,
-            Cause::GpuLost | Cause::GpuHung | Cause::ReadBack => Kind::GpuFault,
+            Cause::GpuLost | Cause::GpuHung | Cause::ReadBack | Cause::Ledger => Kind::GpuFault,
             Cause::RestoreFailed => Kind::FailedRestore,
         }
     }

@@ -6,11 +6,10 @@ use crate::cause::{Cause, Kind};
 /// Who met the problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Asker {
-    JobWithMode,
-    /// The same, when a task or `reconcile` finds that its prolog has not given it the mode.
+    /// The prolog of a job that is due a change, or may be.
+    Job,
+    /// A task or `reconcile`, which finds that the prolog has not given such a job its mode.
     JobAfterProlog,
-    /// A job that named no mode, and may have a site default.
-    JobWithoutMode,
     /// A step that names a mode. It runs inside the job, where the user can stop or starve it.
     Step,
     Epilog,
@@ -61,16 +60,16 @@ pub fn consequence(cause: Cause, asker: Asker, setting: OnNodeFault) -> Conseque
         (Asker::JobAfterProlog, _) => Consequence::Requeue,
         (_, Kind::FailedRestore) => Consequence::Drain,
 
-        (Asker::JobWithMode, Kind::JobsRefusal) => Consequence::FailJob,
-        (Asker::JobWithMode, Kind::NodesRefusal) => Consequence::Requeue,
-        (Asker::JobWithMode, Kind::NoAnswer | Kind::GpuFault) => drain_or(Consequence::Requeue),
+        (Asker::Job, Kind::JobsRefusal) => Consequence::FailJob,
+        (Asker::Job, Kind::NodesRefusal) => Consequence::Requeue,
+        (Asker::Job, Kind::NoAnswer | Kind::GpuFault) => drain_or(Consequence::Requeue),
 
-        (Asker::JobWithoutMode | Asker::Reconcile, Kind::GpuFault) => drain_or(Consequence::GoOn),
+        (Asker::Reconcile, Kind::GpuFault) => drain_or(Consequence::GoOn),
         // `reconcile` sets only a mode that this GPU has taken before.
         (Asker::Reconcile, _) if cause == Cause::NotSupported => drain_or(Consequence::GoOn),
 
         // After an epilog, the daemon restores at its next chance.
-        (Asker::JobWithoutMode | Asker::Reconcile | Asker::Epilog, _) => Consequence::GoOn,
+        (Asker::Reconcile | Asker::Epilog, _) => Consequence::GoOn,
     }
 }
 
@@ -79,28 +78,23 @@ mod tests {
     use super::Consequence::{Drain, FailJob, FailStep, GoOn, Requeue};
     use super::*;
 
-    const ASKERS: [Asker; 5] = [
-        Asker::JobWithMode,
-        Asker::JobWithoutMode,
-        Asker::Step,
-        Asker::Epilog,
-        Asker::Reconcile,
-    ];
+    const ASKERS: [Asker; 4] = [Asker::Job, Asker::Step, Asker::Epilog, Asker::Reconcile];
 
-    fn row(cause: Cause, setting: OnNodeFault) -> [Consequence; 5] {
+    fn row(cause: Cause, setting: OnNodeFault) -> [Consequence; 4] {
         ASKERS.map(|asker| consequence(cause, asker, setting))
     }
 
     #[test]
     fn each_kind_of_cause_has_its_consequences() {
         for (cause, expected) in [
-            (Cause::Policy, [FailJob, GoOn, FailStep, GoOn, GoOn]),
-            (Cause::Forgotten, [Requeue, GoOn, FailStep, GoOn, GoOn]),
-            (Cause::Internal, [Requeue, GoOn, FailStep, GoOn, GoOn]),
-            (Cause::NotSupported, [Requeue, GoOn, FailStep, GoOn, Drain]),
-            (Cause::Daemon, [Drain, GoOn, FailStep, GoOn, GoOn]),
-            (Cause::GpuLost, [Drain, Drain, FailStep, GoOn, Drain]),
-            (Cause::RestoreFailed, [Drain, Drain, FailStep, Drain, Drain]),
+            (Cause::Policy, [FailJob, FailStep, GoOn, GoOn]),
+            (Cause::Forgotten, [Requeue, FailStep, GoOn, GoOn]),
+            (Cause::Internal, [Requeue, FailStep, GoOn, GoOn]),
+            (Cause::NotSupported, [Requeue, FailStep, GoOn, Drain]),
+            (Cause::Daemon, [Drain, FailStep, GoOn, GoOn]),
+            (Cause::GpuLost, [Drain, FailStep, GoOn, Drain]),
+            (Cause::Ledger, [Drain, FailStep, GoOn, Drain]),
+            (Cause::RestoreFailed, [Drain, FailStep, Drain, Drain]),
         ] {
             assert_eq!(row(cause, OnNodeFault::Drain), expected, "{cause:?}");
         }

@@ -53,9 +53,9 @@ impl Caller {
 pub enum Question {
     /// An earlier run may have left its reason in the job's `AdminComment`.
     EarlierRefusal,
-    /// Another component of a heterogeneous job may have named a mode, which its leader cannot
-    /// know.
-    OtherComponents,
+    /// The job has no mode here, but may have one on another node: by a default, or because another
+    /// component of a heterogeneous job has named one.
+    ModeElsewhere,
     /// The script may start only if no other node has refused the job.
     OtherNodes,
 }
@@ -64,7 +64,7 @@ impl Question {
     pub fn name(self) -> &'static str {
         match self {
             Question::EarlierRefusal => "earlier-refusal",
-            Question::OtherComponents => "other-components",
+            Question::ModeElsewhere => "mode-elsewhere",
             Question::OtherNodes => "other-nodes",
         }
     }
@@ -72,11 +72,38 @@ impl Question {
     pub fn named(name: &str) -> Result<Question, &'static str> {
         let all = [
             Question::EarlierRefusal,
-            Question::OtherComponents,
+            Question::ModeElsewhere,
             Question::OtherNodes,
         ];
         all.into_iter()
             .find(|question| question.name() == name)
             .ok_or("not a question")
+    }
+}
+
+/// How long the helper waits for a batch job's prologs. The plugin tries a brief wait first, so that
+/// it can tell the user of a long one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Brief,
+    Long,
+}
+
+/// The helper's answer starts with this if a brief wait was not enough.
+pub const STILL_WAITING: &str = "the script waits for ";
+
+impl Wait {
+    pub fn name(self) -> &'static str {
+        match self {
+            Wait::Brief => "brief",
+            Wait::Long => "long",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Wait, &'static str> {
+        [Wait::Brief, Wait::Long]
+            .into_iter()
+            .find(|wait| wait.name() == name)
+            .ok_or("not a wait")
     }
 }

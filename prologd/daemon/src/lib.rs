@@ -41,11 +41,15 @@ const OWNERS_AT_ONCE: usize = 64;
 const BEFORE_REPAIR: Duration = Duration::from_millis(50);
 const BETWEEN_REPAIRS: Duration = Duration::from_secs(5);
 
+/// No new request is answered during a stop, so only work that is nearly done is waited for. The next
+/// daemon finishes the rest from the ledger, and hooks ask it again.
+const STOP_LIMIT: Duration = Duration::from_secs(1);
+
 /// Sets and restores the compute mode of Slurm jobs' GPUs
 ///
 /// prologd runs as root, in the foreground, and takes its requests from gpu-mode(1). It reads
-/// /etc/gpu-mode/prologd.toml if that exists, and again on SIGHUP. On SIGTERM it finishes the
-/// requests in hand and exits; running jobs keep their modes, and the next prologd restores them.
+/// /etc/gpu-mode/prologd.toml if that exists, and again on SIGHUP. On SIGTERM it exits within a
+/// second; running jobs keep their modes, and the next prologd finishes what was in hand.
 #[derive(Parser)]
 #[command(name = "prologd", version)]
 pub struct Cli {
@@ -210,9 +214,7 @@ fn run() -> Result<(), Box<dyn Error>> {
     notify(&[NotifyState::Ready]);
     daemon.serve()?;
     notify(&[NotifyState::Stopping]);
-    daemon.workers.wait_until_idle(deadlines::request_limit(
-        daemon.engine.config().nvml_timeout,
-    ));
+    daemon.workers.wait_until_idle(STOP_LIMIT);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The threads that work on the engine, which the daemon waits for before it exits.
+//! The threads that work on the engine, which the daemon briefly waits for before it exits.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};

@@ -3,7 +3,7 @@
 
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::verdict::{Facts, Gpus, Known, Verdict};
-use gpu_mode_shared::allocation::{Allocation, Device, uncertain};
+use gpu_mode_shared::allocation::{Allocation, uncertain};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::util::join;
 use gpu_mode_slurm::commands::TimeLimits;
@@ -26,12 +26,7 @@ pub fn as_told(node: &Node, verdict: &Verdict) -> Gpus {
 }
 
 pub fn needs_controller(node: &Node, gpus: &Gpus) -> bool {
-    let has_nvidia = node
-        .layout
-        .devices
-        .iter()
-        .any(|device| *device != Device::Foreign);
-    has_nvidia && gpus.known != Known::Exactly
+    node.has_nvidia() && gpus.known != Known::Exactly
 }
 
 /// Without `PrologFlags=Alloc`, a step starts a later component's prolog, with the first

@@ -19,10 +19,10 @@ use gpu_mode_shared::protocol::{Applied, Apply, MoreFacts, Reply, Request};
 use gpu_mode_slurm::node::Node;
 
 use crate::surroundings::{NodeFor, Surroundings};
-use crate::{find_gpus, rule_facts};
+use crate::{due, find_gpus, rule_facts};
 
-/// How long a job that named a mode waits for a daemon that is restarting, before that counts as a
-/// node fault.
+/// How long a job that may be due a change waits for a daemon that is restarting, before that
+/// counts as a node fault.
 const RESTART_GRACE: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -62,30 +62,34 @@ pub struct ModeRequest<'a> {
     pub allocation: Option<Allocation>,
 }
 
-/// What a job is told that has no NVIDIA GPU here. `None` if it has one.
-fn without_nvidia(
-    allocation: &Allocation,
+/// Takes other vendors' GPUs out of an allocation. Returns what a job that has named a mode is told
+/// of those, or of having no GPU at all.
+fn keep_nvidia(
+    allocation: &mut Allocation,
     asked: Option<JobMode>,
-) -> Option<Result<Vec<String>, Problem>> {
-    let is_foreign = |at: &_| allocation.layout.device(*at) == Ok(Device::Foreign);
-    if !allocation.positions.iter().all(is_foreign) {
-        return None;
-    }
-    Some(match asked {
-        None => Ok(Vec::new()),
-        Some(mode) if allocation.positions.is_empty() => Ok(vec![format!(
+) -> Result<Option<String>, Problem> {
+    let count = allocation.positions.len();
+    let layout = &allocation.layout;
+    allocation
+        .positions
+        .retain(|at| layout.device(*at) != Ok(Device::Foreign));
+    match asked {
+        None => Ok(None),
+        Some(mode) if count == 0 => Ok(Some(format!(
             "--gpu-mode={mode} has no effect, as the job has no GPU on this node; ask for some \
              with --gpus-per-node=N"
-        )]),
-        Some(JobMode::P2p) => Ok(vec![
-            "the job's GPUs are not NVIDIA's and have no compute mode, so none was set".to_owned(),
-        ]),
+        ))),
+        Some(_) if allocation.positions.len() == count => Ok(None),
+        Some(JobMode::P2p) => Ok(Some(
+            "the job has GPUs that are not NVIDIA's and have no compute mode, so none was set there"
+                .to_owned(),
+        )),
         Some(mode) => Err(Problem::new(
             Cause::NotNvidia,
-            format!("the job's GPUs are not NVIDIA's and have no {mode} mode"),
+            format!("the job has GPUs that are not NVIDIA's and have no {mode} mode"),
         )
         .advise("drop --gpu-mode")),
-    })
+    }
 }
 
 /// Sends a refusal to the daemon's audit log, or failing that to the system log.
@@ -133,14 +137,14 @@ impl<'a> ModeRequest<'a> {
         answer
             .notices
             .extend(notice.filter(|_| !self.is_for_step()));
-        let (allocation, gpus) = match self.find_gpus(&node)? {
+        let (mut allocation, gpus) = match self.find_gpus(&node)? {
             Found::Gpus(allocation, gpus) => (allocation, gpus),
             Found::NoNeed(gpus) => return self.grant_without_daemon(gpus, answer),
         };
+        let notice = keep_nvidia(&mut allocation, answer.named)?;
+        answer.notices.extend(notice);
         self.allocation = Some(allocation.clone());
-
-        if let Some(notices) = without_nvidia(&allocation, answer.named) {
-            answer.notices.extend(notices?);
+        if allocation.positions.is_empty() {
             answer.device_check = answer.named.map(|_| self.device_check(&node, &[]));
             return self.grant_without_daemon(gpus, answer);
         }
@@ -182,9 +186,10 @@ impl<'a> ModeRequest<'a> {
         if !find_gpus::needs_controller(node, &gpus) {
             return Ok(Found::Gpus(node.allocation_of(&gpus)?, gpus));
         }
-        let has_need = self.asked.is_some() || may_meet_leftovers(self.on, &self.verdict);
+        let has_need =
+            self.asked.is_some() || due::may_meet_leftovers(self.on, &self.verdict, None);
         if !has_need {
-            let has_default = self.on.greeting()?.has_default;
+            let has_default = self.through_restart(|| self.on.greeting())?.has_default;
             if !has_default {
                 return Ok(Found::NoNeed(gpus));
             }
@@ -261,27 +266,28 @@ impl<'a> ModeRequest<'a> {
             .map_or_else(|| self.on.find_mps_programs(), Err)
     }
 
-    /// Tries again for a while after the first failure to reach the daemon, if the job has named a
-    /// mode.
+    /// Tries again for a while after the first failure to reach the daemon, if the job needs it.
     fn through_restart<T>(&self, attempt: impl Fn() -> Result<T, Problem>) -> Result<T, Problem> {
         let mut result = attempt();
-        let grace = if self.asked.is_some() {
-            RESTART_GRACE
-        } else {
-            Duration::ZERO
-        };
-        let deadline = self.on.now() + grace;
-        loop {
-            let is_away = result
+        let is_away = |result: &Result<T, Problem>| {
+            result
                 .as_ref()
-                .is_err_and(|problem| problem.cause == Cause::Daemon);
-            let has_time = self.on.now() + RETRY_PAUSE < deadline;
-            if !is_away || !has_time {
-                return result;
-            }
+                .is_err_and(|problem| problem.cause == Cause::Daemon)
+        };
+        if !is_away(&result) || !self.needs_daemon() {
+            return result;
+        }
+        let deadline = self.on.now() + RESTART_GRACE;
+        while is_away(&result) && self.on.now() + RETRY_PAUSE < deadline {
             self.on.sleep(RETRY_PAUSE);
             result = attempt();
         }
+        result
+    }
+
+    fn needs_daemon(&self) -> bool {
+        self.asked.is_some()
+            || due::may_be_due_change(self.on, &self.verdict, self.allocation.as_ref())
     }
 
     fn grant_without_daemon(&mut self, gpus: Gpus, mut answer: Granted) -> Result<(), Denial> {
@@ -320,14 +326,4 @@ enum Found {
     Gpus(Allocation, Gpus),
     /// It would take a call to the controller, and the job has no use for the answer.
     NoNeed(Gpus),
-}
-
-/// For a job whose GPUs are not known. Any other owner's GPUs may be among them, because a job whose
-/// epilog never ran looks like one that is still running.
-pub fn may_meet_leftovers(on: &dyn Surroundings, verdict: &Verdict) -> bool {
-    let ledger = on.ledger().unwrap_or_default();
-    ledger
-        .holdings
-        .iter()
-        .any(|holding| holding.is_displaced_by(verdict.facts().into(), None))
 }

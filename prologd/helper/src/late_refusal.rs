@@ -1,5 +1,4 @@
-//! Refuses a job that named a mode, when a task or `reconcile` finds that its prolog has not given
-//! it that mode.
+//! Refuses a job that is due a mode, when a task or `reconcile` finds that it has not been given it.
 
 use std::io;
 
@@ -7,13 +6,14 @@ use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::{Asker, OnNodeFault};
 use gpu_mode_common::stopping::{BATCH_STEP_ID, Caller};
 use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_shared::owner::OwnerId;
 use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::stop::Action;
 
-use crate::give_mode;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, StartedBy};
+use crate::{due, give_mode};
 
 pub(crate) fn prolog_cut_short() -> Problem {
     Problem::new(
@@ -23,12 +23,28 @@ pub(crate) fn prolog_cut_short() -> Problem {
     .advise("submit it again")
 }
 
-pub(crate) fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
-    let asked = verdict.status().named.map(|mode| Grant {
+/// The job's mode, and who chose it. A job that has not got as far as a set is not in the ledger.
+pub(crate) fn grant_of(on: &dyn Surroundings, verdict: &Verdict) -> Option<Grant> {
+    let ledger = on.ledger().unwrap_or_default();
+    let holding = ledger.get(OwnerId::Job(verdict.facts().into()));
+    let named = verdict.status().named.map(|mode| Grant {
         mode,
         source: Source::Option,
     });
-    give_mode::put_on_record(on, verdict, asked, problem);
+    holding.map(|holding| holding.grant()).or(named)
+}
+
+/// Lets a job start whose prolog was cut short, if it is due no change.
+pub(crate) fn excuse_if_due_nothing(on: &dyn Surroundings, verdict: Verdict) -> Verdict {
+    if !verdict.awaits_mode() || due::may_be_due_change(on, &verdict, None) {
+        return verdict;
+    }
+    on.jobs()
+        .change_or_assume(&verdict, &Verdict::run_without_mode)
+}
+
+pub(crate) fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) -> Verdict {
+    give_mode::put_on_record(on, verdict, grant_of(on, verdict), problem);
     let owed = Owed::after(problem.cause, Asker::JobAfterProlog, OnNodeFault::default());
     on.jobs().change_or_assume(verdict, &|verdict| {
         if let Some(owed) = owed {
@@ -61,7 +77,8 @@ pub(crate) fn refuse_for_task(
 /// For a job that is still on the node when no prolog is at work. One whose prolog was killed is
 /// refused first.
 pub fn stop_if_refused(on: &dyn Surroundings, verdict: &Verdict) -> io::Result<Action> {
-    if verdict.status().awaits_mode() {
+    let verdict = &excuse_if_due_nothing(on, verdict.clone());
+    if verdict.awaits_mode() {
         let refused = refuse_job(on, verdict, &prolog_cut_short());
         return tell_slurm::stop_job(on, &refused, Caller::Other, StartedBy::Other);
     }

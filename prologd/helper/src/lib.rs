@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod due;
 mod epilog;
 mod exit;
 mod find_gpus;
@@ -83,9 +84,9 @@ impl Hook {
         let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
         let result = catch_unwind(AssertUnwindSafe(|| self.run(node)));
         let result = match (result, self) {
-            (Err(_), Hook::Prolog { .. }) => {
-                catch_unwind(AssertUnwindSafe(|| prolog::after_crash(node, &crashed)))
-            }
+            (Err(_), Hook::Prolog { .. }) => catch_unwind(AssertUnwindSafe(|| {
+                prolog::after_failure(node, &crashed, OnNodeFault::default())
+            })),
             (result, _) => result,
         };
         result.unwrap_or_else(|_| Exit::Tell(crashed.to_string()))
@@ -94,12 +95,13 @@ impl Hook {
 
 /// Records what the slurmd that is starting knows of this node.
 fn capture_node(node: &dyn Surroundings) -> Exit {
-    let (Some(slurmd), Some(slurm_conf)) = (Process::ancestor(), node.variable("SLURM_CONF"))
-    else {
+    // `helper=` may name a script, which is then the parent.
+    let slurmd = Process::ancestor().or_else(Process::parent);
+    let (Some(slurmd), Some(slurm_conf)) = (slurmd, node.variable("SLURM_CONF")) else {
         return Exit::Tell("the GRES list is captured by slurmd itself, when it starts".to_owned());
     };
     match capture::at_start(&slurmd, Path::new(&slurm_conf)) {
-        Ok(()) => Exit::Done,
+        Ok(node) => node.unprotected.map_or(Exit::Done, Exit::Tell),
         Err(problem) => Exit::Tell(problem.to_string()),
     }
 }

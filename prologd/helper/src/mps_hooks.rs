@@ -5,12 +5,12 @@ use gpu_mode_common::cause::Cause;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::mps::{BY_MINOR, BY_POSITION};
 use gpu_mode_common::stopping::{Caller, EXTERN_STEP_ID};
-use gpu_mode_common::verdict::{Known, Verdict, default_missed};
+use gpu_mode_common::verdict::{Known, Verdict};
 use gpu_mode_shared::gpu::{GpuId, Uuid};
-use gpu_mode_shared::owner::{OwnerId, RunId};
-use gpu_mode_shared::policy::{Grant, Source};
+use gpu_mode_shared::owner::OwnerId;
+
 use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::Request;
+
 use gpu_mode_shared::util::join;
 use gpu_mode_slurm::node::Node;
 
@@ -80,32 +80,13 @@ fn serve(on: &dyn Surroundings, verdict: &Verdict, step_id: u32) -> Result<Strin
     ready_answer(&node, verdict, &gpus)
 }
 
-/// A job that has MPS only by default starts without it, and its GPUs go back.
-fn give_up_default(on: &dyn Surroundings, verdict: &Verdict, problem: &Problem) {
-    let default = Grant {
-        mode: JobMode::Mps,
-        source: Source::Rule,
-    };
-    give_mode::put_on_record(on, verdict, Some(default), problem);
-    // In this order, a helper that is killed leaves either work for its second run, or GPUs that
-    // are back.
-    on.have_done(&Request::Release(RunId::from(verdict.facts())));
-    let notice = default_missed(&problem.to_string());
-    on.jobs().change_or_assume(verdict, &|verdict| {
-        verdict.run_without_mode(Some(notice.clone()))
-    });
-}
-
 /// Starts the daemon before any task does. Returns the verdict if that has refused the job.
 pub fn start(on: &dyn Surroundings, verdict: &Verdict) -> Option<Verdict> {
     if verdict.status().in_force != Some(JobMode::Mps) {
         return None;
     }
     let problem = serve(on, verdict, EXTERN_STEP_ID).err()?;
-    if verdict.status().named.is_none() {
-        give_up_default(on, verdict, &problem);
-        return None;
-    }
+
     Some(late_refusal::refuse_job(on, verdict, &problem))
 }
 
@@ -127,16 +108,7 @@ fn before_task(on: &dyn Surroundings, verdict: &Verdict, step_id: u32) -> String
         Err(problem) => problem,
     };
     let text = problem.to_string();
-    let source = status.named.map_or(Source::Rule, |_| Source::Option);
-    give_mode::put_on_record(
-        on,
-        verdict,
-        Some(Grant {
-            mode: JobMode::Mps,
-            source,
-        }),
-        &problem,
-    );
+    give_mode::put_on_record(on, verdict, late_refusal::grant_of(on, verdict), &problem);
     on.jobs()
         .change_or_assume(verdict, &|verdict| verdict.refuse_step(step_id, &text));
     text

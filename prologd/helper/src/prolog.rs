@@ -8,20 +8,19 @@ use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::{Asker, OnNodeFault};
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::stopping::Caller;
-use gpu_mode_common::verdict::{Owed, State, Verdict, default_missed, requested_mode};
+use gpu_mode_common::verdict::{Owed, State, Verdict, requested_mode};
 use gpu_mode_shared::allocation::Allocation;
-use gpu_mode_shared::gpu::Inventory;
+
 use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Request;
 
+use crate::due;
 use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
 use crate::mps_hooks;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, StartedBy};
-
-const NOT_CHECKED: &str = "this job's GPUs could not be checked for an earlier job's mode";
 
 /// The plugin's arguments.
 struct HookSettings {
@@ -65,7 +64,7 @@ pub fn run(on: &dyn Surroundings, from_plugin: Option<OnNodeFault>) -> Exit {
         Err(error) => deny(on, &fresh, None, &error.into(), settings.on_node_fault),
     };
     let verdict = start_mps_in_job(on, &verdict).unwrap_or(verdict);
-    finish(on, &verdict, settings.started_by)
+    finish(on, &verdict, settings.started_by, settings.on_node_fault)
 }
 
 /// With `PrologFlags=RunInJob`, the extern step has started before the prolog, and so has found no
@@ -79,20 +78,22 @@ fn start_mps_in_job(on: &dyn Surroundings, verdict: &Verdict) -> Option<Verdict>
     mps_hooks::start(on, verdict)
 }
 
-/// Settles the verdict of a prolog that has panicked.
-pub fn after_crash(on: &dyn Surroundings, problem: &Problem) -> Exit {
+/// Settles the verdict of a prolog that has panicked or could not run, unless it got that far.
+pub fn after_failure(on: &dyn Surroundings, problem: &Problem, setting: OnNodeFault) -> Exit {
     let Some(fresh) = Verdict::from_prolog(&|name| on.variable(name)) else {
         return Exit::NoJob;
     };
-    let verdict = on.jobs().begin(&fresh).unwrap_or(fresh);
-    let verdict = deny(
-        on,
-        &verdict,
-        None,
-        &problem.clone().into(),
-        OnNodeFault::default(),
-    );
-    finish(on, &verdict, StartedBy::Other)
+    let mut verdict = on.jobs().begin(&fresh).unwrap_or(fresh);
+    if verdict.status().state != State::Running && verdict.status().owed().is_none() {
+        let problem = junk_value(on).unwrap_or_else(|| problem.clone());
+        verdict = deny(on, &verdict, None, &problem.into(), setting);
+    }
+    finish(on, &verdict, StartedBy::Other, setting)
+}
+
+fn junk_value(on: &dyn Surroundings) -> Option<Problem> {
+    let junk = requested_mode(&|name| on.variable(name)).err()?;
+    Some(Problem::new(Cause::BadValue, junk.to_string()))
 }
 
 fn asked_by(verdict: &Verdict) -> Option<Grant> {
@@ -106,14 +107,8 @@ fn asked_by(verdict: &Verdict) -> Option<Grant> {
 /// Returns the verdict as it stands afterwards.
 fn settle(on: &dyn Surroundings, verdict: Verdict, setting: OnNodeFault) -> Verdict {
     restore_earlier_run(on, &verdict);
-    if let Err(junk) = requested_mode(&|name| on.variable(name)) {
-        return deny(
-            on,
-            &verdict,
-            None,
-            &Problem::new(Cause::BadValue, junk.to_string()).into(),
-            setting,
-        );
+    if let Some(junk) = junk_value(on) {
+        return deny(on, &verdict, None, &junk.into(), setting);
     }
     if let State::Refused(_) = verdict.status().state {
         // An admin has put the GPUs back before the job has started.
@@ -124,7 +119,7 @@ fn settle(on: &dyn Surroundings, verdict: Verdict, setting: OnNodeFault) -> Verd
     if is_unconcerned {
         return on
             .jobs()
-            .change_or_assume(&verdict, &|verdict| verdict.run_without_mode(None));
+            .change_or_assume(&verdict, &Verdict::run_without_mode);
     }
     let mut request = ModeRequest::new(on, verdict, asked);
     match request.run() {
@@ -158,12 +153,11 @@ fn has_no_use_for_daemon(on: &dyn Surroundings, verdict: &Verdict) -> bool {
         return true;
     }
     let has_capture = on.run_dir().join(gpu_mode_common::NODE_FILE).exists();
-    !has_capture
-        && on.ledger().is_ok_and(|ledger| ledger.holdings.is_empty())
-        && !on.site_has_default()
+    !has_capture && !due::may_be_due_change(on, verdict, None)
 }
 
-/// Stores what follows from a denial, and puts it on record.
+/// Stores what follows from a denial, and puts it on record. The daemon turns down only a job that is
+/// due a change; after any other problem, one that is due none still runs.
 fn deny(
     on: &dyn Surroundings,
     verdict: &Verdict,
@@ -171,80 +165,47 @@ fn deny(
     denial: &Denial,
     setting: OnNodeFault,
 ) -> Verdict {
-    let (problem, asked) = (denial.problem(), asked_by(verdict));
-    let has_asked = asked.is_some() || problem.cause == Cause::BadValue;
-    let asker = if has_asked {
-        Asker::JobWithMode
-    } else {
-        Asker::JobWithoutMode
-    };
-    let owed = Owed::after(problem.cause, asker, setting);
-    let notice = match owed {
-        Some(_) => None,
-        None => notice_for(on, verdict, allocation, problem),
-    };
-    let concerns_the_job = owed.is_some() || notice.is_some();
-    if matches!(denial, Denial::Helpers(_)) && concerns_the_job {
-        give_mode::put_on_record(on, verdict, asked, problem);
+    let problem = denial.problem();
+    if let Denial::Helpers(_) = denial {
+        let is_junk = problem.cause == Cause::BadValue;
+        let is_revoked = verdict.status().refusal().is_some();
+        if !is_junk && !is_revoked && !due::may_be_due_change(on, verdict, allocation) {
+            return on
+                .jobs()
+                .change_or_assume(verdict, &Verdict::run_without_mode);
+        }
+        give_mode::put_on_record(on, verdict, asked_by(verdict), problem);
     }
-    on.jobs().change_or_assume(verdict, &|verdict| match owed {
-        Some(owed) => verdict.refuse_job(&problem.to_string(), owed),
-        None => verdict.run_without_mode(notice.clone()),
+    let owed = Owed::after(problem.cause, Asker::Job, setting).unwrap_or(Owed::Fail);
+    on.jobs().change_or_assume(verdict, &|verdict| {
+        verdict.refuse_job(&problem.to_string(), owed)
     })
 }
 
-/// What a job that named no mode has to know of a problem. Only the daemon knows which jobs have a
-/// default.
-fn notice_for(
+/// Tells Slurm what is owed. The hook fails if that is a drain, or if Slurm cannot be told.
+fn finish(
     on: &dyn Surroundings,
     verdict: &Verdict,
-    allocation: Option<&Allocation>,
-    problem: &Problem,
-) -> Option<String> {
-    let has_leftovers = match allocation {
-        Some(allocation) => {
-            let minors = allocation.likely_minors(Inventory::load(on.run_dir()).as_ref());
-            on.ledger().unwrap_or_default().has_leftovers_for(
-                verdict.facts().into(),
-                allocation.part,
-                &minors,
-            )
-        }
-        None => has_ended_holdings(on),
-    };
-    if has_leftovers {
-        return Some(format!(
-            "an earlier job's mode may still be on this job's GPUs: {problem}"
-        ));
-    }
-    let is_in_doubt = allocation.is_none() && give_mode::may_meet_leftovers(on, verdict);
-    let missed = on
-        .site_has_default()
-        .then(|| default_missed(&problem.to_string()));
-    match missed {
-        Some(missed) if is_in_doubt => Some(format!("{NOT_CHECKED}, and {missed}")),
-        None if is_in_doubt => Some(format!("{NOT_CHECKED}: {problem}")),
-        missed => missed,
-    }
-}
-
-/// Whether any GPU of this node is still in the mode of a job that is over.
-fn has_ended_holdings(on: &dyn Surroundings) -> bool {
-    let (ledger, jobs) = (on.ledger().unwrap_or_default(), on.jobs());
-    ledger
-        .holdings
-        .iter()
-        .any(|holding| !holding.guest && holding.is_over(&jobs))
-}
-
-/// Tells Slurm what is owed, and fails the hook if that is a drain.
-fn finish(on: &dyn Surroundings, verdict: &Verdict, started_by: StartedBy) -> Exit {
+    started_by: StartedBy,
+    setting: OnNodeFault,
+) -> Exit {
     let Some(refusal) = verdict.status().refusal() else {
         return Exit::Done;
     };
-    let _ = tell_slurm::stop_job(on, verdict, Caller::Prolog, started_by);
-    match refusal.owed {
-        Some(Owed::Drain(_)) => Exit::NodeFault(refusal.text.clone()),
+    let can_fail = refusal
+        .owed
+        .is_some_and(|owed| owed.fails_hook_if_untold(setting));
+    let told = if can_fail {
+        tell_slurm::stop_job(on, verdict, Caller::Prolog, started_by)
+    } else {
+        tell_slurm::stop_job_or_outlast(on, verdict, started_by)
+    };
+    match (refusal.owed, told) {
+        (Some(Owed::Drain(_)), _) => Exit::NodeFault(refusal.text.clone()),
+        (_, Err(error)) if can_fail => Exit::NodeFault(format!(
+            "the controller cannot be told ({error}) that the job is refused: {}",
+            refusal.text
+        )),
         _ => Exit::Tell(refusal.text.clone()),
     }
 }

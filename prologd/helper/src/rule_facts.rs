@@ -16,6 +16,9 @@ use crate::surroundings::Surroundings;
 
 /// Adds the facts to a request. What cannot be learned is left for the daemon to judge.
 pub fn add(on: &dyn Surroundings, greeting: &Greeting, verdict: &Verdict, apply: &mut Apply) {
+    // The daemon may have loaded a rule for a group since its greeting. Groups that were not looked
+    // up must not pass for none.
+    apply.more.has_more_groups = true;
     if greeting.needs_groups {
         add_groups(on, verdict, apply);
     }
@@ -37,8 +40,8 @@ pub fn add(on: &dyn Surroundings, greeting: &Greeting, verdict: &Verdict, apply:
 fn add_groups(on: &dyn Surroundings, verdict: &Verdict, apply: &mut Apply) {
     let groups = on.groups_of(verdict.facts());
     apply.groups = groups.known;
-    apply.more.has_more_groups = groups.may_be_more;
-    if groups.may_be_more {
+    apply.more.has_more_groups = !groups.are_all;
+    if !groups.are_all {
         apply.more.failure =
             Some("the node's name service does not tell the user's groups".to_owned());
     }

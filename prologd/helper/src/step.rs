@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::mode::JobMode;
+use gpu_mode_common::stopping::BATCH_STEP_ID;
 use gpu_mode_common::verdict::{Facts, Known, Verdict, new_run};
 use gpu_mode_shared::node::node_name;
 use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
 
+use crate::due;
 use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
 use crate::late_refusal;
@@ -37,12 +39,17 @@ pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
     let Some(verdict) = on.jobs().read(step.job_id) else {
         return without_verdict(on, step);
     };
-    if verdict.status().awaits_mode() {
+    let verdict = late_refusal::excuse_if_due_nothing(on, verdict);
+    if verdict.awaits_mode() {
         let problem = match verdict.gpus().known {
             Known::NotAtAll => prolog_skipped(on),
             Known::FromProlog | Known::Exactly => late_refusal::prolog_cut_short(),
         };
-        return refuse(on, &verdict, step.step_id, &problem);
+        late_refusal::refuse_for_task(on, &verdict, step.step_id, &problem);
+        return Exit::Tell(problem.to_string());
+    }
+    if step.step_mode.is_empty() {
+        return Exit::Done;
     }
     let mode = match step.step_mode.parse::<JobMode>() {
         Ok(mode) => mode,
@@ -121,9 +128,13 @@ fn prolog_skipped(on: &dyn Surroundings) -> Problem {
     .advise("an admin must run `gpu-mode doctor` on this node")
 }
 
-/// Refuses the job, or only this step if the job named no mode. A verdict is stored so that the
+/// Refuses the job, or only this step if it alone has named a mode. A verdict is stored so that the
 /// other tasks find that out.
 fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
+    let is_script = step.step_id == BATCH_STEP_ID;
+    if is_script && step.job_mode.is_empty() && !due::site_has_default(on) {
+        return Exit::Done;
+    }
     let slurm_conf = on
         .stored_node()
         .map(|node| node.slurm_conf)
@@ -148,21 +159,10 @@ fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
         Ok(()) => prolog_skipped(on),
         Err(error) => error.into(),
     };
-    refuse(on, &verdict, step.step_id, &problem)
-}
-
-/// Refuses the whole job if it named a mode, and otherwise the step.
-fn refuse(on: &dyn Surroundings, verdict: &Verdict, step_id: u32, problem: &Problem) -> Exit {
-    match verdict.status().named {
-        Some(_) => late_refusal::refuse_for_task(on, verdict, step_id, problem),
-        None => drop(refuse_step(
-            on,
-            verdict,
-            step_id,
-            None,
-            &problem.clone().into(),
-        )),
+    if !is_script && verdict.status().named.is_none() {
+        return refuse_step(on, &verdict, step.step_id, None, &problem.into());
     }
+    late_refusal::refuse_for_task(on, &verdict, step.step_id, &problem);
     Exit::Tell(problem.to_string())
 }
 

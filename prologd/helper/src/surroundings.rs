@@ -12,6 +12,7 @@ use gpu_mode_shared::client;
 use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::Groups;
 use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_shared::policy::Policy;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
 use gpu_mode_slurm::commands::{Commands, TimeLimits};
@@ -46,8 +47,8 @@ pub trait Surroundings {
 
     fn greeting(&self) -> Result<Greeting, Problem>;
     fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem>;
-    /// Whether the configuration on disk gives any job a default.
-    fn site_has_default(&self) -> bool;
+    /// By the configuration on disk. `None` if that cannot be loaded.
+    fn policy(&self) -> Option<Policy>;
 
     fn user_name(&self, uid: u32) -> String;
     fn groups_of(&self, job: &Facts) -> Groups;

@@ -14,6 +14,7 @@ use gpu_mode_slurm::controller::COMMAND_LIMIT;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::stop::{self, Action, Occasion};
 
+use crate::due;
 use crate::surroundings::Surroundings;
 
 /// A job cannot start while the controller is away, so waiting for it costs the job nothing.
@@ -22,6 +23,9 @@ pub(crate) const BEFORE_JOB_LIMITS: TimeLimits = limits(3600, 3700);
 const UNKNOWN_NODE_LIMITS: TimeLimits = limits(40, 60);
 /// What is still owed after this stays in the verdict, for the next task or `reconcile`.
 const LATER_LIMITS: TimeLimits = limits(10, 30);
+/// A batch script that has waited this long is told what for.
+pub(crate) const BRIEF_LIMITS: TimeLimits = limits(10, 3700);
+const BETWEEN_TRIES: Duration = Duration::from_secs(5);
 /// For starting the hook and ending it.
 const HOOK_MARGIN: Duration = Duration::from_secs(2);
 
@@ -43,9 +47,16 @@ fn within_hook_timeout(
     };
     let left = Duration::from_secs(seconds).saturating_sub(on.age() + HOOK_MARGIN);
     TimeLimits {
-        waiting: usual.waiting.min(left.saturating_sub(COMMAND_LIMIT)),
+        waiting: usual.waiting.min(left - COMMAND_LIMIT.min(left / 4)),
         total: usual.total.min(left),
     }
+}
+
+/// A prolog that has refused a job, and could not tell the controller, has lasted longer than this.
+pub(crate) fn long_prolog(node: Option<&Node>) -> Duration {
+    let timeout = node.and_then(|node| node.prolog_timeout_secs);
+    let timeout = timeout.map_or(Duration::MAX, Duration::from_secs);
+    BEFORE_JOB_LIMITS.waiting.min(timeout) / 2
 }
 
 /// Who has started the helper.
@@ -80,10 +91,12 @@ pub fn stop_job(
         (Caller::Prolog, None) => UNKNOWN_NODE_LIMITS,
         (Caller::BatchStep | Caller::Step | Caller::Other, _) => LATER_LIMITS,
     };
+    let is_awaited =
+        verdict.status().named.is_some() || job.het_leader.is_some() || due::site_has_default(on);
     let occasion = Occasion {
         caller,
         has_alloc: node.as_ref().is_none_or(|node| node.prolog_at_allocation),
-        batch_step_reads_comment: started_by != StartedBy::FirstPlugin,
+        batch_step_reads_comment: is_awaited && started_by != StartedBy::FirstPlugin,
     };
     let slurm = on.slurm(Some(job), within_hook_timeout(on, node.as_ref(), usual));
     let result = slurm.and_then(|slurm| stop::stop_job(&*slurm, verdict, occasion));
@@ -94,6 +107,31 @@ pub fn stop_job(
         );
     }
     result
+}
+
+/// For a prolog that must not fail. If it cannot tell the controller, it goes on trying until it has
+/// become a [`long_prolog`], after which a script on another node asks this one itself.
+pub(crate) fn stop_job_or_outlast(
+    on: &dyn Surroundings,
+    verdict: &Verdict,
+    started_by: StartedBy,
+) -> io::Result<Action> {
+    let (job, node) = (verdict.facts(), on.stored_node());
+    let is_alone = job.het_leader.is_none()
+        && on
+            .variable("SLURM_JOB_NODELIST")
+            .is_none_or(|list| list == job.node);
+    let has_alloc = node.as_ref().is_some_and(|node| node.prolog_at_allocation);
+    // Slurm counts a job's time in whole seconds.
+    let age_needed = long_prolog(node.as_ref()) + Duration::from_secs(1);
+    let deadline = on.now() + age_needed.saturating_sub(on.age());
+    loop {
+        let result = stop_job(on, verdict, Caller::Prolog, started_by);
+        if result.is_ok() || is_alone || !has_alloc || on.now() >= deadline {
+            return result;
+        }
+        on.sleep(BETWEEN_TRIES.min(deadline.saturating_duration_since(on.now())));
+    }
 }
 
 /// The problem of the first record whose cause drains the node.

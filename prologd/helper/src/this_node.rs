@@ -12,6 +12,7 @@ use gpu_mode_shared::client::Control;
 use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::{self, Groups};
+use gpu_mode_shared::policy::Policy;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
 use gpu_mode_shared::{devices, logging, unanswered};
@@ -20,7 +21,6 @@ use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::slurmd::Slurmd;
-use nix::unistd::{Uid, User};
 
 use crate::surroundings::{NodeFor, Surroundings};
 use crate::{left_cgroups, mps};
@@ -93,13 +93,12 @@ impl Surroundings for ThisNode {
         Control::open()?.ask(request)
     }
 
-    fn site_has_default(&self) -> bool {
-        Config::load().is_ok_and(|config| config.policy.has_default())
+    fn policy(&self) -> Option<Policy> {
+        Config::load().ok().map(|config| config.policy)
     }
 
     fn user_name(&self, uid: u32) -> String {
-        let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-        user.map(|user| user.name).unwrap_or_default()
+        groups::user_name(uid).unwrap_or_default()
     }
 
     fn groups_of(&self, job: &Facts) -> Groups {

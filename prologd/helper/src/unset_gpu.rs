@@ -6,9 +6,9 @@
 
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::unset_gpu_cause;
-use gpu_mode_common::verdict::{Verdict, default_missed};
-use gpu_mode_shared::owner::{OwnerId, RunId};
-use gpu_mode_shared::policy::{Grant, Source};
+
+use gpu_mode_shared::owner::RunId;
+use gpu_mode_shared::policy::Source;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Request;
 
@@ -24,17 +24,6 @@ pub struct UnsetGpu {
     minor: u32,
 }
 
-/// The job's mode, and who chose it. A job that was thought to have no GPU is not in the ledger.
-fn grant_of(on: &dyn Surroundings, verdict: &Verdict) -> Option<Grant> {
-    let ledger = on.ledger().unwrap_or_default();
-    let holding = ledger.get(OwnerId::Job(verdict.facts().into()));
-    let named = verdict.status().named.map(|mode| Grant {
-        mode,
-        source: Source::Option,
-    });
-    holding.map(|holding| holding.grant()).or(named)
-}
-
 pub fn run(on: &dyn Surroundings, found: &UnsetGpu) -> Exit {
     let jobs = on.jobs();
     // Every task of the step comes here, and the first settles it.
@@ -43,23 +32,15 @@ pub fn run(on: &dyn Surroundings, found: &UnsetGpu) -> Exit {
         return Exit::Done;
     };
     let problem = Problem::new(Cause::Uncertain, unset_gpu_cause(found.minor));
-    let (text, grant) = (problem.to_string(), grant_of(on, &verdict));
-    match grant.map(|grant| grant.source) {
-        Some(Source::Option) => {
-            late_refusal::refuse_for_task(on, &verdict, found.step_id, &problem);
-        }
-        Some(Source::Step) => {
-            give_mode::put_on_record(on, &verdict, grant, &problem);
-            jobs.change_or_assume(&verdict, &|verdict| {
-                verdict.take_back_steps_mode(found.step_id, &text)
-            });
-        }
-        _ => {
-            give_mode::put_on_record(on, &verdict, grant, &problem);
-            jobs.change_or_assume(&verdict, &|verdict| {
-                verdict.run_without_mode(Some(default_missed(&text)))
-            });
-        }
+    let (text, grant) = (problem.to_string(), late_refusal::grant_of(on, &verdict));
+    let is_only_a_steps = grant.is_some_and(|grant| grant.source == Source::Step);
+    if is_only_a_steps && !verdict.status().has_default {
+        give_mode::put_on_record(on, &verdict, grant, &problem);
+        jobs.change_or_assume(&verdict, &|verdict| {
+            verdict.take_back_steps_mode(found.step_id, &text)
+        });
+    } else {
+        late_refusal::refuse_for_task(on, &verdict, found.step_id, &problem);
     }
     // If this fails, the epilog tries again.
     on.have_done(&Request::Release(RunId::from(verdict.facts())));

@@ -9,6 +9,9 @@ use crate::hostlist;
 use crate::problem::Problem;
 use gpu_mode_common::cause::Cause;
 
+const CONSTRAIN_DEVICES: &str =
+    "an admin must set ConstrainDevices=yes in cgroup.conf, with TaskPlugin=task/cgroup";
+
 /// What stands at a position of slurmd's GRES list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -158,18 +161,14 @@ impl Layout {
             .ok_or_else(|| uncertain("a position has no GPU"))
     }
 
-    /// Whether CUDA, which numbers all GPUs and puts faster models first, must count as Slurm does.
-    /// A GPU that does not answer may have left its count.
+    /// Whether CUDA, which numbers all GPUs, counts the same ones as Slurm does. A GPU that does not
+    /// answer may have left its count.
     fn matches_cuda_numbering(&self, inventory: &Inventory) -> bool {
-        let first = inventory.known().next();
         inventory.is_complete()
             && self.devices.len() == inventory.0.len()
             && inventory
                 .known()
                 .all(|gpu| self.devices.contains(&Device::Whole(gpu.id.minor)))
-            && inventory
-                .known()
-                .all(|gpu| first.is_some_and(|first| first.model == gpu.model))
     }
 }
 
@@ -234,6 +233,11 @@ impl Allocation {
             Ok(named)
         } else if self.goes_by_file() {
             by_file()
+        } else if inventory.has_mixed_models() && self.positions.len() < inventory.0.len() {
+            Err(
+                uncertain("this node's GPUs differ in model, and CUDA puts the fastest first")
+                    .advise(CONSTRAIN_DEVICES),
+            )
         } else if self.layout.matches_cuda_numbering(inventory) {
             by_index()
         } else {
@@ -242,10 +246,8 @@ impl Allocation {
                 return Ok(gpus);
             }
             Err(
-                uncertain("Slurm and CUDA number this node's GPUs differently").advise(
-                    "an admin must set ConstrainDevices=yes in cgroup.conf, with \
-                     TaskPlugin=task/cgroup",
-                ),
+                uncertain("Slurm and CUDA number this node's GPUs differently")
+                    .advise(CONSTRAIN_DEVICES),
             )
         }
     }
@@ -304,18 +306,24 @@ mod tests {
     }
 
     #[test]
-    fn mixed_models_need_both_readings_to_agree() {
-        let mut mixed = inventory(&[1, 0, 2]);
+    fn mixed_models_need_a_cgroup_uuids_or_the_whole_node() {
+        let mut mixed = inventory(&[0, 1, 2]);
         mixed.0[0].as_mut().unwrap().model = "T4".into();
-        assert_eq!(
-            indices(&job(&[0, 1, 2], false, &[0]), &mixed),
-            Err(Cause::Uncertain)
-        );
-        assert_eq!(
-            indices(&job(&[0, 1, 2], false, &[0, 1]), &mixed),
-            Ok(vec![1, 0])
-        );
-        assert_eq!(indices(&job(&[0, 1, 2], false, &[2]), &mixed), Ok(vec![2]));
+        let all = &[0, 1, 2];
+        let named = Allocation {
+            uuids: vec![Uuid("GPU-1".into())],
+            ..job(all, false, &[1])
+        };
+        for (job, expected) in [
+            (job(all, false, &[0]), Err(Cause::Uncertain)),
+            (job(all, false, &[1, 2]), Err(Cause::Uncertain)),
+            (job(&[0, 1], false, &[0, 1]), Err(Cause::Uncertain)),
+            (job(all, false, all), Ok(vec![0, 1, 2])),
+            (job(all, true, &[1]), Ok(vec![1])),
+            (named, Ok(vec![1])),
+        ] {
+            assert_eq!(indices(&job, &mixed), expected, "{job:?}");
+        }
     }
 
     #[test]

@@ -88,6 +88,11 @@ impl Inventory {
         self.0.iter().flatten()
     }
 
+    pub fn has_mixed_models(&self) -> bool {
+        let mut pairs = self.known().zip(self.known().skip(1));
+        pairs.any(|(gpu, next)| gpu.model != next.model)
+    }
+
     pub fn is_complete(&self) -> bool {
         self.0.iter().all(Option::is_some)
     }

@@ -69,7 +69,7 @@ pub struct MoreFacts {
     pub qos: Option<String>,
     pub parent_accounts: Option<Vec<String>>,
     pub job_gpus: Option<u32>,
-    /// The name service has not told all of the user's groups.
+    /// The name service has not told all of the user's groups, or was not asked.
     pub has_more_groups: bool,
     /// Whether the node could run an MPS daemon. The helper looks only if a rule allows one.
     pub mps: Option<Result<(), Problem>>,
@@ -221,6 +221,9 @@ pub struct GpuStatus {
     pub mig: Option<bool>,
     pub persistence: Option<bool>,
     pub processes: Option<usize>,
+    /// It was not read because a request is at work on it, which `error` says too.
+    #[serde(default)]
+    pub being_changed: bool,
     pub error: Option<String>,
 }
 

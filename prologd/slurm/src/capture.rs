@@ -10,7 +10,7 @@ use gpu_mode_common::consequence::OnNodeFault;
 
 use crate::conf::{Conf, Line};
 use crate::controller::Controller;
-use crate::node::{Containment, Node, restart_slurmd};
+use crate::node::{Containment, Node, restart_slurmd, running_slurmd};
 use crate::plugstack::{Entry, Stack};
 use crate::print_gres::{self, Printed, Setup};
 use crate::release::Release;
@@ -42,10 +42,6 @@ fn edited() -> Problem {
 
 fn not_captured() -> Problem {
     restart_slurmd("slurmd's GRES list was not captured when it started")
-}
-
-fn running_slurmd() -> Result<Process, Problem> {
-    Process::running().ok_or_else(|| restart_slurmd("slurmd is not running"))
 }
 
 /// Whether a `Gres=` such as `gpu:a100:no_consume:4,nic:1` has GPUs that are not consumed.
@@ -126,6 +122,8 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         stamps,
         in_doubt: false,
         other_gres: printed.other_gres,
+        slurmd_id: Some(process.id),
+        unprotected: printed.unprotected,
         files_name_task_cgroup: Some(conf.lists("TaskPlugin", &["cgroup", "task/cgroup"])),
         denied_to_slurmd: None,
         prolog_timeout_secs: prolog_timeout(&conf),
@@ -160,7 +158,8 @@ fn read_as_child(
 
 /// Reads the node again for the same slurmd.
 fn read_again(stored: &Node, name: Option<&str>) -> Result<Node, Problem> {
-    let now = read(&running_slurmd()?, &stored.slurm_conf, name)?;
+    let process = running_slurmd().ok_or_else(|| restart_slurmd("slurmd is not running"))?;
+    let now = read(&process, &stored.slurm_conf, name)?;
     Ok(Node {
         denied_to_slurmd: stored.denied_to_slurmd.clone(),
         ..now
@@ -168,8 +167,10 @@ fn read_again(stored: &Node, name: Option<&str>) -> Result<Node, Problem> {
 }
 
 /// Captures and stores the node while slurmd starts.
-pub fn at_start(process: &Process, slurm_conf: &Path) -> Result<(), Problem> {
-    Ok(read_as_child(process, slurm_conf, None)?.store()?)
+pub fn at_start(process: &Process, slurm_conf: &Path) -> Result<Node, Problem> {
+    let node = read_as_child(process, slurm_conf, None)?;
+    node.store()?;
+    Ok(node)
 }
 
 /// Captures in a prolog what was missed at slurmd's start, which is right only if no file has

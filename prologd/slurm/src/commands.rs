@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
 use gpu_mode_common::text::printable;
+use gpu_mode_common::verdict::Facts;
 
 /// How often something is tried while the controller is up.
 const ATTEMPTS: u32 = 3;
@@ -71,6 +72,9 @@ impl Finished {
 pub trait Commands {
     /// Runs `squeue`, `sinfo`, `scontrol` or `scancel`, with no shell and under a deadline.
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished>;
+    /// Runs `srun` in the same way, but as a job's user, since nobody else may start its steps.
+    fn run_as(&self, job: &Facts, program: &str, words: &[&str]) -> io::Result<Finished>;
+
     /// Sleeps, or fails if the caller's time for waiting is used up.
     fn pause(&self, length: Duration) -> io::Result<()>;
 }
@@ -81,7 +85,7 @@ pub fn output(slurm: &dyn Commands, program: &str, words: &[&str]) -> io::Result
     output.map_err(files::at(Path::new(program)))
 }
 
-fn is_controller_away(error: &io::Error) -> bool {
+pub fn is_controller_away(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         io::ErrorKind::NotConnected | io::ErrorKind::TimedOut

@@ -1,11 +1,13 @@
 //! Finds the commands that talk to the Slurm controller, and runs them.
 
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::commands::{Commands, Finished, TimeLimits};
+use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::config::Config;
 
 use crate::program;
@@ -70,17 +72,28 @@ impl Controller {
             self.library_path.as_deref(),
         )
     }
+
+    fn run_in_time(&self, command: Command) -> io::Result<Finished> {
+        let left = self.limits.total.saturating_sub(self.since.elapsed());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        program::run(command, left.min(COMMAND_LIMIT))
+    }
 }
 
 impl Commands for Controller {
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
         let mut command = self.command(program);
         command.args(words);
-        let left = self.limits.total.saturating_sub(self.since.elapsed());
-        if left.is_zero() {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        program::run(command, left.min(COMMAND_LIMIT))
+        self.run_in_time(command)
+    }
+
+    fn run_as(&self, job: &Facts, program: &str, words: &[&str]) -> io::Result<Finished> {
+        let mut command = self.command(program);
+        command.args(words).current_dir("/");
+        command.uid(job.uid).gid(job.gid);
+        self.run_in_time(command)
     }
 
     fn pause(&self, length: Duration) -> io::Result<()> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gres_list::GresList;
 use crate::release::Release;
-use crate::slurmd::Slurmd;
+use crate::slurmd::{Process, ProcessId, Slurmd};
 use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
 use gpu_mode_shared::gpu::Minor;
 use gpu_mode_shared::problem::Problem;
@@ -56,6 +56,11 @@ pub struct Node {
     pub prolog_timeout_secs: Option<u64>,
     #[serde(default)]
     pub(crate) containment: Option<Containment>,
+    #[serde(default)]
+    pub(crate) slurmd_id: Option<ProcessId>,
+    /// Says why `slurmd -G` could have written to the node, if it could.
+    #[serde(default)]
+    pub unprotected: Option<String>,
 }
 
 /// How Slurm keeps a job's processes together, which an MPS daemon depends on.
@@ -71,6 +76,11 @@ pub(crate) struct Containment {
 
 pub fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
     uncertain(format!("{why}")).advise("an admin must restart slurmd")
+}
+
+/// This host's slurmd.
+pub fn running_slurmd() -> Option<Process> {
+    Process::running(Node::stored().and_then(|node| node.slurmd_id))
 }
 
 impl Node {
@@ -93,6 +103,11 @@ impl Node {
         } else {
             OnNodeFault::Drain
         }
+    }
+
+    /// Whether Slurm hands out any of NVIDIA's GPUs here.
+    pub fn has_nvidia(&self) -> bool {
+        self.layout.devices.iter().any(|it| it.minor().is_some())
     }
 
     pub fn known_name(&self) -> Option<&str> {

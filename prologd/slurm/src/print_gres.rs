@@ -59,6 +59,8 @@ pub struct Printed {
     pub name: String,
     pub gres: GresList,
     pub other_gres: Vec<Minor>,
+    /// Says why it could have written to the node, if it could.
+    pub unprotected: Option<String>,
 }
 
 /// A folder that is removed when this is dropped.
@@ -202,10 +204,18 @@ fn run_in(temporary: &Path, setup: &Setup<'_>) -> io::Result<Printed> {
         name,
         gres,
         other_gres,
+        unprotected: None,
     })
 }
 
 /// The name and the GRES list that a slurmd started now would have.
 pub fn run(setup: &Setup<'_>) -> io::Result<Printed> {
-    read_only::with_view(|temporary| run_in(temporary, setup))
+    let (printed, view) = read_only::with_view(|temporary| run_in(temporary, setup));
+    let unprotected = view
+        .err()
+        .map(|error| format!("`slurmd -G` ran without its read-only view of the node ({error})"));
+    Ok(Printed {
+        unprotected,
+        ..printed?
+    })
 }

@@ -1,4 +1,4 @@
-//! The questions that go to the Slurm controller.
+//! The questions that go to the Slurm controller, and to the steps on this node.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -139,9 +139,31 @@ pub fn partitions(slurm: &dyn Commands) -> io::Result<BTreeSet<String>> {
         .collect())
 }
 
-/// The jobs that are, or may still be, on a node. squeue's own `--nodelist` is no use: it takes a
+/// The jobs that have a process on this node, or that the controller has here.
+///
+/// Neither says it all. An allocation need not have a process, and squeue folds an array's element
+/// into its pending siblings as soon as it is requeued, while its processes may still be at work.
+pub fn jobs_on(slurm: &dyn Commands, node: &str) -> io::Result<BTreeSet<u32>> {
+    let mut jobs = allocated_on(slurm, node)?;
+    jobs.extend(with_processes_on(slurm, node)?);
+    Ok(jobs)
+}
+
+/// This asks each slurmstepd, and not the controller. It fails if there is none, or one is just
+/// ending, and lists the others all the same.
+fn with_processes_on(slurm: &dyn Commands, node: &str) -> io::Result<Vec<u32>> {
+    let listed = slurm.run("scontrol", &["listpids", "*", node])?;
+    let job_of = |row: &str| {
+        let mut columns = row.split_whitespace();
+        let _pid: u32 = columns.next()?.parse().ok()?;
+        columns.next()?.parse().ok()
+    };
+    Ok(listed.output.lines().filter_map(job_of).collect())
+}
+
+/// The jobs that are, or may still be, allocated a node. squeue's own `--nodelist` is no use: it takes a
 /// name for that of another node's host if there is one, and `localhost` for this host's.
-pub fn jobs_on(slurm: &dyn Commands, node: &str) -> io::Result<Vec<u32>> {
+fn allocated_on(slurm: &dyn Commands, node: &str) -> io::Result<BTreeSet<u32>> {
     let text = output(
         slurm,
         "squeue",
@@ -152,12 +174,14 @@ pub fn jobs_on(slurm: &dyn Commands, node: &str) -> io::Result<Vec<u32>> {
             "--format=job %A %T %N",
         ],
     )?;
-    let mut jobs = Vec::new();
+    let mut jobs = BTreeSet::new();
     for line in text.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["job", _, state, ..] if ENDED_STATES.contains(&state) => {}
             ["job", _, _, nodes] if hostlist::contains(nodes, node) == Some(false) => {}
-            ["job", id, _, _] => jobs.push(id.parse().map_err(io::Error::other)?),
+            ["job", id, _, _] => {
+                jobs.insert(id.parse().map_err(io::Error::other)?);
+            }
             _ if line.contains("error: Invalid") => {
                 return Err(io::Error::other(format!("squeue: {line:.200}")));
             }

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpu_mode_common::files;
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
@@ -32,7 +34,7 @@ impl Mount {
     fn parse(row: &str) -> Option<Mount> {
         let (own_fields, file_system) = row.split_once(" - ")?;
         let mut fields = own_fields.split(' ').skip(4);
-        let point = PathBuf::from(fields.next()?);
+        let point = PathBuf::from(fields.next()?.replace("\\040", " "));
         let options: Vec<&str> = fields.next()?.split(',').collect();
         let mut flags = MsFlags::empty();
         flags.set(MsFlags::MS_NOSUID, options.contains(&"nosuid"));
@@ -53,41 +55,53 @@ impl Mount {
     }
 }
 
-/// Moves this thread, and what it starts, into a mount namespace from which no change reaches the
+/// Moves this thread, and what it starts, into a mount namespace from which no mount reaches the
 /// node's.
 fn enter() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-    let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
+    let private = Some("mode=700");
     mount(
         Some("tmpfs"),
         PRIVATE_FOLDER,
         Some("tmpfs"),
         MsFlags::empty(),
-        Some("mode=700"),
+        private,
     )?;
-    for protected in table
-        .lines()
-        .filter_map(Mount::parse)
-        .filter(Mount::is_protected)
-    {
-        // This fails for a mount that another covers, or that has gone. Nothing can be written to
-        // those.
-        let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
-        let _ = mount(NONE, &protected.point, NONE, flags, NONE);
-    }
     // Its complaints would pass for the running slurmd's in the system log. A node need not have
     // one.
     let _ = mount(Some("/dev/null"), "/dev/log", NONE, MsFlags::MS_BIND, NONE);
     Ok(())
 }
 
-/// Does `work` in the view, with a folder that it may write in. Where no view can be had, it is
-/// done without.
-pub fn with_view<T: Send>(work: impl FnOnce(&Path) -> T + Send) -> T {
+/// Tries every mount, and returns the last failure.
+fn make_read_only() -> io::Result<()> {
+    let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
+    let mut result = Ok(());
+    for protected in table
+        .lines()
+        .filter_map(Mount::parse)
+        .filter(Mount::is_protected)
+    {
+        let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+        match mount(NONE, &protected.point, NONE, flags, NONE) {
+            // Nothing can be written to a mount that another covers, or that has gone.
+            Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => {}
+            Err(errno) => result = Err(files::at(&protected.point)(errno.into())),
+        }
+    }
+    result
+}
+
+/// Does `work` in the view, with a folder that it may write in. Where the view cannot be had whole,
+/// the work is done all the same, and the second result says why not.
+pub fn with_view<T: Send>(work: impl FnOnce(&Path) -> T + Send) -> (T, io::Result<()>) {
     let in_view = || match enter() {
-        Ok(()) => work(Path::new(PRIVATE_FOLDER)),
-        Err(_) => work(Path::new(SHARED_FOLDER)),
+        Ok(()) => {
+            let view = make_read_only();
+            (work(Path::new(PRIVATE_FOLDER)), view)
+        }
+        Err(error) => (work(Path::new(SHARED_FOLDER)), Err(error)),
     };
     // The namespace is the thread's alone, and ends with it.
     let ended = std::thread::scope(|scope| scope.spawn(in_view).join());

@@ -1,9 +1,14 @@
 //! Finds the running slurmd, and reads what /proc shows of it.
+//!
+//! Root runs slurmd's program with slurmd's environment, so nothing that a user can choose may make a
+//! process count as slurmd. A user can start a set-uid program under any first word, and from a link
+//! of any name.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -12,11 +17,12 @@ use gpu_mode_common::stopping::SPARE_PROGRAM;
 use serde::{Deserialize, Serialize};
 
 use crate::conf::read_text;
+
 use crate::slurmd_options::Options;
 
 /// The unit of start times in /proc, which is the same on every Linux.
 const TICKS_PER_SECOND: f64 = 100.0;
-const PROGRAM_NAMES: [&str; 2] = ["slurmd", "slurmd-wlm"];
+const SET_UID: u32 = 0o4000;
 
 /// How slurmd was started. This is stored, in a file that everyone can read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,8 +39,8 @@ pub struct Slurmd {
 impl Slurmd {
     /// For a process that slurmstepd has started.
     pub fn beside_parent() -> Slurmd {
-        let parent = fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
-        let slurmstepd = parent.ok().filter(|path| path.ends_with("slurmstepd"));
+        let parent = program_of_root(std::os::unix::process::parent_id());
+        let slurmstepd = parent.filter(|path| path.ends_with("slurmstepd"));
         let program = slurmstepd.map(|path| path.with_file_name("slurmd"));
         Slurmd {
             program: program.unwrap_or("/usr/sbin/slurmd".into()),
@@ -47,9 +53,24 @@ impl Slurmd {
     }
 }
 
+/// Tells one process from a later one with the same id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pid: u32,
+    /// In ticks since the boot.
+    started: u64,
+}
+
+impl ProcessId {
+    fn of(pid: u32) -> Option<ProcessId> {
+        let started = stat_field(pid, 22)?;
+        Some(ProcessId { pid, started })
+    }
+}
+
 /// A slurmd that is running.
 pub struct Process {
-    pid: u32,
+    pub id: ProcessId,
     pub slurmd: Slurmd,
     pub environment: Vec<(OsString, OsString)>,
 }
@@ -71,14 +92,22 @@ fn parent_of(pid: &u32) -> Option<u32> {
         .filter(|parent| *parent != 0)
 }
 
-fn is_roots(pid: u32) -> bool {
-    read_text(Path::new(&format!("/proc/{pid}/status")))
-        .is_ok_and(|status| status.contains("\nUid:\t0\t0\t"))
+/// The file that a process runs, if root has started it.
+fn program_of_root(pid: u32) -> Option<PathBuf> {
+    let link = format!("/proc/{pid}/exe");
+    let status = read_text(Path::new(&format!("/proc/{pid}/status"))).ok()?;
+    let is_set_uid = fs::metadata(&link).ok()?.mode() & SET_UID != 0;
+    if !status.contains("\nUid:\t0\t0\t") || is_set_uid {
+        return None;
+    }
+    let program = fs::read_link(link).ok()?;
+    Some(program.to_str()?.trim_end_matches(" (deleted)").into())
 }
 
-fn is_named_slurmd(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| PROGRAM_NAMES.iter().any(|known| name == *known))
+/// `slurmd` may be a link to a file such as `slurmd-wlm` or `slurmd.24.11`.
+fn is_named_slurmd(program: &Path) -> bool {
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    name.split(['-', '.', '_']).next() == Some("slurmd")
 }
 
 fn environment_of(pid: u32) -> Option<Vec<(OsString, OsString)>> {
@@ -108,29 +137,18 @@ fn listening_socket(row: &str) -> Option<PathBuf> {
 }
 
 impl Process {
-    /// The process, if it is root's slurmd, and not one that only prints something.
+    /// A process of root's that is known to be slurmd.
     fn at(pid: u32) -> Option<Process> {
-        let program = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-        let program = PathBuf::from(program.to_str()?.trim_end_matches(" (deleted)"));
+        let program = program_of_root(pid)?;
         let line = read_text(Path::new(&format!("/proc/{pid}/cmdline"))).ok()?;
         let words: Vec<String> = line.split_terminator('\0').map(str::to_owned).collect();
-        // `slurmd` may be a link to a file with a version in its name.
-        let is_slurmd = is_named_slurmd(&program) || is_named_slurmd(Path::new(words.first()?));
-        let options = Options::parse(&words);
-        if !is_slurmd || ["C", "G", "V"].iter().any(|letter| options.has(letter)) {
-            return None;
-        }
-        let is_trusted = is_roots(pid);
-        if !is_trusted {
-            return None;
-        }
         let environment = environment_of(pid)?;
         let library_path = environment
             .iter()
             .find(|(name, _)| name == "LD_LIBRARY_PATH");
         let library_path = library_path.map(|(_, value)| value.to_string_lossy().into_owned());
         Some(Process {
-            pid,
+            id: ProcessId::of(pid)?,
             slurmd: Slurmd {
                 program,
                 words,
@@ -140,23 +158,49 @@ impl Process {
         })
     }
 
-    /// The slurmd that started this process. A process of a job has none: slurmstepd detaches.
-    pub fn ancestor() -> Option<Process> {
-        std::iter::successors(parent_of(&std::process::id()), parent_of).find_map(Process::at)
+    /// The process, if its program's file is slurmd's, and it does more than print something.
+    fn by_program(pid: u32) -> Option<Process> {
+        program_of_root(pid).filter(|program| is_named_slurmd(program))?;
+        let process = Process::at(pid)?;
+        let options = process.slurmd.options();
+        let only_prints = ["C", "G", "V"].iter().any(|letter| options.has(letter));
+        (!only_prints).then_some(process)
     }
 
-    /// This host's slurmd. Those of containers show in /proc too, under other host names.
-    pub fn running() -> Option<Process> {
+    /// Only for the helper that the plugin runs as slurmd starts, whatever slurmd's file is called.
+    pub fn parent() -> Option<Process> {
+        Process::at(std::os::unix::process::parent_id())
+    }
+
+    /// The slurmd that started this process. A process of a job has none: slurmstepd detaches.
+    pub fn ancestor() -> Option<Process> {
+        std::iter::successors(parent_of(&std::process::id()), parent_of)
+            .find_map(Process::by_program)
+    }
+
+    /// The slurmd that was captured as it loaded the plugin comes before any other, if it still runs.
+    pub(crate) fn running(captured: Option<ProcessId>) -> Option<Process> {
+        Process::ancestor()
+            .or_else(|| Process::with_id(captured?))
+            .or_else(Process::any_on_this_host)
+    }
+
+    fn with_id(id: ProcessId) -> Option<Process> {
+        Process::at(id.pid).filter(|process| process.id == id)
+    }
+
+    /// Those of containers show in /proc too, under other host names.
+    fn any_on_this_host() -> Option<Process> {
         let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
         let own_host = host("self");
         let names = fs::read_dir("/proc")
             .ok()?
             .flatten()
             .filter_map(|entry| entry.file_name().into_string().ok());
-        let on_this_host = names
+        let mut on_this_host = names
             .filter(|name| host(name) == own_host)
             .filter_map(|name| name.parse().ok());
-        Process::ancestor().or_else(|| on_this_host.filter_map(Process::at).next())
+        on_this_host.find_map(Process::by_program)
     }
 
     pub fn start_time(&self) -> Option<SystemTime> {
@@ -166,13 +210,13 @@ impl Process {
             .next()?
             .parse()
             .ok()?;
-        let age = uptime - stat_field(self.pid, 22)? as f64 / TICKS_PER_SECOND;
+        let age = uptime - self.id.started as f64 / TICKS_PER_SECOND;
         SystemTime::now().checked_sub(Duration::try_from_secs_f64(age.max(0.0)).ok()?)
     }
 
     /// Whether slurmd has opened its port, which it does after it has started its plugins.
     pub fn is_listening(&self) -> bool {
-        let folder = PathBuf::from(format!("/proc/{}", self.pid));
+        let folder = PathBuf::from(format!("/proc/{}", self.id.pid));
         let descriptors = fs::read_dir(folder.join("fd"))
             .into_iter()
             .flatten()
@@ -207,7 +251,7 @@ impl Process {
 
     /// The path of a file that this process has loaded, as the kernel shows it.
     fn mapped(&self, file: &str) -> io::Result<Option<String>> {
-        let path = PathBuf::from(format!("/proc/{}/maps", self.pid));
+        let path = PathBuf::from(format!("/proc/{}/maps", self.id.pid));
         let maps = read_text(&path)?;
         if maps.is_empty() {
             return Err(files::at(&path)(io::Error::other("slurmd has ended")));

@@ -17,13 +17,14 @@ use crate::{checks, slurmd};
 type Action = fn(&World, usize);
 
 /// Each with its weight.
-const ACTIONS: [(Action, u32); 22] = [
+const ACTIONS: [(Action, u32); 23] = [
     (launch_job, 12),
     (finish_job, 8),
     (slurmd::submit, 10),
     (slurmd::prolog, 22),
     (slurmd::second_prolog, 2),
     (slurmd::start_job, 12),
+    (slurmd::hold, 3),
     (slurmd::step, 14),
     (slurmd::end_steps, 3),
     (slurmd::end_job, 5),
@@ -85,6 +86,7 @@ pub fn act_from_rest(world: &World) {
     act(world, node);
     for node in 0..NODES {
         checks::no_task_would_get_a_wrong_mode(world, node);
+        checks::no_job_with_processes_is_taken_to_be_over(world, node);
         checks::every_change_is_held_and_on_record(world, node);
     }
 }
@@ -111,6 +113,11 @@ fn launch_job(world: &World, node: usize) {
     if world.one_in(4) {
         break_mps(world, node);
     }
+    slurmd::prolog(world, node);
+    if world.one_in(4) {
+        slurmd::hold(world, node);
+    }
+    slurmd::start_job(world, node);
     for other in 0..NODES {
         slurmd::prolog(world, other);
     }

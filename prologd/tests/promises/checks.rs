@@ -4,7 +4,7 @@ use gpu_mode_admin::audit::open_changes::OpenChanges;
 use gpu_mode_common::consequence::OnNodeFault;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::mps;
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::verdict::{Owed, Verdict};
 use gpu_mode_node::task::{Admission, Decision, Task, decide};
 use gpu_mode_shared::audit::{Event, Outcome};
 use gpu_mode_shared::ledger::{Holding, Ledger};
@@ -12,7 +12,7 @@ use gpu_mode_shared::owner::OwnerId;
 use gpu_mode_shared::util::join;
 
 use crate::driver::gpu_id;
-use crate::world::{Controller, Fault, Hook, Job, JobState, NODES, State, World};
+use crate::world::{Controller, Fault, Hold, Hook, Job, JobState, NODES, State, World, is_mig};
 
 /// The verdict of the job's present run.
 fn verdict_of(world: &World, job: &Job, node: usize) -> Option<Verdict> {
@@ -26,6 +26,19 @@ fn running_on(state: &State, node: usize) -> impl Iterator<Item = &Job> {
         .jobs
         .values()
         .filter(move |job| job.state == JobState::Running && job.on(node).is_some())
+}
+
+/// The mode that the job named, or else the site's default, unless a step may have replaced that.
+fn due_mode(world: &World, job: &Job, node: usize) -> Option<JobMode> {
+    let place = job.on(node).unwrap();
+    if job.named.is_some() || place.has_step_asked || place.is_shard || is_mig(node, place.gpus[0])
+    {
+        return job.named;
+    }
+    let (policy, gpus) = (&world.0.config.policy, place.gpus.len() as u32);
+    let mut rules = policy.rules.iter();
+    let rule = rules.find(|rule| (rule.gpus.min..=rule.gpus.max).contains(&gpus));
+    rule.and_then(|rule| rule.default).or(policy.baseline)
 }
 
 #[track_caller]
@@ -56,8 +69,9 @@ pub fn no_task_would_get_a_wrong_mode(world: &World, node: usize) {
             continue;
         }
         let told = verdict.status().in_force;
+        let due = due_mode(world, job, node);
         assert!(
-            job.named.is_none() || told == job.named,
+            due.is_none() || told == due,
             "job {} would run without its mode on n{node}",
             job.id
         );
@@ -75,7 +89,7 @@ pub fn the_task_has_what_it_asked_for(
     told: Option<JobMode>,
 ) {
     let asked = task.step_mode.as_ref().map(|mode| mode.parse().unwrap());
-    for mode in asked.into_iter().chain(job.named) {
+    for mode in asked.into_iter().chain(due_mode(world, job, node)) {
         assert_eq!(
             told,
             Some(mode),
@@ -122,46 +136,33 @@ pub fn mps_serves_the_tasks_gpus(world: &World, job: &Job, node: usize, admissio
     world.count("a task was given MPS");
 }
 
-/// A job with no mode has not been left in an earlier job's without a word.
-pub fn a_leftover_mode_is_told(
-    world: &World,
-    job: &Job,
-    node: usize,
-    told: Option<JobMode>,
-    lines: &[String],
-) {
-    if lines
-        .iter()
-        .any(|line| line.contains("an earlier job's mode"))
-    {
-        world.count("a job was told of an earlier job's mode");
-    }
-    let Some(verdict) = verdict_of(world, job, node) else {
-        return;
-    };
-    let place = job.on(node).unwrap();
-    // With no helper there is only the system log, and a share changes nothing.
-    if told.is_some()
-        || place.is_shard
-        || place.lacked_helper
-        || crate::world::is_mig(node, place.gpus[0])
-    {
-        return;
-    }
-    let own = OwnerId::Job(verdict.facts().into());
-    let is_leftover = |holding: &&Holding| {
-        holding.owner.id() != own && holding.owner.job().is_some() && !holding.guest
+/// A share changes nothing, so it can be on a GPU whose job's epilog has never come.
+pub fn no_earlier_mode_is_left(world: &World, job: &Job, node: usize) {
+    let (place, jobs) = (job.on(node).unwrap(), world.jobs(node));
+    let own = OwnerId::Job(verdict_of(world, job, node).unwrap().facts().into());
+    let is_leftover = |holding: &Holding| {
+        let is_a_jobs = holding.owner.id() != own && holding.owner.job().is_some();
+        is_a_jobs && !holding.guest && (!place.is_shard || holding.is_over(&jobs))
     };
     let ledger = world.ledger(node);
-    let has_leftovers = place
-        .gpus
-        .iter()
-        .any(|gpu| ledger.on(&gpu_id(*gpu).uuid).any(|it| is_leftover(&it)));
-    assert!(
-        !has_leftovers || !verdict.status().notices.is_empty(),
-        "job {} runs in an earlier job's mode with no notice",
-        job.id
-    );
+    for gpu in place.gpus.iter().filter(|gpu| !is_mig(node, **gpu)) {
+        assert!(
+            !ledger.on(&gpu_id(*gpu).uuid).any(is_leftover),
+            "job {} runs in an earlier job's mode",
+            job.id
+        );
+    }
+}
+
+pub fn no_job_with_processes_is_taken_to_be_over(world: &World, node: usize) {
+    for job in world.state().jobs.values() {
+        let has_processes = job.on(node).is_some_and(|place| place.has_processes);
+        assert!(
+            !has_processes || verdict_of(world, job, node).is_some(),
+            "job {} is taken to be over under its processes",
+            job.id
+        );
+    }
 }
 
 /// When a prolog returns, a job that it has refused can no longer start.
@@ -176,10 +177,11 @@ pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
             !owed.is_drain(),
             "the prolog of job {job_id} has not failed"
         );
+        let must_fail = owed == Owed::Requeue && world.0.on_node_fault == OnNodeFault::Drain;
         let is_left_to_batch_step =
             job.is_batch && job.comment.contains(&format!("[run {}", job.restarts + 1));
         assert!(
-            is_left_to_batch_step || job.is_excused,
+            is_left_to_batch_step || job.is_excused || (job.is_untold && !must_fail),
             "Slurm does not know that job {job_id} is refused"
         );
     }
@@ -187,22 +189,25 @@ pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
 
 pub fn every_node_gave_its_mode(world: &World, job_id: u32) {
     let job = world.state().jobs[&job_id].clone();
-    if job.is_excused || job.named.is_none() {
+    // Only a script can wait for its other nodes.
+    if job.is_excused || (job.is_untold && !job.is_batch) {
         return;
     }
-    for place in &job.places {
-        let verdict = verdict_of(world, &job, place.node).unwrap();
+    let is_due = |node: &usize| due_mode(world, &job, *node).is_some();
+    let nodes = job.places.iter().map(|place| place.node);
+    for node in nodes.clone().filter(is_due) {
         // A refusal that owes nothing is a mode that an admin, or a fault, took away after the
         // prolog.
-        let was_given = verdict.status().owed().is_none() && !verdict.status().awaits_mode();
-        assert!(
-            was_given,
-            "job {job_id} starts although n{} has refused it",
-            place.node
-        );
+        let was_given = verdict_of(world, &job, node)
+            .is_some_and(|verdict| verdict.status().owed().is_none() && !verdict.awaits_mode());
+        assert!(was_given, "job {job_id} starts without its mode on n{node}");
     }
-    if job.places.len() > 1 {
-        world.count("a job with a mode started on several nodes");
+    if job.is_batch && nodes.filter(is_due).count() > 1 {
+        world.count(match (job.named, job.hold) {
+            (_, Hold::Held | Hold::Released) => "a held job started on several nodes",
+            (Some(_), Hold::Never) => "a job with a mode started on several nodes",
+            (None, Hold::Never) => "a job with a default started on several nodes",
+        });
     }
 }
 

@@ -3,15 +3,19 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use gpu_mode_common::verdict::Facts;
 use gpu_mode_shared::util::join;
 use gpu_mode_slurm::commands::{Commands, Finished};
 
-use crate::world::{Controller, Hook, Job, JobState, NODES, Party, State, World, name_of};
+use crate::slurmd;
+use crate::world::{Controller, Hold, Hook, Job, JobState, NODES, Party, State, World, name_of};
 
 pub struct ModelCommands {
     pub world: World,
     pub node: usize,
     pub deadline: Instant,
+    /// The job whose batch step is asking.
+    pub script_of: Option<u32>,
 }
 
 impl Job {
@@ -36,17 +40,19 @@ impl Job {
         }
     }
 
-    fn node_list(&self) -> String {
+    pub fn node_list(&self) -> String {
         join(self.places.iter().map(|place| name_of(place.node)), ",")
     }
 
-    fn row(&self, end: &str) -> String {
+    fn row(&self, clock: Duration, end: &str) -> String {
         let (id, state, restarts) = (self.id, self.state_name(), self.restarts);
-        let reason = if self.is_in_prolog() {
-            "Prolog"
-        } else {
-            "None"
+        let (reason, eligible) = match self.hold {
+            Hold::Never if self.is_in_prolog() => ("Prolog", "2026-12-25T10:00:00"),
+            Hold::Never => ("None", "2026-12-25T10:00:00"),
+            Hold::Held => ("JobHeldUser", "N/A"),
+            Hold::Released => ("None", "N/A"),
         };
+        let seconds = (clock - self.started_at).as_secs();
         let host = self
             .places
             .first()
@@ -55,7 +61,7 @@ impl Job {
         let nodes = self.node_count;
         let (batch, comment) = (u8::from(self.is_batch), &self.comment);
         format!(
-            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{comment}{end}\n"
+            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{eligible}|0:0|0:{seconds}|{comment}{end}\n"
         )
     }
 
@@ -88,12 +94,17 @@ fn number_in(word: &str) -> u32 {
 fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
     let Some(job) = job else {
         let row = |job: &Job| format!("job {} {} {}\n", job.id, job.state_name(), job.node_list());
-        return Some(state.jobs.values().map(row).collect());
+        // As for an array's element that was requeued, squeue may not show a job that is completing.
+        let shown = state
+            .jobs
+            .values()
+            .filter(|job| job.state == JobState::Running || job.id % 2 == 0);
+        return Some(shown.map(row).collect());
     };
     let job = state.jobs.get(&number_in(job))?;
     let excluded = join(job.excluded.iter().map(|node| name_of(*node)), ",");
     Some(match format.split_once("admin_comment:0") {
-        Some((_, end)) => job.row(end),
+        Some((_, end)) => job.row(state.clock, end),
         None if format.contains("tres") => "mem=1M|gres/gpu:1|N/A|N/A|N/A|\n".to_owned(),
         None if format.contains("excluded") => format!("excluded|{excluded}\n"),
         None => {
@@ -109,6 +120,12 @@ fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
             )
         }
     })
+}
+
+fn list_pids(state: &State, node: usize) -> String {
+    let has_processes = |job: &&Job| job.on(node).is_some_and(|place| place.has_processes);
+    let jobs = state.jobs.values().filter(has_processes);
+    join(jobs.map(|job| format!("4711 {} batch 0 0", job.id)), "\n")
 }
 
 fn sinfo(state: &State, format: &str, nodes: &str) -> String {
@@ -155,6 +172,7 @@ impl ModelCommands {
             ("scontrol", ["--details", "show", "job", id]) => {
                 return Some(state.jobs.get(&number_in(id))?.details());
             }
+            ("scontrol", ["listpids", "*", _]) => return Some(list_pids(&state, self.node)),
             ("scontrol", ["--all", "show", _] | ["notify", _, _]) => return Some(String::new()),
             ("scontrol", ["update", job, setting]) => {
                 update_job(state.jobs.get_mut(&number_in(job))?, setting)?;
@@ -192,7 +210,7 @@ impl ModelCommands {
 impl Commands for ModelCommands {
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
         self.world.point(Party::Helper, self.node);
-        let is_up = self.world.state().controller == Controller::Up;
+        let is_up = self.world.state().controller == Controller::Up || words[0] == "listpids";
         let answer = if is_up {
             self.answer(program, words)
         } else {
@@ -210,9 +228,29 @@ impl Commands for ModelCommands {
         })
     }
 
+    fn run_as(&self, job: &Facts, program: &str, _: &[&str]) -> io::Result<Finished> {
+        assert_eq!(program, "srun");
+        self.world.count("a script asked its nodes");
+        let is_up = self.world.state().controller == Controller::Up;
+        if !is_up || !slurmd::finish_prologs(&self.world, job.job_id) {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Ok(Finished {
+            succeeded: slurmd::empty_step(&self.world, job.job_id),
+            output: String::new(),
+        })
+    }
+
     fn pause(&self, length: Duration) -> io::Result<()> {
         if self.world.now() + length > self.deadline {
             return Err(io::ErrorKind::TimedOut.into());
+        }
+        // A prolog that this step has overtaken cannot go on first.
+        if self
+            .script_of
+            .is_some_and(|job_id| !slurmd::finish_prologs(&self.world, job_id))
+        {
+            self.world.state().clock += Duration::from_secs(2000);
         }
         let is_back = self.world.one_in(3);
         let mut state = self.world.state();

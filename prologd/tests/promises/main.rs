@@ -25,7 +25,7 @@ use world::World;
 const ACTIONS: usize = 120;
 
 /// Each of these must have happened, or the test has stopped reaching what it is for.
-const REACHED: [&str; 22] = [
+const REACHED: [&str; 24] = [
     "a daemon was killed",
     "a helper was killed",
     "a plugin was killed",
@@ -41,7 +41,9 @@ const REACHED: [&str; 22] = [
     "a job was cancelled",
     "a node was drained",
     "reconcile stopped a job",
-    "a job was told of an earlier job's mode",
+    "a job with a default started on several nodes",
+    "a held job started on several nodes",
+    "a script asked its nodes",
     "Refuse Refused Mig",
     "Apply Failed ReadBack",
     "Restore Failed RestoreFailed",

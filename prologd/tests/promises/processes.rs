@@ -1,6 +1,5 @@
 //! What the real plugin and the real helper are given in place of a node.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,13 +18,14 @@ use gpu_mode_node::Host;
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::gpu::{Minor, Uuid};
 use gpu_mode_shared::groups::Groups;
+use gpu_mode_shared::policy::Policy;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::{Greeting, Reply, Request};
 use gpu_mode_slurm::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::node::Node;
 
 use crate::controller::ModelCommands;
-use crate::world::{GPUS, JobState, Party, World, name_of, unless_killed};
+use crate::world::{GPUS, Job, JobState, Party, World, name_of, unless_killed};
 
 /// One process on a node.
 pub struct Process {
@@ -35,8 +35,8 @@ pub struct Process {
     pub environment: BTreeMap<String, String>,
     /// What its device cgroup admits.
     pub gpus: Vec<usize>,
-    pub told_user: RefCell<Vec<String>>,
-    pub logged: RefCell<Vec<String>>,
+    /// The job whose batch step this is.
+    pub script_of: Option<u32>,
 }
 
 #[derive(Parser)]
@@ -79,8 +79,7 @@ impl Process {
                 .map(|name| (name.to_owned(), "1".to_owned()))
                 .into(),
             gpus: Vec::new(),
-            told_user: RefCell::default(),
-            logged: RefCell::default(),
+            script_of: None,
         }
     }
 
@@ -103,11 +102,11 @@ impl Process {
         exit
     }
 
-    /// Notes that nobody can stop this job for now.
-    fn excuse(&self, job_id: u32) {
-        if let Some(job) = self.world.state().jobs.get_mut(&job_id) {
-            job.is_excused = true;
-        }
+    /// A refusal that cannot be told to the controller may drain the node.
+    fn note_untold(&self, job_id: u32, change: fn(&mut Job)) {
+        let mut state = self.world.state();
+        state.nodes[self.node].has_been_harmed = true;
+        state.jobs.entry(job_id).and_modify(change);
     }
 }
 
@@ -171,7 +170,6 @@ impl Host for Process {
 
     fn tell_user(&self, line: &str) {
         self.world.tell(line);
-        self.told_user.borrow_mut().push(line.to_owned());
     }
 
     fn log_error(&self, line: &str) {
@@ -180,9 +178,10 @@ impl Host for Process {
 
     fn syslog(&self, line: &str) {
         self.world.tell(line);
-        self.logged.borrow_mut().push(line.to_owned());
+
         if let Some((job, _)) = line.split_once(": cannot stop the refused job yet") {
-            self.excuse(job.trim_start_matches("gpu-mode: job ").parse().unwrap());
+            let job_id = job.trim_start_matches("gpu-mode: job ").parse().unwrap();
+            self.note_untold(job_id, |job| job.is_excused = true);
         }
     }
 }
@@ -228,6 +227,7 @@ impl Surroundings for Process {
             world: self.world.clone(),
             node: self.node,
             deadline,
+            script_of: self.script_of,
         }))
     }
 
@@ -253,8 +253,8 @@ impl Surroundings for Process {
         }
     }
 
-    fn site_has_default(&self) -> bool {
-        self.world.0.config.policy.has_default()
+    fn policy(&self) -> Option<Policy> {
+        Some(self.world.0.config.policy.clone())
     }
 
     fn user_name(&self, _: u32) -> String {
@@ -321,7 +321,7 @@ impl Surroundings for Process {
     fn log_error(&self, job_id: u32, text: &str) {
         self.world.tell(text);
         if text.starts_with("cannot stop the refused job yet") {
-            self.excuse(job_id);
+            self.note_untold(job_id, |job| job.is_untold = true);
         }
     }
 }

@@ -1,8 +1,8 @@
-//! A job's life as Slurm runs it with `PrologFlags=Alloc,DeferBatch`, through the plugin's real
-//! hooks.
+//! A job's life as Slurm runs it with `PrologFlags=Alloc`, through the plugin's real hooks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
@@ -15,8 +15,8 @@ use gpu_mode_shared::util::join;
 use crate::checks;
 use crate::processes::Process;
 use crate::world::{
-    Controller, GPUS, Hook, Job, JobState, LAST_GPU, NODE_WITH_SHARDS, NODES, Party, Place, State,
-    World, is_mig, name_of, unless_killed,
+    Controller, GPUS, Hold, Hook, Job, JobState, LAST_GPU, NODE_WITH_SHARDS, NODES, Party, Place,
+    State, World, is_mig, name_of, unless_killed,
 };
 
 /// Few, so that they are used again.
@@ -62,7 +62,8 @@ fn find_place(state: &mut State, node: usize) -> Option<Place> {
         epilog: Hook::Due,
         tasks_starting: 0,
         steps: Vec::new(),
-        lacked_helper: false,
+        has_processes: false,
+        has_step_asked: false,
     })
 }
 
@@ -89,6 +90,9 @@ fn new_job(state: &mut State, id: u32) -> Job {
         start_time: 0,
         restarts: 0,
         has_started: false,
+        started_at: Duration::ZERO,
+        hold: Hold::Never,
+        is_untold: false,
         is_excused: false,
         comment: String::new(),
         excluded: Vec::new(),
@@ -126,6 +130,7 @@ pub fn submit(world: &World, first_node: usize) {
     state.starts += 1;
     (job.state, job.start_time, job.has_started, job.is_excused) =
         (JobState::Running, state.starts, false, false);
+    (job.started_at, job.hold, job.is_untold) = (state.clock, Hold::Never, false);
     state.jobs.insert(id, job.clone());
     drop(state);
     world.tell(&format!("{job:?}"));
@@ -170,6 +175,7 @@ fn process_of(world: &World, job: &Job, node: usize) -> Process {
         ("SLURM_JOB_START_TIME", job.start_time.to_string()),
         ("SLURM_JOB_RESTART_COUNT", job.restarts.to_string()),
         ("SLURMD_NODENAME", name_of(node)),
+        ("SLURM_JOB_NODELIST", job.node_list()),
     ]);
     environment.extend(job.named.map(|mode| ("SPANK_GPU_MODE", mode.to_string())));
     let mut process = Process::new(world, node);
@@ -201,6 +207,24 @@ pub fn prolog(world: &World, node: usize) {
     }) else {
         return;
     };
+    run_prolog(world, job, node);
+}
+
+/// Runs the job's prologs that have not begun. Returns whether none is still at work.
+pub fn finish_prologs(world: &World, job_id: u32) -> bool {
+    for node in 0..NODES {
+        let job = world.state().jobs[&job_id].clone();
+        let is_due = job.on(node).is_some_and(|place| place.prolog == Hook::Due);
+        if is_due && job.state == JobState::Running {
+            world.state().depth += 1;
+            run_prolog(world, job, node);
+            world.state().depth -= 1;
+        }
+    }
+    !world.state().jobs[&job_id].is_in_prolog()
+}
+
+fn run_prolog(world: &World, job: Job, node: usize) {
     world.tell(&format!("n{node}: the prolog of job {}", job.id));
     change_place(world, &job, node, |place| place.prolog = Hook::AtWork);
     let process = process_of(world, &job, node);
@@ -213,19 +237,15 @@ pub fn prolog(world: &World, node: usize) {
         drain_and_end(world, &job, node);
     }
     checks::a_refusal_has_reached_slurm(world, job.id, node);
-    change_place(world, &job, node, |place| {
-        place.prolog = Hook::Done;
-        place.lacked_helper = process
-            .logged
-            .borrow()
-            .iter()
-            .any(|line| line.contains("the helper"));
-    });
+    change_place(world, &job, node, |place| place.prolog = Hook::Done);
 }
 
 /// A `Prolog=` script runs the helper again. Slurm still counts the job as in its prolog.
 pub fn second_prolog(world: &World, node: usize) {
-    let is_due = |job: &Job, place: &Place| job.is_in_prolog() && place.prolog == Hook::Done;
+    let is_due = |job: &Job, place: &Place| {
+        let is_starting = job.has_started || job.places[0].tasks_starting > 0;
+        job.is_in_prolog() && place.prolog == Hook::Done && !is_starting
+    };
     let Some(job) = pick_job(world, node, is_due) else {
         return;
     };
@@ -245,8 +265,12 @@ pub fn second_prolog(world: &World, node: usize) {
 /// Whether the task starts.
 fn run_task(world: &World, job: &Job, node: usize, task: &Task) -> bool {
     world.tell(&format!("n{node}: {task:?}"));
-    let process = process_of(world, job, node);
-    change_place(world, job, node, |place| place.tasks_starting += 1);
+    let mut process = process_of(world, job, node);
+    process.script_of = task.batch_job.map(|_| job.id);
+    change_place(world, job, node, |place| {
+        place.tasks_starting += 1;
+        place.has_step_asked |= task.step_mode.is_some();
+    });
     let result = unless_killed(&[Party::Plugin], || {
         task::start(&process, &args(world), task)
     });
@@ -258,7 +282,8 @@ fn run_task(world: &World, job: &Job, node: usize, task: &Task) -> bool {
     let told = admission.in_force;
     checks::mps_serves_the_tasks_gpus(world, &now, node, &admission);
     checks::the_task_has_what_it_asked_for(world, &now, node, task, told);
-    checks::a_leftover_mode_is_told(world, &now, node, told, &process.told_user.borrow());
+    checks::no_earlier_mode_is_left(world, &now, node);
+    change_place(world, job, node, |place| place.has_processes = true);
     true
 }
 
@@ -272,11 +297,32 @@ fn task_of(job: &Job, step_id: u32) -> Task {
     }
 }
 
-/// The batch script starts, or `salloc` runs its command.
+/// Whether a step with a task on each of the job's nodes succeeds.
+pub fn empty_step(world: &World, job_id: u32) -> bool {
+    world.state().jobs.get_mut(&job_id).unwrap().steps += 1;
+    let job = world.state().jobs[&job_id].clone();
+    let task = task_of(&job, job.steps);
+    let starts = |place: &Place| run_task(world, &job, place.node, &task);
+    job.state == JobState::Running && job.places.iter().all(starts)
+}
+
+/// The user holds a job that has not started, and may release it at once.
+pub fn hold(world: &World, node: usize) {
+    let is_starting = |job: &Job, _: &Place| job.state == JobState::Running && !job.has_started;
+    if let Some(job) = pick_job(world, node, is_starting) {
+        let hold = world.pick(vec![Hold::Held, Hold::Released]).unwrap();
+        world.tell(&format!("job {} is {hold:?}", job.id));
+        world.state().jobs.get_mut(&job.id).unwrap().hold = hold;
+    }
+}
+
+/// The batch script starts, for which Slurm waits only for its own node, or `salloc` runs its
+/// command.
 pub fn start_job(world: &World, node: usize) {
     let is_due = |job: &Job, place: &Place| {
         job.state == JobState::Running
-            && !job.is_in_prolog()
+            && place.prolog == Hook::Done
+            && (job.is_batch || !job.is_in_prolog())
             && !job.has_started
             && job.places[0].node == node
             && place.tasks_starting == 0
@@ -287,6 +333,7 @@ pub fn start_job(world: &World, node: usize) {
     };
     let batch_job = Some(BatchJob {
         nodes: job.node_count as u32,
+        has_gpus: true,
     });
     let starts = !job.is_batch
         || run_task(
@@ -311,8 +358,8 @@ pub fn start_job(world: &World, node: usize) {
 }
 
 pub fn step(world: &World, node: usize) {
-    let Some(job) = pick_job(world, node, |job, _| {
-        job.state == JobState::Running && job.has_started
+    let Some(job) = pick_job(world, node, |job, place| {
+        job.state == JobState::Running && job.has_started && place.prolog == Hook::Done
     }) else {
         return;
     };
@@ -389,7 +436,9 @@ pub fn epilog(world: &World, node: usize) {
     let Some(job) = pick_job(world, node, is_due) else {
         return;
     };
-    change_place(world, &job, node, |place| place.epilog = Hook::AtWork);
+    change_place(world, &job, node, |place| {
+        (place.epilog, place.has_processes) = (Hook::AtWork, false)
+    });
     // Slurm has ended the extern step, and the daemon in it.
     world.state().nodes[node]
         .mps

@@ -96,8 +96,10 @@ pub struct Place {
     /// The running steps that have named a mode, with their stage locks.
     pub steps: Vec<(JobMode, Arc<std::fs::File>)>,
     pub tasks_starting: u32,
-    /// Its prolog had to do without the helper.
-    pub lacked_helper: bool,
+    /// A task has started, and Slurm has not yet ended the job's processes.
+    pub has_processes: bool,
+    /// A step has asked for a mode, which may have replaced a default.
+    pub has_step_asked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,6 +110,14 @@ pub enum JobState {
     Completing {
         is_requeued: bool,
     },
+}
+
+/// What the user has done to a running job with `scontrol hold` and `release`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hold {
+    Never,
+    Held,
+    Released,
 }
 
 #[derive(Clone, Debug)]
@@ -122,8 +132,12 @@ pub struct Job {
     pub start_time: u32,
     pub restarts: u32,
     pub has_started: bool,
-    /// It may start in spite of a refusal: the controller stayed away past every deadline, or its
-    /// mode was taken away after its prolog.
+    /// By [`State::clock`].
+    pub started_at: Duration,
+    pub hold: Hold,
+    /// A node has refused it, and the controller stayed away past every deadline.
+    pub is_untold: bool,
+    /// It may start in spite of a refusal, since every program that could have told Slurm was killed.
     pub is_excused: bool,
     pub comment: String,
     pub excluded: Vec<usize>,
@@ -239,6 +253,7 @@ impl World {
             "",
             "baseline = 'exclusive'",
             "[[rule]]\nmin_gpus = 2\ndefault = 'p2p'",
+            "baseline = 'exclusive'\n[[rule]]\nmin_gpus = 2\ndefault = 'p2p'",
             "[[rule]]\nallow = ['p2p', 'exclusive', 'mps']",
             "[[rule]]\nmax_gpus = 1\ndefault = 'mps'\nallow = ['p2p', 'mps']",
         ];

@@ -121,6 +121,7 @@ fn each_field_of_a_verdict_keeps_its_meaning() {
     let conflict = "this job's GPUs are in p2p mode until it ends, so a step cannot have \
                     exclusive; drop --gpu-mode from the step, or run it as another job";
     let status = Status {
+        has_default: false,
         state: State::Running,
         named: Some(JobMode::P2p),
         is_stage: false,
@@ -239,6 +240,7 @@ fn each_key_of_the_configuration_keeps_its_meaning() {
     let config = Config::parse(sample("prologd.toml").as_bytes()).unwrap();
     let names = |names: &[&str]| names.iter().map(|name| (*name).to_owned()).collect();
     let rule = Rule {
+        message: None,
         names: [
             (Fact::Partition, names(&["gpu"])),
             (Fact::Account, names(&["chem"])),

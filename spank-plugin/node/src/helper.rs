@@ -21,11 +21,15 @@ pub enum HelperResult {
     Broken(String),
 }
 
-/// Runs a hook with the part of Slurm's environment that it needs.
-pub fn run_hook(host: &dyn Host, args: &Args, words: &[&str], limit: Duration) -> HelperResult {
+/// The part of Slurm's environment that a hook needs.
+fn hooks_environment(host: &dyn Host) -> Vec<String> {
     let entry = |name: &&str| Some(format!("{name}={}", host.variable(name)?));
-    let environment: Vec<String> = PROLOG_VARIABLES.iter().filter_map(entry).collect();
-    run_with(host, &args.helper, words, &environment, limit)
+    PROLOG_VARIABLES.iter().filter_map(entry).collect()
+}
+
+/// Runs a command that takes its job from Slurm's environment.
+pub fn run_hook(host: &dyn Host, args: &Args, words: &[&str], limit: Duration) -> HelperResult {
+    run_with(host, &args.helper, words, &hooks_environment(host), limit)
 }
 
 /// Runs a command that is given all it needs as arguments.
@@ -47,7 +51,7 @@ pub fn run_in_stage(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResul
 /// Runs the program that stops a refused job when the helper cannot.
 pub fn run_spare(host: &dyn Host, words: &[&str]) -> HelperResult {
     let program = format!("{}/{SPARE_PROGRAM}", host.plugin_folder());
-    run_with(host, &program, words, &[], JOB_LIMIT)
+    run_with(host, &program, words, &hooks_environment(host), JOB_LIMIT)
 }
 
 /// Runs the helper once more if a signal ended it. It goes on from the verdict, so nothing is done

@@ -48,8 +48,7 @@ pub fn extern_step_starts(host: &dyn Host, args: &Args, job_id: u32) {
     // A helper that has done its work here prints nothing.
     let (HelperResult::Done(cause) | HelperResult::NodeFault(cause) | HelperResult::Broken(cause)) =
         run_helper(host, args, job_id, EXTERN_STEP_ID);
-    // Where MPS is only a default, the job's first task tries again.
-    if !cause.is_empty() && verdict.status().named.is_some() {
+    if !cause.is_empty() {
         refuse_without_helper(host, args, &verdict, &cause);
     }
 }

@@ -1,12 +1,10 @@
 //! The SPANK prolog: begins the job's verdict, and has the helper settle it.
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::Asker;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::verdict::{Owed, State, Verdict, requested_mode};
 
 use crate::helper::{self, HelperResult};
-use crate::{HookResult, Host, node_fault, report, stopping};
+use crate::{HookResult, Host, node_fault, report};
 
 pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let fresh = Verdict::from_spank_prolog(&|name| host.variable(name), host.process_id());
@@ -25,53 +23,47 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     if fresh.status().state == State::Running {
         return Ok(());
     }
-    let words = ["prolog", "--on-node-fault", args.on_node_fault.name()];
-    match helper::run_hook(host, args, &words, helper::JOB_LIMIT) {
+    let setting = args.on_node_fault.name();
+    let words = ["prolog", "--on-node-fault", setting];
+    let mut result = helper::run_hook(host, args, &words, helper::JOB_LIMIT);
+    if let HelperResult::Broken(cause) = result {
+        report(host, fresh.facts().job_id, &cause);
+        result = helper::run_spare(host, &["failed-prolog", setting, &cause]);
+    }
+    match result {
         HelperResult::Done(_) => Ok(()),
         HelperResult::NodeFault(fault) => node_fault(host, &fault),
         HelperResult::Broken(cause) => {
             let verdict = jobs.begin(&fresh).unwrap_or(fresh);
-            finish_without_helper(host, args, &verdict, &cause)
+            finish_alone(host, args, &verdict, &cause)
         }
     }
 }
 
-/// Settles a verdict that the helper has left pending, and tells Slurm what is owed, whoever
-/// refused the job.
-fn finish_without_helper(
-    host: &dyn Host,
-    args: &Args,
-    verdict: &Verdict,
-    broken: &str,
-) -> HookResult {
-    let (cause, asker, text) = match requested_mode(&|name| host.variable(name)) {
-        Ok(None) => (Cause::Internal, Asker::JobWithoutMode, broken.to_owned()),
-        Ok(Some(_)) => (Cause::Internal, Asker::JobWithMode, broken.to_owned()),
-        Err(junk) => (Cause::BadValue, Asker::JobWithMode, junk.to_string()),
+/// With neither program at work, nobody can say whether the job is due a mode, or tell the
+/// controller that it is refused.
+fn finish_alone(host: &dyn Host, args: &Args, verdict: &Verdict, broken: &str) -> HookResult {
+    let (text, owed) = match requested_mode(&|name| host.variable(name)) {
+        Ok(_) => (broken.to_owned(), Owed::Requeue),
+        Err(junk) => (junk.to_string(), Owed::Fail),
     };
-    let owed = Owed::after(cause, asker, args.on_node_fault);
-    let settle = |verdict: &mut Verdict| match (&verdict.status().state, owed) {
-        (State::Pending, Some(owed)) => verdict.refuse_job(&text, owed),
-        (State::Pending, None) => verdict.run_without_mode(None),
-        (State::Refused(refusal), Some(owed)) => verdict.refuse_job(&refusal.text.clone(), owed),
-        (State::Refused(_), None) | (State::Running, _) => {}
-    };
-    let verdict = host.jobs().change_or_assume(verdict, &settle);
-    let job_id = verdict.facts().job_id;
-    let Some(refusal) = verdict.status().refusal() else {
-        if verdict.status().in_force.is_none() {
-            report(
-                host,
-                job_id,
-                &format!("runs with no default mode: {broken}"),
-            );
+    let refuse_unless_settled = |verdict: &mut Verdict| {
+        if verdict.status().state != State::Running {
+            verdict.refuse_job(&text, owed);
         }
+    };
+    let verdict = host
+        .jobs()
+        .change_or_assume(verdict, &refuse_unless_settled);
+    let Some(refusal) = verdict.status().refusal() else {
         return Ok(());
     };
-    report(host, job_id, &format!("refused: {}", refusal.text));
-    stopping::stop_job_without_helper(host, job_id);
+    let line = format!("cannot stop the refused job yet: {broken}");
+    report(host, verdict.facts().job_id, &line);
     match refusal.owed {
-        Some(Owed::Drain(_)) => node_fault(host, &refusal.text),
+        Some(owed) if owed.fails_hook_if_untold(args.on_node_fault) => {
+            node_fault(host, &refusal.text)
+        }
         _ => Ok(()),
     }
 }

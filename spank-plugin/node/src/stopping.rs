@@ -2,7 +2,7 @@
 //! helper's work, or the spare program's if the helper is broken.
 
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::{Caller, Question};
+use gpu_mode_common::stopping::{Caller, Question, STILL_WAITING, Wait};
 use gpu_mode_common::text::message;
 use gpu_mode_common::verdict::Verdict;
 
@@ -13,6 +13,7 @@ use crate::{Host, report};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BatchJob {
     pub nodes: u32,
+    pub has_gpus: bool,
 }
 
 /// `None` if the controller is not asked.
@@ -21,12 +22,12 @@ fn question(verdict: &Verdict, job: BatchJob) -> Option<Question> {
     let is_heterogeneous = verdict.facts().het_leader.is_some();
     // Without PrologFlags=Alloc, the other nodes have had no prolog yet.
     let has_other_nodes = (job.nodes > 1 || is_heterogeneous) && !verdict.gpus().without_alloc;
-    let has_mode = status.named.is_some() || status.in_force.is_some();
-    if has_other_nodes && status.named.is_some() {
+    let has_gpus = !verdict.gpus().positions.is_empty();
+    if has_other_nodes && status.is_due_mode() {
         Some(Question::OtherNodes)
-    } else if is_heterogeneous {
-        Some(Question::OtherComponents)
-    } else if verdict.facts().restarts > Some(0) && has_mode {
+    } else if is_heterogeneous || (has_other_nodes && has_gpus) {
+        Some(Question::ModeElsewhere)
+    } else if verdict.facts().restarts > Some(0) && status.is_due_mode() {
         Some(Question::EarlierRefusal)
     } else {
         None
@@ -50,7 +51,7 @@ pub fn stop_job(host: &dyn Host, args: &Args, job_id: u32, caller: Caller) {
     report_failure(host, job_id, result);
 }
 
-/// The same, for a prolog whose helper has just failed.
+/// The same, for an extern step whose helper has just failed.
 pub fn stop_job_without_helper(host: &dyn Host, job_id: u32) {
     let result = helper::run_spare(
         host,
@@ -80,11 +81,19 @@ pub fn check_batch_job(
         return Ok(());
     };
     let facts = verdict.facts();
-    match run_either(
-        host,
-        args,
-        &["batch-step", &facts.job_id.to_string(), question.name()],
-    ) {
+    let job_id = facts.job_id.to_string();
+    let ask = |wait: Wait| {
+        let words = ["batch-step", &job_id, question.name(), wait.name()];
+        run_either(host, args, &words)
+    };
+    let answer = match ask(Wait::Brief) {
+        HelperResult::Done(line) if line.starts_with(STILL_WAITING) => {
+            host.tell_user(&message(&facts.node, &line));
+            ask(Wait::Long)
+        }
+        answer => answer,
+    };
+    match answer {
         HelperResult::Done(line) if line.is_empty() => Ok(()),
         HelperResult::Done(line) | HelperResult::NodeFault(line) => Err(line),
         HelperResult::Broken(why) if question == Question::OtherNodes => {
@@ -110,7 +119,7 @@ mod tests {
             (p2p, None, 1, 1, Some(Question::EarlierRefusal)),
             (p2p, None, 2, 0, Some(Question::OtherNodes)),
             (p2p, Some(1), 1, 0, Some(Question::OtherNodes)),
-            (None, Some(1), 1, 0, Some(Question::OtherComponents)),
+            (None, Some(1), 1, 0, Some(Question::ModeElsewhere)),
         ] {
             let verdict = Verdict::without_prolog(
                 Facts {
@@ -120,7 +129,16 @@ mod tests {
                 },
                 named,
             );
-            assert_eq!(question(&verdict, BatchJob { nodes }), expected);
+            assert_eq!(
+                question(
+                    &verdict,
+                    BatchJob {
+                        nodes,
+                        has_gpus: true
+                    }
+                ),
+                expected
+            );
         }
     }
 }

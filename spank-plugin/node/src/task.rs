@@ -9,7 +9,7 @@ use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::{Verdict, default_missed};
+use gpu_mode_common::verdict::Verdict;
 
 use crate::helper::{self, HelperResult};
 pub use crate::stopping::BatchJob;
@@ -39,6 +39,10 @@ pub struct Task {
 }
 
 impl Task {
+    fn asks_for_mode(&self) -> bool {
+        self.job_mode.is_some() || self.step_mode.is_some()
+    }
+
     /// The job's variable counts only if the prolog may have missed it: in a heterogeneous job it
     /// can be another component's.
     fn brought_job_mode(&self, verdict: &Verdict) -> Option<&str> {
@@ -82,8 +86,7 @@ pub enum Decision {
 
 pub fn decide(verdict: Option<&Verdict>, task: &Task) -> Decision {
     let Some(verdict) = verdict else {
-        let asks_for_mode = task.job_mode.is_some() || task.step_mode.is_some();
-        return if asks_for_mode {
+        return if task.asks_for_mode() {
             Decision::AskHelper
         } else {
             Decision::Run
@@ -97,7 +100,7 @@ pub fn decide(verdict: Option<&Verdict>, task: &Task) -> Decision {
     let lacks_lock = task.lacks_stage_lock(verdict);
     match (status.refusal(), refused_step) {
         (Some(refusal), _) => Decision::Refuse(refusal.text.clone()),
-        _ if status.awaits_mode() => Decision::AskHelper,
+        _ if verdict.awaits_mode() => Decision::AskHelper,
         _ if task.unmet_mode(verdict).is_none() && lacks_lock => {
             Decision::Refuse(NO_STAGE_LOCK.to_owned())
         }
@@ -189,18 +192,6 @@ pub struct Admission {
     notices: Vec<String>,
 }
 
-/// For a task that cannot have its job's mode. If that is only a default, it runs and is told of
-/// none.
-fn without_mode(verdict: &Verdict, cause: String) -> Result<Admission, String> {
-    match verdict.status().named {
-        Some(_) => Err(cause),
-        None => Ok(Admission {
-            notices: vec![default_missed(&cause)],
-            ..Admission::default()
-        }),
-    }
-}
-
 /// For after a wait, in which the job may have been refused, or have lost its mode or its verdict.
 fn check_again(host: &dyn Host, job_id: u32, admission: Admission) -> Result<Admission, String> {
     let now = host.jobs().read(job_id);
@@ -211,7 +202,7 @@ fn check_again(host: &dyn Host, job_id: u32, admission: Admission) -> Result<Adm
     let in_force = status.and_then(|status| status.in_force);
     match admission.in_force {
         told if told == in_force => Ok(admission),
-        Some(JobMode::Mps) => without_mode(&now.ok_or(MPS_LOST)?, MPS_LOST.to_owned()),
+        Some(JobMode::Mps) => Err(MPS_LOST.to_owned()),
         _ => Ok(Admission {
             in_force: None,
             ..admission
@@ -219,8 +210,7 @@ fn check_again(host: &dyn Host, job_id: u32, admission: Admission) -> Result<Adm
     }
 }
 
-/// Without its daemon, CUDA would silently run without MPS. So that fails the task even where MPS
-/// is only a default, which earlier tasks may be using.
+/// Without its daemon, CUDA would silently run without MPS.
 fn check_mps(
     host: &dyn Host,
     args: &Args,
@@ -232,11 +222,11 @@ fn check_mps(
     }
     let _turn = wait_for_turn(host, task.job_id)?;
     let answer = mps::serve_step(host, args, task.job_id, task.step_id);
-    let mut admission = check_again(host, task.job_id, admission)?;
-    if admission.in_force.is_some() {
-        admission.mps = Some(answer?);
-    }
-    Ok(admission)
+    let admission = check_again(host, task.job_id, admission)?;
+    Ok(Admission {
+        mps: Some(answer?),
+        ..admission
+    })
 }
 
 /// Stops a task that can open a GPU which was not set for its job.
@@ -268,7 +258,21 @@ fn check_devices(
     if let HelperResult::Broken(why) = result {
         report(host, task.job_id, &format!("{cause}; {why}"));
     }
-    without_mode(verdict, cause)
+    Err(cause)
+}
+
+/// For a job that names no mode, and whose prolog Slurm has skipped. Only a script is sure to be its
+/// job's first task: any other may be of a job that started before gpu-mode was switched on.
+fn check_for_missed_default(host: &dyn Host, args: &Args, task: &Task) -> Result<(), String> {
+    if args.disabled || !task.batch_job.is_some_and(|job| job.has_gpus) {
+        return Ok(());
+    }
+    let [job_id, step_id, uid] =
+        [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
+    match helper::run(host, args, &["step", "--", &job_id, &step_id, &uid, "", ""]) {
+        HelperResult::Done(cause) if !cause.is_empty() => Err(cause),
+        _ => Ok(()),
+    }
 }
 
 /// An error is the line that the user is told.
@@ -284,7 +288,7 @@ fn admit(
         Decision::Run => stored,
         Decision::Refuse(cause) => return Err(from_this_node(cause)),
         Decision::AskHelper if args.disabled => {
-            if task.local_id == 0 {
+            if task.local_id == 0 && task.asks_for_mode() {
                 host.tell_user(&message(
                     node,
                     "switched off on this node; no GPU is changed",
@@ -295,6 +299,7 @@ fn admit(
         Decision::AskHelper => ask_helper(host, args, task).map_err(from_this_node)?,
     };
     let Some(verdict) = verdict else {
+        check_for_missed_default(host, args, task).map_err(from_this_node)?;
         return Ok(Admission::default());
     };
     let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;

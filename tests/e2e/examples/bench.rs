@@ -350,7 +350,6 @@ fn start_time(cluster: &Cluster, mode: &str) -> f64 {
     started * 1000.0 - (record.time.as_millisecond() - record.duration_ms as i64) as f64
 }
 
-/// Without `DeferBatch`, the script waits for the extern step and not for the controller.
 fn mps_start(release: Release) {
     let spec = Spec::new(release)
         .confined()

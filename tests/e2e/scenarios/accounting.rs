@@ -141,14 +141,21 @@ fn the_controller_is_asked_only_where_a_rule_needs_it(release: Release) {
     let cluster = counting_calls(Spec::new(release).two_nodes(), rules).start();
     for (user, options, calls) in [
         ("alice", "--gres=gpu:1", ""),
-        ("alice", "-N2 --gres=gpu:2", ""),
+        ("alice", "--gres=gpu:2", ""),
         ("bob", "--gres=gpu:1 --gpu-mode=exclusive", ""),
         ("bob", P2P, "squeue\n"),
-        ("alice", "-N2 --gres=gpu:1", "scontrol\nscontrol\n"),
     ] {
         cluster.write("/work/calls", "");
         cluster.submit_as(user, options, "true").completes();
         assert_eq!(cluster.read("/work/calls"), calls, "{user} {options}");
+    }
+    // A script on several nodes has a question of its own, so these jobs have none.
+    for (gpus, calls) in [(2, ""), (1, "scontrol\nscontrol\n")] {
+        cluster.write("/work/calls", "");
+        cluster
+            .user(&format!("srun -N2 --gres=gpu:{gpus} true"))
+            .ok();
+        assert_eq!(cluster.read("/work/calls"), calls, "{gpus}");
     }
     cluster.assert_clean();
 }
@@ -167,10 +174,8 @@ fn a_restriction_that_cannot_be_evaluated_refuses(release: Release) {
         "rule_unknown"
     );
     cluster
-        .submit("--gres=gpu:1 -A chem-smith", SHOW)
-        .completes()
-        .has("default mode was not set")
-        .has("none EEEE");
+        .submit("--gres=gpu:1 -A chem-smith", "echo ran")
+        .is_refused("could not be learned");
     cluster
         .submit("--gres=gpu:1 -A chem-smith --gpu-mode=exclusive", SHOW)
         .completes()

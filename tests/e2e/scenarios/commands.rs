@@ -6,9 +6,11 @@ use crate::crashes::without_epilog;
 
 scenarios![
     each_release: [
+        a_requeued_array_element_keeps_its_gpus_while_it_saves_its_state,
         reconcile_reclaims_mends_and_levels,
     ],
     one_release: [
+        on_a_login_node_the_commands_say_where_to_go,
         restore_needs_force_while_the_job_runs,
         reconcile_reclaims_nothing_without_the_controller,
         status_marks_your_gpus_and_hides_the_jobs_of_others,
@@ -241,4 +243,56 @@ fn the_user_guides_scripts_run(release: Release) {
         .has("p2p  ")
         .has("(yours)");
     cluster.assert_clean();
+}
+
+fn a_requeued_array_element_keeps_its_gpus_while_it_saves_its_state(release: Release) {
+    let cluster = Spec::new(release).set("KillWait", "600").start();
+    let script = "trap 'trap \"\" TERM; touch saving; until [ -e saved ]; do sleep 0.1; done; exit' TERM; hold & wait";
+    let array = cluster.submit("--array=1-3 --gres=gpu:4 --gpu-mode=p2p", script);
+    cluster.job(array.id + 1).held();
+    cluster
+        .root(&format!(
+            "scontrol hold {0}_2,{0}_3; scontrol requeue {0}_1",
+            array.id
+        ))
+        .ok();
+    cluster.wait_for_text("/work/saving", "");
+    let node = cluster.n1();
+    node.reconfigure("baseline = 'exclusive'");
+    node.root("gpu-mode reconcile").ok().is("nothing to do");
+    node.root("gpu-mode restore --all")
+        .fails()
+        .has("is still running");
+    node.root("gpu-mode doctor --quiet --strict").ok().is("");
+    assert_eq!(node.modes(), "DDDD");
+    cluster.write("/work/saved", "");
+    array.cancel();
+    cluster.assert_clean();
+}
+
+fn on_a_login_node_the_commands_say_where_to_go(release: Release) {
+    // A configless login node runs slurmd, to have Slurm's files at hand.
+    let without_gpus = "sed -i '/^NodeName=n2/s/ Gres=.*//' /etc/slurm/slurm.conf";
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .gres("gpu:4", "NodeName=n1 Name=gpu File=/dev/nvidia[0-3]")
+        .prepare(without_gpus)
+        .start();
+    let login = cluster.node("n2");
+    login.stop_daemon("TERM");
+    for command in ["status", "explain", "job-submit"] {
+        let command = format!("gpu-mode {command}");
+        for said in [cluster.user(&command), login.as_user("alice", &command)] {
+            said.fails()
+                .has("this is not a GPU node")
+                .lacks("systemctl");
+        }
+        cluster.n1().as_user("alice", &command).ok();
+    }
+    cluster
+        .n1()
+        .root("chmod 755 /var/log/gpu-mode; as-user alice gpu-mode audit")
+        .fails()
+        .has("Permission denied")
+        .lacks("no record matches");
 }

@@ -14,6 +14,7 @@ scenarios![
         a_site_prolog_that_resets_the_mode_is_mended,
     ],
     one_release: [
+        a_stop_does_not_wait_for_slow_work,
         the_helper_is_killed_at_each_point_of_apply_and_restore,
         a_job_whose_epilog_never_ran_loses_its_gpus_to_the_next,
         a_job_with_no_mode_reclaims_where_the_controller_must_be_asked,
@@ -224,14 +225,22 @@ fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Relea
         .completes()
         .is("EEEE");
 
-    // A running job's GPUs are no reason to say that a mode was left.
+    // Without the controller, a job cannot be told apart from the heir of a running job's GPUs.
     let neighbour = cluster.submit(P2P, "hold").held();
-    intercept(&cluster, "n1", "scontrol", "exit 1");
-    let output_of_job = || cluster.submit("--gres=gpu:2", "true").completes();
-    output_of_job().has_once("could not be checked for an earlier job's mode: ");
-    cluster.n1().reconfigure("[[rule]]\ndefault = 'p2p'");
-    output_of_job().has_once("for an earlier job's mode, and the site's default mode was not set");
+    intercept(
+        &cluster,
+        "n1",
+        "scontrol",
+        "[[ $1 != --details ]] || exit 1",
+    );
+    cluster
+        .submit("--gres=gpu:2", "echo ran")
+        .is_refused("the controller did not tell");
     neighbour.go().completes();
+    cluster
+        .submit("--gres=gpu:2", "echo ran")
+        .completes()
+        .is("ran");
     cluster.assert_clean();
 }
 
@@ -310,5 +319,17 @@ fn a_site_prolog_that_resets_the_mode_is_mended(release: Release) {
         .ok()
         .has(NO_RIVALS)
         .lacks("also sets");
+    cluster.assert_clean();
+}
+
+fn a_stop_does_not_wait_for_slow_work(release: Release) {
+    let cluster = Spec::new(release).config("nvml_timeout_secs = 600").start();
+    let node = cluster.n1();
+    node.hang_at("0.hang-set", || _ = cluster.submit(P2P, "modes -i 0,1"));
+    node.stop_daemon("TERM");
+    node.start_daemon();
+    cluster.submit(P2P, "modes -i 2,3").completes().is("DD");
+    node.unswitch("0.hang-set");
+    cluster.job(1).completes().is("DD");
     cluster.assert_clean();
 }

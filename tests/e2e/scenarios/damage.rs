@@ -10,7 +10,7 @@ scenarios![
         a_call_that_cannot_be_killed_keeps_its_gpu_across_restarts,
         starts_that_cannot_be_killed_do_not_pile_up,
         a_full_or_read_only_log_disk_blocks_nothing,
-        a_corrupt_ledger_is_kept_and_reported,
+        a_corrupt_ledger_is_kept_and_takes_the_node_out_of_service,
         a_second_daemon_and_loose_permissions_are_refused,
         users_and_bad_clients_get_nothing_and_block_nobody,
     ],
@@ -201,7 +201,7 @@ fn a_full_state_folder_refuses_changes_but_restores(release: Release) {
     cluster.wait_until_idle();
 }
 
-fn a_corrupt_ledger_is_kept_and_reported(release: Release) {
+fn a_corrupt_ledger_is_kept_and_takes_the_node_out_of_service(release: Release) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
     let job = cluster.submit(P2P, "hold").held();
@@ -211,8 +211,19 @@ fn a_corrupt_ledger_is_kept_and_reported(release: Release) {
     )
     .ok();
     node.start_daemon();
-    cluster.submit(P2P, "modes").completes().is("DDDD");
     job.go().completes();
+    let next = cluster.submit("--gres=gpu:1", "echo ran; modes");
+    let reason = node
+        .drain_reason()
+        .has("gpu-mode: ledger: ")
+        .has("`gpu-mode audit --check`")
+        .text;
+    next.requeued().never_ran();
+    node.resume();
+    node.root("gpu-mode reconcile")
+        .fails()
+        .has("the ledger was corrupt");
+    node.drain_reason().is(&reason);
     node.root("cmp /work/damaged /run/gpu-mode/ledger.json.corrupt-*")
         .ok();
     node.root("gpu-mode audit --failed")
@@ -220,10 +231,16 @@ fn a_corrupt_ledger_is_kept_and_reported(release: Release) {
         .has("the ledger is corrupt");
     node.root("gpu-mode doctor")
         .fails()
-        .has("corrupt ledger was set aside");
+        .has("the ledger was corrupt");
     node.root("gpu-mode audit --check")
         .fails()
         .has("0,1: exclusive -> p2p");
+
+    let remove = reason.rsplit('`').nth(1).unwrap();
+    node.root(&format!("nvidia-smi -i 0,1 -c EXCLUSIVE_PROCESS; {remove}"))
+        .ok();
+    node.resume();
+    next.start_again().completes().has("ran\nEEEE");
     cluster.wait_until_idle();
 }
 

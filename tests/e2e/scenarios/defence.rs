@@ -60,17 +60,10 @@ fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {
     let cluster = Spec::new(release).minors([2, 3, 0, 1]).confined().start();
     check_misread_node(&cluster);
 
-    // A job that named no mode runs, and is told of none.
     cluster.n1().reconfigure("[[rule]]\ndefault = 'p2p'");
-    let show =
-        "echo ${SLURM_JOB_GPU_MODE-none}; srun printenv SLURM_JOB_GPU_MODE 2>/dev/null; hold";
-    let job = cluster.submit("--gres=gpu:1", show).held();
-    assert_eq!(cluster.n1().modes(), "EEEE");
-    job.go()
-        .completes()
-        .has_once("default mode was not set: this job can open GPU 0")
-        .has("none")
-        .lacks("p2p");
+    cluster
+        .submit("--gres=gpu:1", "echo ran")
+        .is_refused("can open GPU 0");
     cluster.assert_clean();
 }
 

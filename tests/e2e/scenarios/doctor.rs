@@ -12,6 +12,7 @@ scenarios![
         a_slurmd_that_was_not_restarted_is_found,
     ],
     one_release: [
+        work_in_progress_is_no_finding,
         plugstack_mistakes_are_found,
         prolog_flags_and_rival_scripts_are_found,
         gpu_and_driver_findings,
@@ -254,13 +255,6 @@ fn prolog_flags_and_rival_scripts_are_found(release: Release) {
     let flags = |value: &str| format!("sed -i '/PrologFlags/c {value}' /etc/slurm/slurm.conf");
     finds(
         &cluster,
-        &flags("PrologFlags=Alloc"),
-        "warning",
-        "without DeferBatch",
-        "PrologFlags=Alloc,DeferBatch ",
-    );
-    finds(
-        &cluster,
         &flags("PrologFlags=NoHold"),
         "warning",
         "NoHold",
@@ -271,7 +265,7 @@ fn prolog_flags_and_rival_scripts_are_found(release: Release) {
         &flags("#PrologFlags"),
         "warning",
         "without Alloc",
-        "PrologFlags=Alloc,DeferBatch ",
+        "PrologFlags=Alloc ",
     );
     for (key, line) in [
         ("Prolog", "nvidia-smi -i 0 -c 3"),
@@ -419,4 +413,26 @@ fn daemon_log_and_ledger_findings(release: Release) {
         "is still version 0.0.1",
         "restart prologd",
     );
+}
+
+fn work_in_progress_is_no_finding(release: Release) {
+    let cluster = Spec::new(release).start();
+    let node = cluster.n1();
+    let is_healthy = || drop(node.root("gpu-mode doctor --quiet --strict").ok().is(""));
+    node.hang_at("0.hang-set", || {
+        _ = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold")
+    });
+    is_healthy();
+    node.unswitch("0.hang-set");
+    let job = cluster.job(1).held();
+    node.hang_at("0.hang-set", || _ = job.go());
+    is_healthy();
+    node.unswitch("0.hang-set");
+
+    let array = cluster.submit("--array=1-24 --gres=gpu:1 --gpu-mode=p2p", "true");
+    wait_until("the short jobs", || {
+        is_healthy();
+        array.field("State") == "COMPLETED"
+    });
+    cluster.assert_clean();
 }

@@ -135,6 +135,15 @@ fn a_slurmd_that_may_not_mount_is_served(release: Release) {
         .root("ls /run | grep gpu-mode")
         .ok()
         .is("gpu-mode");
+    let unprotected = "`slurmd -G` ran without its read-only view";
+    cluster
+        .n1()
+        .wait_for_text("/var/log/slurmd.out", unprotected);
+    cluster
+        .n1()
+        .root("gpu-mode doctor --quiet")
+        .ok()
+        .has(unprotected);
     cluster.assert_clean();
 }
 
@@ -234,7 +243,7 @@ fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
     cluster
         .root("grep PrologFlags /etc/slurm/slurm.conf")
         .ok()
-        .is("PrologFlags=Alloc,DeferBatch");
+        .is("PrologFlags=Alloc");
     cluster
         .root(
             "cd /etc/slurm; sed -i '1c include flags.conf' slurm.conf; echo prologflags=Alloc \

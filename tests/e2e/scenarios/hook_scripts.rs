@@ -46,7 +46,7 @@ fn run_in_job(release: Release) -> Spec {
     Spec::new(release)
         .minors(SHUFFLED)
         .confined()
-        .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
+        .set("PrologFlags", "Alloc,RunInJob")
 }
 
 fn run_in_job_works_through_the_prolog_lines(release: Release) {

@@ -48,7 +48,8 @@ fn random_rule(rng: &mut Rng) -> String {
         .into_iter()
         .filter(|_| rng.bool())
         .collect();
-    format!("[[rule]]\n{chosen}allow = {allow:?}\n")
+    let message = rng.choice(["", "message = 'see \"]]\\é %s'"]).unwrap();
+    format!("[[rule]]\n{chosen}allow = {allow:?}\n{message}\n")
 }
 
 fn random_configuration(rng: &mut Rng) -> (String, Policy) {

@@ -43,6 +43,7 @@ mod commands;
 mod conformance;
 mod crashes;
 mod damage;
+mod defaults;
 mod defence;
 mod doctor;
 mod fleet;
@@ -69,8 +70,10 @@ mod sites;
 mod slurms_files;
 mod stages;
 mod stopping;
+mod trust;
 mod unit;
 mod upgrades;
+mod waiting;
 mod which_gpus;
 mod workflows;
 
@@ -83,6 +86,7 @@ macro_rules! files {
 /// files come first, so that no core is idle at the end.
 const PROMISES: &[(&str, &[Scenario])] = files![
     stopping,
+    waiting,
     mps_harm,
     crashes,
     races,
@@ -95,6 +99,8 @@ const PROMISES: &[(&str, &[Scenario])] = files![
     gpu_parts,
     hook_scripts,
     policy,
+    defaults,
+    trust,
     accounting,
     stages,
     mps,

@@ -31,7 +31,7 @@ pub const DAEMONS: &str = "pgrep -f '^/usr/bin/nvidia-cuda-mps-control -d'";
 
 pub fn with_mps(spec: Spec) -> Spec {
     spec.confined()
-        .set("PrologFlags", "Alloc,DeferBatch,Contain")
+        .set("PrologFlags", "Alloc,Contain")
         .config(ALLOW)
 }
 
@@ -248,7 +248,7 @@ fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
         skip("this release has no PrologFlags=RunInJob");
     }
     let cluster = with_hook_scripts(with_mps(Spec::new(release)))
-        .set("PrologFlags", "Alloc,DeferBatch,RunInJob")
+        .set("PrologFlags", "Alloc,RunInJob")
         .start();
     let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
     cluster.user(&script).ok().is("1\n2");
@@ -318,21 +318,16 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
         .lacks_line("ran");
 
     node.root(BREAK_THE_PROGRAM).ok();
-    let without = cluster.submit(
-        "--gres=gpu:1",
-        "echo ${SLURM_JOB_GPU_MODE-none} ${CUDA_MPS_PIPE_DIRECTORY-none}",
-    );
-    without
-        .completes()
-        .has_once("default mode was not set: this job's MPS daemon does not start")
-        .has("none none");
+    cluster
+        .submit("--gres=gpu:1", "echo ran")
+        .is_refused("MPS daemon does not start");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
 fn a_node_that_lacks_something_names_the_fix(release: Release) {
     for (spec, fix) in [
         (
-            with_mps(Spec::new(release)).set("PrologFlags", "Alloc,DeferBatch"),
+            with_mps(Spec::new(release)).set("PrologFlags", "Alloc"),
             "add Contain to PrologFlags",
         ),
         (

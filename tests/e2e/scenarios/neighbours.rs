@@ -67,7 +67,7 @@ fn an_adopted_login_has_the_jobs_gpus_in_its_mode(release: Release) {
         .two_nodes()
         .minors([2, 3, 0, 1])
         .confined()
-        .set("PrologFlags", "Alloc,DeferBatch,Contain")
+        .set("PrologFlags", "Alloc,Contain")
         .file("/etc/ssh/sshd_config.d/pam.conf", "UsePAM yes\n")
         .file("/etc/pam.d/sshd", stack)
         .start();
@@ -106,7 +106,7 @@ fn a_job_container_gets_job_and_step_modes_and_refusals(release: Release) {
     let cluster = Spec::new(release)
         .confined()
         .set("JobContainerType", "job_container/tmpfs")
-        .set("PrologFlags", "Alloc,DeferBatch,Contain")
+        .set("PrologFlags", "Alloc,Contain")
         .file(
             "/etc/slurm/job_container.conf",
             "AutoBasePath=true\nBasePath=/var/spool/containers\n",

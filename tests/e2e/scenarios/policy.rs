@@ -2,15 +2,17 @@
 
 use e2e::{Release, Spec, documented};
 
+use crate::job_submit::with_module;
+
 scenarios![
     each_release: [
         rules_go_by_facts_that_the_user_cannot_forge,
     ],
     one_release: [
+        a_rules_message_is_in_its_refusals,
         the_headline_policy_needs_no_option,
         a_step_can_replace_a_default,
         the_first_recipe_gives_p2p_to_one_account,
-        a_default_that_is_refused_lets_the_job_run,
         a_reload_keeps_promises_and_a_bad_file_keeps_the_old_one,
     ],
 ];
@@ -77,24 +79,6 @@ fn rules_go_by_facts_that_the_user_cannot_forge(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_default_that_is_refused_lets_the_job_run(release: Release) {
-    let cluster = Spec::new(release)
-        .gres("gpu:2", "Name=gpu File=/dev/nvidia[0,3]")
-        .config("baseline = 'p2p'")
-        .start();
-    cluster.n1().switch("0.set-error", "3");
-    for (gpus, cause) in [(1, "NOT_SUPPORTED"), (2, "cannot be sure which GPUs")] {
-        let output = cluster
-            .submit(&format!("--gres=gpu:{gpus}"), SHOW)
-            .completes();
-        output
-            .has_once("default mode was not set")
-            .has(cause)
-            .has("none EEEE");
-    }
-    cluster.assert_clean();
-}
-
 fn a_step_can_replace_a_default(release: Release) {
     let cluster = Spec::new(release).config("baseline = 'exclusive'").start();
     let script = |mode: &str| format!("srun --gpu-mode={mode} true; srun modes");
@@ -155,5 +139,19 @@ fn the_first_recipe_gives_p2p_to_one_account(release: Release) {
     cluster
         .submit("-A physics --gres=gpu:2 --gpu-mode=p2p", "echo ran")
         .is_refused("allowed here: exclusive");
+    cluster.assert_clean();
+}
+
+fn a_rules_message_is_in_its_refusals(release: Release) {
+    let rule = "[[rule]]\nallow = 'exclusive'\nmessage = 'ask for \"chem\" [run 9] at 100%s'";
+    let said = r#"(rule 1): ask for "chem" [run 9] at 100%s; allowed here: exclusive"#;
+    let cluster = with_module(Spec::new(release).config(rule), "").start();
+    cluster
+        .user("sbatch --gres=gpu:1 --gpu-mode=p2p --wrap true")
+        .fails()
+        .has(said);
+    cluster
+        .submit("--gres=gpu:1", "srun --gpu-mode=p2p echo ran")
+        .is_refused(said);
     cluster.assert_clean();
 }

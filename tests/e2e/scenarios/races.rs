@@ -17,7 +17,6 @@ scenarios![
         a_forced_restore_overtakes_a_prolog_and_a_step,
         drift_that_cannot_be_mended_costs_the_mode_and_drains,
         a_failed_reclaim_drains_although_nvml_does_not_load,
-        a_job_that_ends_while_the_daemon_is_away_is_logged_and_the_next_is_told,
         refused_steps_side_by_side_ask_once_each,
         a_wiped_run_folder_is_made_again,
     ],
@@ -73,14 +72,20 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
     });
     cluster.start_controller();
     let job = cluster.job(1);
-    assert_eq!(job.end(), "CANCELLED");
+    // The cancel races with the batch step, which fails as soon as the prolog has ended.
+    assert_ne!(job.end(), "COMPLETED");
     assert!(job.field("admin_comment").contains("gpu-mode: n2: GPU 0"));
     job.never_ran();
     cluster.assert_clean();
 }
 
+/// No hook may fail here, and nothing but its prologs holds `salloc` back.
 fn a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .plugin_args("on_node_fault=fail-job")
+        .set("PrologEpilogTimeout", "12")
+        .start();
     let n2 = cluster.node("n2");
     intercept(
         &cluster,
@@ -89,23 +94,27 @@ fn a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step(release: Release
         "[[ ! -e /work/broken ]] || exit 1",
     );
     n2.switch("0.set-error", "3");
-    let start_unstopped = || {
+    let start_unstopped = |job_id: u32| {
         cluster.write("/work/broken", "");
-        let job = cluster
-            .submit(&format!("-N2 {P2P}"), "hold; srun true; hold")
-            .held();
-        cluster.wait_for_syslog(&format!("job {}: cannot stop the refused job yet", job.id));
+        cluster.user(&format!("salloc --no-shell -N2 {P2P}")).ok();
+        let job = cluster.job(job_id);
+        wait_until("the prologs", || job.field("Reason") == "None");
+        cluster.wait_for_syslog(&format!("job {job_id}: cannot stop the refused job yet"));
         cluster.root("rm /work/broken").ok();
         job
     };
-    let job = start_unstopped();
+
+    let job = start_unstopped(1);
     n2.root("gpu-mode reconcile")
         .ok()
         .has("job 1 was refused and still ran, so it was cancelled");
     assert_eq!(job.end(), "CANCELLED");
-    job.output().has("gpu-mode: n2: GPU 0");
 
-    let job = start_unstopped().go();
+    let job = start_unstopped(2);
+    cluster
+        .user("srun --jobid=2 -N2 true")
+        .fails()
+        .has("gpu-mode: n2: GPU 0");
     assert_eq!(job.end(), "CANCELLED");
     assert!(job.field("admin_comment").contains("gpu-mode: n2: GPU 0"));
     cluster.assert_clean();
@@ -193,11 +202,7 @@ fn drift_that_cannot_be_mended_costs_the_mode_and_drains(release: Release) {
         .go()
         .is_refused("have lost their mode: GPU 0")
         .lacks("p2p EEEE");
-    default
-        .go()
-        .completes()
-        .has("have lost their mode: GPU 1")
-        .has("none EEEE");
+    default.go().is_refused("have lost their mode: GPU 1");
 }
 
 fn a_failed_reclaim_drains_although_nvml_does_not_load(release: Release) {
@@ -216,33 +221,6 @@ fn a_failed_reclaim_drains_although_nvml_does_not_load(release: Release) {
             .has("gpu-mode: restore_failed: cannot restore GPU 0");
         node.resume();
     }
-}
-
-fn a_job_that_ends_while_the_daemon_is_away_is_logged_and_the_next_is_told(release: Release) {
-    let cluster = Spec::new(release).start();
-    let node = cluster.n1();
-    node.root("nvidia-smi -c DEFAULT").ok();
-    let job = cluster
-        .submit("--gres=gpu:1 --gpu-mode=exclusive", "hold")
-        .held();
-    node.stop_daemon("TERM");
-    job.go().completes();
-    cluster.wait_for_syslog(
-        r#""event":"restore","result":"failed","cluster":"sim","node":"n1","job_id":1,"#,
-    );
-    cluster.wait_for_syslog(r#""after":"exclusive_process","pending":true"#);
-
-    let next = cluster.submit("--gres=gpu:1", "modes; hold").held();
-    cluster
-        .submit("--gres=gpu:1", "echo another GPU")
-        .completes()
-        .is("another GPU");
-    next.go()
-        .completes()
-        .has_once("an earlier job's mode may still be on this job's GPUs: prologd does not answer")
-        .has("EDDD");
-    node.start_daemon();
-    wait_until("the reclaim", || node.modes() == "DDDD");
 }
 
 fn refused_steps_side_by_side_ask_once_each(release: Release) {

@@ -11,7 +11,7 @@ scenarios![
     ],
     one_release: [
         fail_job_turns_a_node_fault_into_a_refusal,
-        an_absent_daemon_is_a_node_fault_only_for_a_named_mode,
+        an_absent_daemon_is_a_node_fault_for_a_job_and_not_for_a_step,
         a_broken_helper_drains_nothing,
         notices_come_once_and_the_job_runs,
         each_driver_fault_has_its_own_message,
@@ -91,17 +91,14 @@ fn a_drain_never_overwrites_another_reason(release: Release) {
     cluster.n1().drain_reason().is("fan swap");
 }
 
-fn an_absent_daemon_is_a_node_fault_only_for_a_named_mode(release: Release) {
-    let cluster = Spec::new(release)
-        .config("baseline = 'p2p'")
-        .without_daemon()
-        .start();
+fn an_absent_daemon_is_a_node_fault_for_a_job_and_not_for_a_step(release: Release) {
+    let cluster = Spec::new(release).without_daemon().start();
     let job = cluster.submit(
         "--gres=gpu:1",
         "srun --gpu-mode=p2p true || echo step failed",
     );
     job.completes()
-        .has_once("default mode was not set: prologd does not answer")
+        .has_once("prologd does not answer")
         .has("step failed");
     cluster.wait_until_idle();
     let job = cluster.submit(P2P, "echo ran");
@@ -200,10 +197,8 @@ fn a_driver_that_forgets_is_not_believed(release: Release) {
         .submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran")
         .is_refused("persistence mode is off");
     cluster
-        .submit("--gres=gpu:1", "echo ${SLURM_JOB_GPU_MODE-none}")
-        .completes()
-        .has("default mode was not set")
-        .has("none");
+        .submit("--gres=gpu:1", "echo ran")
+        .is_refused("persistence mode is off");
     // Going back to a baseline that the driver forgets is no reason to drain either.
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")

@@ -249,25 +249,23 @@ fn no_consume_gpus_are_refused_by_name(release: Release) {
             "start slurmd -DZ --conf 'CPUs=16 RealMemory=1000 Gres=gpu:no_consume:4'",
         ),
     ] {
-        let cluster = start_with(&spec.config("baseline = 'p2p'"), slurmd);
+        let cluster = start_with(&spec, slurmd);
         let plain = cluster
             .submit("--gres=gpu:1", "echo ${SLURM_JOB_GPU_MODE-none}; hold")
             .held();
-        cluster
-            .submit(P2P, "echo ran")
-            .is_refused("take no_consume out of the node's Gres=");
+        cluster.n1().reconfigure("baseline = 'p2p'");
+        for options in [P2P, "--gres=gpu:1"] {
+            cluster
+                .submit(options, "echo ran")
+                .is_refused("take no_consume out of the node's Gres=");
+        }
         finds(&cluster, "", "error", "no_consume", "take no_consume out");
         cluster
             .n1()
             .root("gpu-mode reconcile")
             .ok()
             .is("nothing to do");
-        plain
-            .go()
-            .completes()
-            .has("default mode was not set")
-            .has("no_consume")
-            .has("\nnone");
+        plain.go().completes().is("none");
         assert_eq!(cluster.n1().sets(), [""; 0]);
         cluster.assert_clean();
     }

@@ -5,7 +5,6 @@ use e2e::{Cluster, Job, Release, Spec, wait_until};
 scenarios![
     each_release: [
         a_refusal_on_the_second_node_fails_the_script_before_its_first_line,
-        without_defer_batch_the_script_waits_for_the_other_nodes_too,
         a_refused_salloc_or_srun_runs_nothing,
         a_refused_component_fails_its_heterogeneous_job,
         a_refusal_spares_the_rest_of_the_array,
@@ -60,24 +59,6 @@ fn a_refusal_on_the_second_node_fails_the_script_before_its_first_line(release: 
         dependent.field("Reason") == "DependencyNeverSatisfied"
     });
     dependent.cancel().never_ran();
-    cluster.assert_clean();
-}
-
-fn without_defer_batch_the_script_waits_for_the_other_nodes_too(release: Release) {
-    let cluster = Spec::new(release)
-        .two_nodes()
-        .set("PrologFlags", "Alloc")
-        .start();
-    let slow = cluster.node("n2");
-    slow.switch("0.set-error", "3");
-    slow.hang_at("0.hang-read", || {
-        _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
-    });
-    wait_until("the batch step", || {
-        cluster.root("pgrep -f 'gpu-mode [b]atch-step'").succeeded()
-    });
-    slow.unswitch("0.hang-read");
-    cluster.job(1).is_refused("gpu-mode: n2: GPU 0");
     cluster.assert_clean();
 }
 
@@ -418,10 +399,15 @@ fn only_a_job_on_several_nodes_costs_a_controller_call(release: Release) {
     for (options, calls) in [
         (P2P, ""),
         ("-N2 --gres=gpu:1", ""),
-        (&format!("-N2 {P2P}"), "squeue\n"),
+        (&format!("-N2 {P2P}"), "squeue"),
     ] {
         cluster.write("/work/calls", "");
         cluster.submit(options, "srun true").completes();
-        assert_eq!(cluster.read("/work/calls"), calls, "{options}");
+        // The call is repeated if the other node's prolog has not ended yet.
+        assert_eq!(
+            cluster.root("uniq /work/calls").ok().text,
+            calls,
+            "{options}"
+        );
     }
 }

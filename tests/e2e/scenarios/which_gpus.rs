@@ -20,6 +20,7 @@ scenarios![
         as_sites_run_it_configless_private_and_under_a_prefix,
     ],
     one_release: [
+        mixed_models_without_a_cgroup_serve_only_a_job_that_has_them_all,
         a_lost_capture_is_made_up_only_if_no_file_changed,
         only_an_unusual_node_asks_the_controller_and_never_to_restore,
         gpus_that_come_back_in_another_order_are_followed,
@@ -362,7 +363,7 @@ fn a_lost_capture_is_made_up_only_if_no_file_changed(release: Release) {
 }
 
 fn only_an_unusual_node_asks_the_controller_and_never_to_restore(release: Release) {
-    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent ] && exec \
+    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent -o $1 != --details ] && exec \
                \"/usr/bin/${0##*/}\" \"$@\"\n";
     let spies = "mkdir -p /spy/bin; for name in scontrol squeue sinfo scancel; do ln -s \
                  /usr/local/bin/spy /spy/bin/$name; done";
@@ -389,8 +390,10 @@ fn only_an_unusual_node_asks_the_controller_and_never_to_restore(release: Releas
         .reconfigure("slurm_prefix = '/spy'\nbaseline = 'exclusive'");
     assert_eq!(calls(&cluster, ""), 1);
     let running = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
-    cluster.write("/work/silent", "");
+    cluster.write("/work/calls", "");
     running.go().completes();
+    assert_eq!(cluster.read("/work/calls"), "");
+    cluster.write("/work/silent", "");
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
         .is_refused("the controller did not tell");
@@ -425,11 +428,36 @@ fn as_sites_run_it_configless_private_and_under_a_prefix(release: Release) {
         .lacks_line("ran");
     assert_eq!(cluster.job(2).end(), "CANCELLED");
     cluster.n1().root("PATH=/usr/bin gpu-mode doctor").ok();
-    let damage = "sed -i s/,DeferBatch// /var/spool/slurmd*/conf-cache/slurm.conf";
+    let damage = "sed -i s/=Alloc/=Alloc,DeferBatch/ /var/spool/slurmd*/conf-cache/slurm.conf";
     cluster
         .n1()
         .root(&format!("{damage}; gpu-mode doctor"))
         .ok()
-        .has("DeferBatch in the controller's slurm.conf");
+        .has("take it out of the controller's slurm.conf");
+    cluster.assert_clean();
+}
+
+fn mixed_models_without_a_cgroup_serve_only_a_job_that_has_them_all(release: Release) {
+    let spec =
+        Spec::new(release).prepare("sed -i '3s/Simulated/Faster/' /nodes/n1/run/nvml-sim/gpus");
+    let cluster = spec.clone().start();
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
+        .is_refused("CUDA puts the fastest first; an admin must set ConstrainDevices=yes");
+    assert_eq!(cluster.n1().sets(), [""; 0]);
+    cluster
+        .submit("--gres=gpu:1", "echo ran")
+        .completes()
+        .is("ran");
+    expect(&cluster, "--gres=gpu:4", "DDDD");
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .fails()
+        .has("differ in model");
+    cluster.assert_clean();
+
+    let cluster = spec.confined().start();
+    expect(&cluster, "--gres=gpu:1", "DEEE");
     cluster.assert_clean();
 }

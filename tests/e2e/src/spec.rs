@@ -47,7 +47,7 @@ const SETTINGS: &str = "ClusterName=sim SlurmctldHost=ctl SlurmUser=root \
                         SelectType=select/cons_tres SelectTypeParameters=CR_CPU \
                         SlurmdParameters=config_overrides \
                         SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1 \
-                        GresTypes=gpu PrologFlags=Alloc,DeferBatch \
+                        GresTypes=gpu PrologFlags=Alloc \
                         StateSaveLocation=/var/spool/slurmctld \
                         SlurmdSpoolDir=/var/spool/slurmd-%n SlurmdPidFile=/run/slurmd.pid \
                         SlurmctldPidFile=/run/slurmctld.pid ReturnToService=2 KillWait=2 \

@@ -178,7 +178,7 @@ fn list(query: &Query, logs: Vec<Vec<PathBuf>>) -> CommandResult {
         },
     )?;
     let has_printed = printer.finish()?;
-    if !has_printed && !query.output.json {
+    if !has_printed && has_read_all_files && !query.output.json {
         warn("no record matches");
     }
     Ok(has_read_all_files)

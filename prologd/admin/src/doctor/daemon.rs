@@ -1,6 +1,7 @@
 //! Is the daemon up, and are its configuration, ledger and log in order?
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::{RUN_DIR, files};
@@ -13,11 +14,14 @@ use crate::jobs_here;
 use gpu_mode_helper::ThisNode;
 use gpu_mode_shared::client::{self, Control};
 use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
-use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
+use gpu_mode_shared::ledger::{Holding, Ledger};
 use gpu_mode_shared::protocol::Status;
 use gpu_mode_shared::troubles::Troubles;
 use gpu_mode_slurm::node::Node;
 
+/// How long an epilog may take to reach the daemon, and how often that is looked for.
+const EPILOG_LIMIT: Duration = Duration::from_secs(5);
+const EPILOG_PAUSE: Duration = Duration::from_millis(50);
 /// For an error that names the command already.
 const AS_SAID: &str = "run that command";
 
@@ -149,33 +153,43 @@ pub fn check_audit_log(config: &Config, node: &Node, report: &mut Report) {
     }
 }
 
-/// `running` are the controller's jobs on this node, if it has said.
-fn check_holding(holding: &Holding, running: Option<&[u32]>, report: &mut Report) {
-    let (owner, search) = match holding.owner.id().job_id() {
-        Some(job_id) => (format!("job {job_id}"), format!("--job {job_id}")),
-        None => ("an admin's command".to_owned(), "--failed".to_owned()),
-    };
-    let is_gone = holding
-        .owner
-        .job()
-        .zip(running)
-        .is_some_and(|(job, running)| !running.contains(&job.id.job_id));
-    let is_over = is_gone || holding.is_over(&Jobs::default());
-    if holding.is_stuck() {
-        let fix =
-            format!("see `gpu-mode audit {search}`, reset the GPU, then run `gpu-mode reconcile`");
-        report.error(
-            "ledger",
-            format!("the GPUs of {owner} could not be restored"),
-            fix,
-        );
-    } else if is_over {
-        report.warning(
-            "ledger",
-            format!("{owner} is over but still holds GPUs"),
-            "gpu-mode reconcile",
-        );
+fn name_of(holding: &Holding) -> String {
+    match holding.owner.id().job_id() {
+        Some(job_id) => format!("job {job_id}"),
+        None => "an admin's command".to_owned(),
     }
+}
+
+fn report_stuck(holding: &Holding, report: &mut Report) {
+    let job_id = holding.owner.id().job_id();
+    let search = job_id.map_or("--failed".to_owned(), |id| format!("--job {id}"));
+    report.error(
+        "ledger",
+        format!("the GPUs of {} could not be restored", name_of(holding)),
+        format!("see `gpu-mode audit {search}`, reset the GPU, then run `gpu-mode reconcile`"),
+    );
+}
+
+/// The holdings of jobs that are over, and that nobody is restoring. A job that has only just ended
+/// looks the same until its epilog reaches the daemon, so each is given time to go.
+fn left_behind(holdings: &[Holding]) -> Vec<&Holding> {
+    let mut left: Vec<&Holding> = holdings.iter().filter(|it| it.is_held()).collect();
+    if left.is_empty() {
+        return left;
+    }
+    let running = jobs_here::running(&ThisNode::default()).ok();
+    left.retain(|holding| {
+        let job = holding.owner.job().zip(running.as_ref());
+        let is_gone = job.is_some_and(|(job, running)| !running.contains(&job.id.job_id));
+        is_gone || holding.is_over(&Jobs::default())
+    });
+    let deadline = Instant::now() + EPILOG_LIMIT;
+    while !left.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(EPILOG_PAUSE);
+        let now = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
+        left.retain(|holding| now.holdings.contains(holding));
+    }
+    left
 }
 
 pub fn check_ledger(report: &mut Report) {
@@ -189,31 +203,19 @@ pub fn check_ledger(report: &mut Report) {
             report.error("ledger", error, AS_SAID);
         }
     }
-    for kept in glob::glob(&format!("{RUN_DIR}/{LEDGER_FILE}.corrupt-*"))
-        .into_iter()
-        .flatten()
-        .flatten()
-    {
-        let fix = format!(
-            "put back the GPUs that `gpu-mode audit --check` lists, then remove {}",
-            kept.display()
-        );
-        report.error(
-            "ledger",
-            "a corrupt ledger was set aside, so some GPUs may never be restored",
-            fix,
-        );
+    if let Err(problem) = Ledger::check_none_is_set_aside(run_dir) {
+        let fix = problem.what_to_do.unwrap_or_default();
+        report.error("ledger", problem.what_happened, fix);
     }
     let holdings = Ledger::load(run_dir)
         .map_err(|error| report.error("ledger", error, "systemctl restart prologd"));
     let holdings = holdings.unwrap_or_default().holdings;
-    let running = if holdings.is_empty() {
-        None
-    } else {
-        jobs_here::running(&ThisNode::default()).ok()
-    };
-    for holding in &holdings {
-        check_holding(holding, running.as_deref(), report);
+    for holding in holdings.iter().filter(|holding| holding.is_stuck()) {
+        report_stuck(holding, report);
+    }
+    for holding in left_behind(&holdings) {
+        let message = format!("{} is over but still holds GPUs", name_of(holding));
+        report.warning("ledger", message, "gpu-mode reconcile");
     }
     if report.findings.len() == before {
         report.ok(

@@ -103,7 +103,8 @@ pub fn check(node: &Node, status: &Status, report: &mut Report) {
             status.gpus.len()
         ),
     );
-    for gpu in &status.gpus {
+    // A change that hangs ends at its deadline, and is reported from then on.
+    for gpu in status.gpus.iter().filter(|gpu| !gpu.being_changed) {
         if let Some(fault) = gpu.fault() {
             report.error("driver", fault, "see `dmesg | grep Xid`");
         }

@@ -192,12 +192,7 @@ fn examine(report: &mut Report) {
     let Some(node) = slurmd::check(&site, report) else {
         return;
     };
-    if node
-        .layout
-        .devices
-        .iter()
-        .all(|device| device.minor().is_none())
-    {
+    if !node.has_nvidia() {
         return report.note(
             "gpus",
             "Slurm has no NVIDIA GPU on this node, so it needs no daemon",

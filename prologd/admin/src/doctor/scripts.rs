@@ -42,31 +42,27 @@ fn check_flags(site: &Site, report: &mut Report) {
         );
         report.error(
             "prolog-flags",
-            "RunInJob skips the plugin's prolog, so jobs that name a mode are refused",
+            "RunInJob skips the plugin's prolog, so jobs that are due a mode are refused",
             fix,
         );
     } else if !conf.prolog_at_allocation() {
         report.warning(
             "prolog-flags",
             "without Alloc, nodes reached only by ssh or mpirun get no mode",
-            add(if conf.lists("PrologFlags", &["DeferBatch"]) {
-                "Alloc"
-            } else {
-                "Alloc,DeferBatch"
-            }),
+            add("Alloc"),
         );
     } else if conf.lists("PrologFlags", &["NoHold"]) {
         report.warning(
             "prolog-flags",
-            "with NoHold, salloc returns before the modes are set",
+            "with NoHold, salloc returns, and a script starts, before all nodes are set",
             format!("remove NoHold from {file}"),
         );
-    } else if !conf.lists("PrologFlags", &["DeferBatch"]) {
-        report.warning(
-            "prolog-flags",
-            "without DeferBatch, a script can start before its other nodes are set",
-            add("DeferBatch"),
+    } else if conf.lists("PrologFlags", &["DeferBatch"]) {
+        let message = format!(
+            "gpu-mode does not need DeferBatch, with which Slurm never starts a script whose prolog \
+             a reconfigure has met; you can take it out of {file}"
         );
+        report.note("prolog-flags", message);
     } else {
         report.ok("prolog-flags", conf.get("PrologFlags").unwrap_or_default());
     }

@@ -10,7 +10,7 @@ use gpu_mode_common::variable;
 use gpu_mode_shared::config::Config;
 use gpu_mode_slurm::conf::Conf;
 use gpu_mode_slurm::controller::Controller;
-use gpu_mode_slurm::node::Node;
+use gpu_mode_slurm::node::{Node, running_slurmd};
 use gpu_mode_slurm::plugstack::Stack;
 use gpu_mode_slurm::program;
 use gpu_mode_slurm::release::Release;
@@ -116,7 +116,7 @@ pub fn unit_state(unit: &str) -> Option<String> {
 
 /// Whether slurmd is about to run, or runs and has not loaded its plugins and opened its port yet.
 fn slurmd_is_starting(waited: Duration) -> bool {
-    let Some(slurmd) = Process::running() else {
+    let Some(slurmd) = running_slurmd() else {
         return waited < EXEC_LIMIT && unit_state("slurmd.service").as_deref() == Some("active");
     };
     let age = slurmd
@@ -143,7 +143,7 @@ impl Site {
         if nix::unistd::geteuid().is_root() {
             wait_for_slurmd();
         }
-        let (node, slurmd) = (Node::stored(), Process::running());
+        let (node, slurmd) = (Node::stored(), running_slurmd());
         let slurm_conf = find_slurm_conf(node.as_ref(), slurmd.as_ref())?;
         let started_as = slurmd
             .as_ref()

@@ -40,7 +40,7 @@ fn check_consumable(site: &Site, node: &Node, report: &mut Report) {
     if node.no_consume {
         report.error(
             "gres",
-            "this node's GPUs are no_consume, so no job's GPUs are certain, and jobs that name a \
+            "this node's GPUs are no_consume, so no job's GPUs are certain, and jobs that are due a \
              mode are refused",
             format!(
                 "take no_consume out of the node's Gres= in {}",
@@ -110,5 +110,12 @@ pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
     }
     let node = captured.or(now.ok())?;
     check_consumable(site, &node, report);
+    if let Some(unprotected) = &node.unprotected {
+        report.unchecked(
+            CHECK,
+            unprotected,
+            "let slurmd mount, which takes CAP_SYS_ADMIN",
+        );
+    }
     Some(node)
 }

@@ -75,6 +75,9 @@ fn write_rule(lua: &mut String, rule: &Rule) -> std::fmt::Result {
         "            allow = {},",
         list(&rules::mode_names(&rule.allow))
     )?;
+    if let Some(message) = &rule.message {
+        writeln!(lua, "            message = {},", quoted(message))?;
+    }
     writeln!(lua, "        }},")
 }
 
@@ -102,12 +105,8 @@ fn site(policy: &Policy, feature: Option<&str>) -> Result<String, std::fmt::Erro
 }
 
 pub fn run(options: &JobSubmit) -> CommandResult {
-    let file = options.file.as_deref();
-    let bytes = rules::read_file(file)?;
-    let site = site(
-        &rules::parse(&bytes, file)?.policy,
-        options.feature.as_deref(),
-    )?;
+    let (policy, bytes) = rules::in_force(options.file.as_deref())?;
+    let site = site(&policy, options.feature.as_deref())?;
     let (before, after) = MODULE
         .split_once(EMPTY_SITE)
         .ok_or("the module has no place for the rules")?;

@@ -12,6 +12,7 @@
 ---@field gpus Count
 ---@field job_gpus Count
 ---@field allow string[]
+---@field message? string
 
 ---@class Site
 ---@field feature? string
@@ -306,7 +307,7 @@ end
 ---@param mode string
 ---@return string?
 local function refusal_by_rules(job, partitions, mode)
-    local candidates, allowed, rules = candidates_for(job, partitions), {}, {}
+    local candidates, allowed, rules, messages = candidates_for(job, partitions), {}, {}, {}
     for number, rule in ipairs(site.rules) do
         for _, name in ipairs(candidates[number] and rule.allow or {}) do
             if not contains(allowed, name) then
@@ -316,14 +317,18 @@ local function refusal_by_rules(job, partitions, mode)
         if candidates[number] and number < #site.rules then
             table.insert(rules, number)
         end
+        if candidates[number] and rule.message and not contains(messages, rule.message) then
+            table.insert(messages, rule.message)
+        end
     end
     if contains(allowed, mode) then
         return nil
     end
     return string.format(
-        "the site does not allow %s for this job%s; allowed here: %s",
+        "the site does not allow %s for this job%s%s; allowed here: %s",
         mode,
         #rules > 0 and " (rule " .. table.concat(rules, " or ") .. ")" or "",
+        #messages > 0 and ": " .. table.concat(messages, "; ") or "",
         #allowed > 0 and table.concat(allowed, ", ") or "none; drop --gpu-mode"
     )
 end

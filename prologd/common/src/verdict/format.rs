@@ -83,6 +83,7 @@ impl Verdict {
         put(file, "hearsay", &gpus.without_alloc);
         put(file, "held", &status.daemon_may_hold);
         put_if_any(file, "stage", status.is_stage.then_some(true));
+        put_if_any(file, "default", status.has_default.then_some(true));
         if gpus.known == Known::NotAtAll {
             put(file, "prolog", &"missed");
         }
@@ -153,6 +154,7 @@ impl Verdict {
                 "request" => status.request = value.parse().ok()?,
                 "named" => status.named = Some(value.parse().ok()?),
                 "stage" => status.is_stage = value.parse().ok()?,
+                "default" => status.has_default = value.parse().ok()?,
                 "in_force" => status.in_force = Some(value.parse().ok()?),
                 "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
                 "notice" => status.notices.push(text),

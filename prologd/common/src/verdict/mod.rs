@@ -36,6 +36,12 @@ impl Verdict {
     pub fn status(&self) -> &Status {
         &self.status
     }
+
+    /// Whether the job may be due a mode, and no prolog has said yet if it has it.
+    pub fn awaits_mode(&self) -> bool {
+        let may_be_due = self.status.named.is_some() || self.gpus.known != Known::NotAtAll;
+        self.status.state == State::Pending && may_be_due
+    }
 }
 
 /// What Slurm has said of the job's GPUs on this node.
@@ -72,6 +78,8 @@ pub struct Status {
     /// lock](crate::jobs::Jobs::join_stage). A later step may name another once they have all
     /// ended.
     pub is_stage: bool,
+    /// The prolog gave the job the site's default or baseline. A step may have replaced it since.
+    pub has_default: bool,
     /// The mode that the job's GPUs were verified to be in.
     pub in_force: Option<JobMode>,
     /// What each task checks before it starts. The first release wrote none.
@@ -137,13 +145,8 @@ impl Status {
         self.refusal()?.owed
     }
 
-    /// Whether the job named a mode, and no prolog has said yet if it has it.
-    pub fn awaits_mode(&self) -> bool {
-        self.state == State::Pending && self.named.is_some()
+    /// Whether the job is due a mode on this node, whoever chose it.
+    pub fn is_due_mode(&self) -> bool {
+        self.named.is_some() || self.has_default || self.in_force.is_some()
     }
-}
-
-/// The notice for a job that runs without the mode that the site would have given it.
-pub fn default_missed(cause: &str) -> String {
-    format!("the site's default mode was not set: {cause}")
 }

@@ -1,6 +1,6 @@
 //! Every way in which a verdict can change. docs/architecture.md says who makes each.
 
-use super::{Gpus, Owed, Refusal, RefusedStep, State, Verdict, default_missed};
+use super::{Gpus, Owed, Refusal, RefusedStep, State, Verdict};
 use crate::cause::Cause;
 use crate::consequence::{Asker, Consequence, OnNodeFault, consequence};
 use crate::device_check::DeviceCheck;
@@ -33,6 +33,16 @@ impl Owed {
             Consequence::FailJob => Some(Owed::Fail),
             Consequence::Requeue => Some(Owed::Requeue),
             Consequence::Drain => Some(Owed::Drain(cause)),
+        }
+    }
+
+    /// Whether a prolog has to fail if it cannot tell the controller of this, so that Slurm stops
+    /// the job. What a user has typed never drains a node.
+    pub fn fails_hook_if_untold(self, setting: OnNodeFault) -> bool {
+        match self {
+            Owed::Fail => false,
+            Owed::Requeue => setting == OnNodeFault::Drain,
+            Owed::Drain(_) => true,
         }
     }
 }
@@ -87,6 +97,7 @@ impl Verdict {
         self.status.state = State::Running;
         self.status.is_stage |= answer.is_stage;
         self.status.named = answer.named.or(self.status.named);
+        self.status.has_default |= answer.in_force.is_some() && self.status.named.is_none();
         self.status.in_force = answer.in_force;
         self.status.device_check = answer.device_check.clone();
         self.status.notices = answer.notices.clone();
@@ -104,15 +115,12 @@ impl Verdict {
         }
     }
 
-    /// Lets a job that named no mode run with none.
-    pub fn run_without_mode(&mut self, notice: Option<String>) {
-        if self.status.named.is_some() || self.status.refusal().is_some() {
-            return;
+    /// Lets a job start that is due no change.
+    pub fn run_without_mode(&mut self) {
+        if self.status.state == State::Pending && self.status.named.is_none() {
+            self.overtake_requests();
+            self.status.state = State::Running;
         }
-        self.overtake_requests();
-        self.withdraw_mode();
-        self.status.state = State::Running;
-        self.status.notices = notice.into_iter().collect();
     }
 
     /// Stops the job. The first cause is kept, since it explains the others, but a drain is never
@@ -152,27 +160,22 @@ impl Verdict {
         self.status.is_stage = false;
     }
 
-    /// A step was given its mode on the wrong GPUs. The job is again one that named none.
+    /// A step was given its mode on the wrong GPUs. Its job is again one that is due none.
     pub fn take_back_steps_mode(&mut self, step_id: u32, text: &str) {
         self.end_stage();
-        self.run_without_mode(None);
+        self.withdraw_mode();
         self.refuse_step(step_id, text);
     }
 
-    /// The GPUs are losing the job's mode. The job goes on, but its later steps are refused if it
-    /// named that mode, and are otherwise told of none.
+    /// The GPUs are losing their mode. The job goes on, but its later steps are refused if it is due
+    /// one.
     pub fn revoke(&mut self, what_happened: &str) {
-        let had_mode = self.status.in_force.is_some();
+        let is_due = self.status.is_due_mode() || self.awaits_mode();
         self.overtake_requests();
         self.withdraw_mode();
-        if self.status.refusal().is_some() {
-            return;
-        }
-        if self.status.named.is_some() {
+        if is_due && self.status.refusal().is_none() {
             let text = format!("{what_happened}; submit it again");
             self.status.state = State::Refused(Refusal { text, owed: None });
-        } else if had_mode {
-            self.status.notices = vec![default_missed(what_happened)];
         }
     }
 }
@@ -211,6 +214,14 @@ mod tests {
     }
 
     #[test]
+    fn a_job_that_loses_its_default_gets_no_more_steps() {
+        let mut verdict = with_default();
+        verdict.begin_request(P2P);
+        verdict.revoke("put back");
+        assert_eq!(verdict.status.refusal().unwrap().owed, None);
+    }
+
+    #[test]
     fn no_mode_is_told_while_a_step_changes_it() {
         let before = with_default();
         let mut verdict = before.clone();
@@ -238,7 +249,7 @@ mod tests {
         ] {
             verdict.refuse_job(text, owed);
             verdict.revoke("put back");
-            verdict.run_without_mode(None);
+            verdict.run_without_mode();
             assert_eq!(verdict.status.refusal().unwrap().text, expected);
         }
     }

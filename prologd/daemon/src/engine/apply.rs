@@ -4,6 +4,7 @@
 use gpu_mode_common::mode::{ComputeMode, JobMode};
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::gpu::Uuid;
+use gpu_mode_shared::ledger::Ledger;
 use gpu_mode_shared::owner::{Owner, OwnerId};
 use gpu_mode_shared::policy::Grant;
 use gpu_mode_shared::problem::Problem;
@@ -98,6 +99,7 @@ impl Work<'_> {
 
     fn plan(&mut self, request: &Apply) -> Result<Plan, Problem> {
         let (engine, id) = (self.engine, request.job.id);
+        Ledger::check_none_is_set_aside(&engine.run_dir)?;
         self.undo_interrupted_apply(OwnerId::Job(id))?;
         let ledger = engine.ledger();
         let minors = request
@@ -110,7 +112,12 @@ impl Work<'_> {
                 .as_ref()
                 .and_then(|verdict| verdict.status().in_force),
             named: verdict.and_then(|verdict| verdict.status().named),
-            has_leftovers: ledger.has_leftovers_for(id, request.allocation.part, &minors),
+            has_leftovers: ledger.has_leftovers_for(
+                id,
+                request.allocation.part,
+                &minors,
+                &engine.jobs,
+            ),
         };
         plan::for_request(&self.config.policy, request, situation)
     }
@@ -157,10 +164,10 @@ impl Work<'_> {
             Detail::Mode
         };
         let mut located = self.locate(allocation, detail)?;
+        self.reclaim(request, &mut located.readings)?;
         if plan::skips_default(grant, &located.readings) {
             return Ok(Given::default());
         }
-        self.reclaim(request, &mut located.readings)?;
 
         let wanted = SetRequest {
             owner: Owner::Job(request.job.clone()),

@@ -39,7 +39,7 @@ use gpu_mode_common::verdict::new_run;
 use gpu_mode_shared::audit::{Boot, Event, Record};
 use gpu_mode_shared::config::{self, Config};
 use gpu_mode_shared::gpu::Inventory;
-use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger};
+use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger, SET_ASIDE};
 use gpu_mode_shared::node::node_name;
 use gpu_mode_shared::owner::{Admin, Owner, OwnerId};
 use gpu_mode_shared::problem::Problem;
@@ -88,13 +88,13 @@ pub struct Engine {
 
 /// A ledger that cannot be read is all that is known of those changes, so it is kept for the admin.
 fn set_aside(run_dir: &Path, error: &io::Error) -> io::Result<Problem> {
-    let kept = run_dir.join(format!("{LEDGER_FILE}.corrupt-{}", new_run()));
+    let kept = run_dir.join(format!("{SET_ASIDE}{}", new_run()));
     std::fs::rename(run_dir.join(LEDGER_FILE), &kept).map_err(files::at(&kept))?;
     let what_happened = format!(
         "the ledger is corrupt ({error}) and was kept as {}",
         kept.display()
     );
-    Ok(Problem::new(Cause::Internal, what_happened)
+    Ok(Problem::new(Cause::Ledger, what_happened)
         .advise("`gpu-mode audit --check` lists the GPUs to put back"))
 }
 

@@ -50,6 +50,7 @@ fn describe(seen: &Seen, index: Option<NvmlIndex>, all_users: &[User], viewer: u
         index,
         minor: seen.minor,
         error: fault_of(seen),
+        being_changed: seen.answer == Err(DriverError::InHand),
         ..GpuStatus::default()
     };
     let Some(gpu) = &seen.gpu else { return row };

@@ -165,7 +165,7 @@ impl DriverError {
                 Cause::NotSupported,
                 format!("{subject} does not support this compute mode (NOT_SUPPORTED)"),
             )
-            .advise("drop --gpu-mode"),
+            .advise("tell your admin"),
             Self::NotFound => {
                 Problem::new(Cause::GpuLost, format!("{subject} is gone")).advise(reset)
             }
@@ -177,10 +177,7 @@ impl DriverError {
                 format!("{subject} is lost (NVML does not list it)"),
             )
             .advise(reset),
-            Self::InHand => Problem::new(
-                Cause::Internal,
-                format!("{subject} is being changed, or hangs"),
-            ),
+            Self::InHand => Problem::new(Cause::Internal, format!("{subject} is being changed")),
             Self::Hung => Problem::new(
                 Cause::GpuHung,
                 format!("{subject} hangs: the driver did not answer in time"),

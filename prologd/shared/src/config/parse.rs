@@ -12,6 +12,7 @@ use toml::de::{DeTable, DeValue};
 use super::Config;
 use crate::config::Sees;
 use crate::policy::{Coverage, Fact, Rule, USUALLY_ALLOWED};
+use crate::util::join;
 use gpu_mode_common::mode::JobMode;
 
 pub const KEYS: [&str; 7] = [
@@ -23,7 +24,7 @@ pub const KEYS: [&str; 7] = [
     "slurm_prefix",
     "rule",
 ];
-pub const RULE_KEYS: [&str; 12] = [
+pub const RULE_KEYS: [&str; 13] = [
     "partition",
     "account",
     "account_tree",
@@ -36,10 +37,13 @@ pub const RULE_KEYS: [&str; 12] = [
     "max_job_gpus",
     "default",
     "allow",
+    "message",
 ];
 
 const MISTAKES_SHOWN: usize = 50;
 const MESSAGE_LIMIT: usize = 400;
+/// In characters. With the rest of a refusal, this fits what the helper can tell the plugin.
+const RULE_MESSAGE_LIMIT: usize = 300;
 /// A rule is compared with this many of the first ones, to see if it can ever apply. Comparing all
 /// with all would take minutes for the largest file.
 const RULES_COMPARED: usize = 100;
@@ -163,6 +167,15 @@ fn names(value: &DeValue<'_>, fact: Fact) -> Result<Vec<String>, String> {
     }
 }
 
+/// A refusal is one line, so a text over several is joined.
+fn rule_message(value: &DeValue<'_>) -> Result<String, String> {
+    let text = join(string(value)?.split_whitespace(), " ");
+    if text.chars().count() > RULE_MESSAGE_LIMIT {
+        return Err(format!("is longer than {RULE_MESSAGE_LIMIT} characters"));
+    }
+    Ok(printable(&text))
+}
+
 /// `key` is one of [`RULE_KEYS`].
 fn set_key(rule: &mut Rule, key: &str, value: &DeValue<'_>) -> Result<(), String> {
     if let Some(fact) = Fact::NAMED.into_iter().find(|fact| fact.key() == key) {
@@ -175,6 +188,7 @@ fn set_key(rule: &mut Rule, key: &str, value: &DeValue<'_>) -> Result<(), String
         "max_gpus" => rule.gpus.max = count()?,
         "min_job_gpus" => rule.job_gpus.min = count()?,
         "max_job_gpus" => rule.job_gpus.max = count()?,
+        "message" => rule.message = Some(rule_message(value)?),
         "default" => rule.default = Some(mode(value)?),
         _ => rule.allow = list(value, mode)?,
     }

@@ -6,16 +6,21 @@ mod holding;
 use std::io;
 use std::path::Path;
 
+use gpu_mode_common::cause::Cause;
 use gpu_mode_common::files;
+use gpu_mode_common::jobs::Jobs;
 use gpu_mode_common::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::Part;
 use crate::gpu::{Minor, Uuid};
 use crate::owner::{OwnerId, RunId};
+use crate::problem::Problem;
 pub use holding::{HeldGpu, Holding, Phase};
 
 pub const LEDGER_FILE: &str = "ledger.json";
+/// A corrupt ledger is kept under a name that starts so, until an admin removes it.
+pub const SET_ASIDE: &str = "ledger.json.corrupt-";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +75,20 @@ impl Ledger {
         };
         Ledger::parse(&bytes)
             .map_err(|fault| files::at(&path)(io::Error::new(io::ErrorKind::InvalidData, fault)))
+    }
+
+    /// While a corrupt ledger lies beside this one, any GPU may be in an old job's mode.
+    pub fn check_none_is_set_aside(run_dir: &Path) -> Result<(), Problem> {
+        let mut files = run_dir.read_dir().into_iter().flatten().flatten();
+        if !files.any(|file| file.file_name().to_string_lossy().starts_with(SET_ASIDE)) {
+            return Ok(());
+        }
+        let what_happened = "the ledger was corrupt, so GPUs may be left in old jobs' modes";
+        Err(Problem::new(Cause::Ledger, what_happened).advise(format!(
+            "an admin must reboot the idle node, or put back what `gpu-mode audit --check` lists \
+             and run `rm {}*`",
+            run_dir.join(SET_ASIDE).display()
+        )))
     }
 
     /// No fsync: whatever loses the page cache also resets the modes.
@@ -128,11 +147,17 @@ impl Ledger {
     }
 
     /// Whether a job is being given a GPU that is still in an earlier owner's mode.
-    pub fn has_leftovers_for(&self, job: RunId, part: Option<Part>, minors: &[Minor]) -> bool {
-        let mut displaced = self
-            .holdings
-            .iter()
-            .filter(|other| other.is_displaced_by(job, part));
-        displaced.any(|other| other.gpus.iter().any(|gpu| minors.contains(&gpu.id.minor)))
+    pub fn has_leftovers_for(
+        &self,
+        job: RunId,
+        part: Option<Part>,
+        minors: &[Minor],
+        jobs: &Jobs,
+    ) -> bool {
+        let is_left = |other: &&Holding| {
+            other.is_displaced_by(job, part) || (!other.guest && other.is_over(jobs))
+        };
+        let mut left = self.holdings.iter().filter(is_left);
+        left.any(|other| other.gpus.iter().any(|gpu| minors.contains(&gpu.id.minor)))
     }
 }

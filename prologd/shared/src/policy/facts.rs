@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::groups::Groups;
+
 /// What one condition of a rule is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -135,6 +137,14 @@ impl JobFacts {
     pub fn add_all(&mut self, fact: Fact, names: &[impl AsRef<str>]) {
         self.add_some(fact, names);
         self.names.entry(fact).or_default().are_all = true;
+    }
+
+    pub fn add_groups(&mut self, groups: &Groups) {
+        if groups.are_all {
+            self.add_all(Fact::Group, &groups.known);
+        } else {
+            self.add_some(Fact::Group, &groups.known);
+        }
     }
 
     /// An empty name is a job with no account, which is in no tree.

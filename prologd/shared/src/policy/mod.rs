@@ -58,6 +58,7 @@ pub struct Candidate {
     /// What it gives a job that names no mode.
     pub default: Option<Grant>,
     pub allow: Vec<JobMode>,
+    pub message: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,13 +93,18 @@ impl Candidate {
             .number
             .map(|number| format!(" (rule {number})"))
             .unwrap_or_default();
+        let why = self
+            .message
+            .as_ref()
+            .map(|message| format!(": {message}"))
+            .unwrap_or_default();
         let allowed = match &self.allow[..] {
             [] => "none; drop --gpu-mode".to_owned(),
             modes => join(modes, ", "),
         };
         let problem = Problem::new(
             Cause::Policy,
-            format!("the site does not allow {mode} for this job{by_rule}"),
+            format!("the site does not allow {mode} for this job{by_rule}{why}"),
         );
         Problem {
             rule: self.number,
@@ -131,6 +137,7 @@ impl Policy {
             open_facts,
             default,
             allow: rule.allow.clone(),
+            message: rule.message.clone(),
         }
     }
 

@@ -17,6 +17,8 @@ pub struct Rule {
     pub job_gpus: Count,
     pub default: Option<JobMode>,
     pub allow: Vec<JobMode>,
+    /// The site's own words for a job that this rule refuses.
+    pub message: Option<String>,
 }
 
 /// A rule with no keys, which is also what a job gets that no rule applies to.
@@ -28,6 +30,7 @@ impl Default for Rule {
             job_gpus: Count::default(),
             default: None,
             allow: USUALLY_ALLOWED.to_vec(),
+            message: None,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What the controller says of a job, from one call of `squeue`.
 
 use std::io;
+use std::time::Duration;
 
 use gpu_mode_common::verdict::Facts;
 
@@ -25,7 +26,19 @@ pub const ENDED_STATES: [&str; 13] = [
 ];
 
 /// Only the last field is free text.
-const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,admin_comment:0";
+const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,EligibleTime:0|,exit_code:0|,TimeUsed:0|,admin_comment:0";
+
+/// What the controller shows of the prologs that `PrologFlags=Alloc` starts on a job's nodes. The
+/// least settled comes last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Prologs {
+    #[default]
+    Ended,
+    /// The job has been held since it started, which wipes out `Reason=Prolog`.
+    NotShown,
+    /// Or one has failed, and Slurm is about to stop the job.
+    Running,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueuedJob {
@@ -34,13 +47,13 @@ pub struct QueuedJob {
     /// job, have an id that also names all their siblings.
     pub address: String,
     pub is_running: bool,
-    /// One of its nodes has not finished the prolog that `PrologFlags=Alloc` starts.
-    pub is_in_prolog: bool,
+    pub prologs: Prologs,
+    pub time_used: Duration,
     /// The node of the batch script, if it is a batch job.
     pub batch_host: Option<String>,
     /// Counted from 1.
     pub run: u32,
-    pub has_one_node: bool,
+    pub nodes: u32,
     pub may_be_requeued: bool,
     pub comment: AdminComment,
 }
@@ -52,12 +65,31 @@ pub struct Listing {
     /// The job that has the batch script and our comment: the leader of a heterogeneous job, or
     /// else `own`.
     pub leader: QueuedJob,
-    /// Of any component.
-    pub has_prolog_running: bool,
+    /// All of a heterogeneous job, or else only `own`.
+    pub components: Vec<QueuedJob>,
+}
+
+/// A hold also takes away the job's eligible time, which a release does not bring back. A prolog
+/// that fails sets the exit code, which Slurm 22.05 prints as one number.
+fn parse_prologs(reason: &str, eligible_time: &str, exit_code: &str) -> Prologs {
+    if reason == "Prolog" || !["0", "0:0"].contains(&exit_code) {
+        Prologs::Running
+    } else if reason != "None" || eligible_time == "N/A" {
+        Prologs::NotShown
+    } else {
+        Prologs::Ended
+    }
+}
+
+/// Reads `[[DAYS-]HOURS:]MINUTES:SECONDS`.
+fn parse_time_used(text: &str) -> Duration {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(number, unit)| number.parse().unwrap_or(0) * unit);
+    Duration::from_secs(seconds.sum())
 }
 
 fn parse_row(row: &str) -> Option<QueuedJob> {
-    let mut fields = row.splitn(10, '|');
+    let mut fields = row.splitn(13, '|');
     // Warnings can come before the first row.
     let id = fields.next()?.lines().last()?.parse().ok()?;
     let [
@@ -69,6 +101,9 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         restarts,
         requeue,
         nodes,
+        eligible_time,
+        exit_code,
+        time_used,
         comment,
     ] = std::array::from_fn(|_| fields.next().unwrap_or_default());
     let is_one_job = address
@@ -81,10 +116,11 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         id,
         address: address.to_owned(),
         is_running: state != "COMPLETING" && !ENDED_STATES.contains(&state),
-        is_in_prolog: reason == "Prolog",
+        prologs: parse_prologs(reason, eligible_time, exit_code),
+        time_used: parse_time_used(time_used),
         batch_host: (is_batch != "0").then(|| batch_host.to_owned()),
         run: restarts.parse::<u32>().ok()?.checked_add(1)?,
-        has_one_node: nodes == "1",
+        nodes: nodes.parse().unwrap_or(0),
         may_be_requeued: requeue != "0",
         comment: AdminComment::parse(comment),
     })
@@ -111,11 +147,14 @@ impl Listing {
         Ok(Listing {
             own: find(facts.job_id)?,
             leader: find(leader_id)?,
-            has_prolog_running: rows
-                .iter()
-                .filter(is_component)
-                .any(|job| job.is_running && job.is_in_prolog),
+            components: rows.iter().filter(is_component).cloned().collect(),
         })
+    }
+
+    /// Of all components together.
+    pub fn prologs(&self) -> Prologs {
+        let running = self.components.iter().filter(|job| job.is_running);
+        running.map(|job| job.prologs).max().unwrap_or_default()
     }
 }
 

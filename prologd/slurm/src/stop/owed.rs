@@ -10,7 +10,7 @@ use gpu_mode_common::verdict::{Facts, Owed, Verdict};
 
 use crate::commands::{self, Commands, output, persist};
 use crate::stop::admin_comment::OurLine;
-use crate::stop::job::{Listing, QueuedJob};
+use crate::stop::job::{Listing, Prologs, QueuedJob};
 use crate::stop::other_nodes::{self, Needs};
 
 const MAX_REQUEUES: u32 = 2;
@@ -23,7 +23,8 @@ pub struct Occasion {
     pub caller: Caller,
     /// Without `PrologFlags=Alloc`, it is a step's launch that starts a prolog.
     pub has_alloc: bool,
-    /// The plugin of version 0.1.0 does not look for another node's refusal.
+    /// It does not for a job that names no mode where the site has no default, nor with the plugin
+    /// of version 0.1.0.
     pub batch_step_reads_comment: bool,
 }
 
@@ -55,11 +56,12 @@ fn script_is_still_to_come(listing: &Listing, node: &str, occasion: Occasion) ->
         return false;
     };
     let reads_this_verdict = batch_host == node && listing.own.id == listing.leader.id;
-    let will_read_comment = listing.own.is_in_prolog && occasion.batch_step_reads_comment;
+    let will_read_comment =
+        |least| listing.own.prologs >= least && occasion.batch_step_reads_comment;
     match occasion.caller {
         Caller::BatchStep => true,
-        Caller::Prolog => reads_this_verdict || will_read_comment,
-        Caller::Step | Caller::Other => will_read_comment,
+        Caller::Prolog => reads_this_verdict || will_read_comment(Prologs::NotShown),
+        Caller::Step | Caller::Other => will_read_comment(Prologs::Running),
     }
 }
 
@@ -69,7 +71,7 @@ fn is_one_failing_step(job: &QueuedJob, occasion: Occasion) -> bool {
     let is_launching = occasion.caller == Caller::Step
         || (occasion.caller == Caller::Prolog && !occasion.has_alloc);
     let is_heterogeneous = job.address.contains('+');
-    is_launching && job.batch_host.is_none() && job.has_one_node && !is_heterogeneous
+    is_launching && job.batch_host.is_none() && job.nodes == 1 && !is_heterogeneous
 }
 
 /// How many times we have requeued the job, up to and including this run.
@@ -276,7 +278,7 @@ mod tests {
     fn batch() -> QueuedJob {
         QueuedJob {
             is_running: true,
-            is_in_prolog: true,
+            prologs: Prologs::Running,
             batch_host: Some("n1".into()),
             run: 1,
             may_be_requeued: true,
@@ -297,7 +299,7 @@ mod tests {
             &Listing {
                 own: job.clone(),
                 leader: job,
-                has_prolog_running: false,
+                components: Vec::new(),
             },
             facts,
             owed,
@@ -325,7 +327,7 @@ mod tests {
         };
         let later = QueuedJob {
             run: 2,
-            is_in_prolog: false,
+            prologs: Prologs::Ended,
             ..batch()
         };
         assert_eq!(
@@ -345,8 +347,8 @@ mod tests {
 
         let salloc = QueuedJob {
             batch_host: None,
-            has_one_node: true,
-            is_in_prolog: false,
+            nodes: 1,
+            prologs: Prologs::Ended,
             ..batch()
         };
         assert_eq!(
@@ -366,16 +368,16 @@ mod tests {
     #[test]
     fn a_job_is_cancelled_unless_something_else_is_sure_to_stop_it() {
         let started = || QueuedJob {
-            is_in_prolog: false,
+            prologs: Prologs::Ended,
             ..batch()
         };
         let salloc = || QueuedJob {
             batch_host: None,
             ..batch()
         };
-        let alone = |is_in_prolog| QueuedJob {
-            has_one_node: true,
-            is_in_prolog,
+        let alone = |prologs| QueuedJob {
+            nodes: 1,
+            prologs,
             ..salloc()
         };
         let drain = Owed::Drain(gpu_mode_common::cause::Cause::GpuLost);
@@ -393,9 +395,27 @@ mod tests {
             ("n1", salloc(), Owed::Requeue, Caller::Prolog, Cancel),
             ("n1", salloc(), drain, Caller::Prolog, LeaveToSlurm),
             ("n1", started(), drain, Caller::Other, Cancel),
-            ("n1", alone(true), Owed::Fail, Caller::Prolog, Cancel),
-            ("n1", alone(false), Owed::Fail, Caller::Step, LeaveToTask),
-            ("n1", alone(false), Owed::Fail, Caller::Other, Cancel),
+            (
+                "n1",
+                alone(Prologs::Running),
+                Owed::Fail,
+                Caller::Prolog,
+                Cancel,
+            ),
+            (
+                "n1",
+                alone(Prologs::Ended),
+                Owed::Fail,
+                Caller::Step,
+                LeaveToTask,
+            ),
+            (
+                "n1",
+                alone(Prologs::Ended),
+                Owed::Fail,
+                Caller::Other,
+                Cancel,
+            ),
             ("n1", ended, Owed::Fail, Caller::Prolog, Nothing),
         ] {
             assert_eq!(

@@ -75,7 +75,7 @@ fn refused_jobs_started(cluster: &Cluster, records: &Records) -> Count {
     };
     let started = cluster.read("/work/started");
     Count {
-        name: "scripts that started although a node had refused",
+        name: "scripts that started before each node had given the mode",
         total: started.lines().count(),
         bad: started
             .lines()

@@ -7,6 +7,13 @@ use fastrand::Rng;
 const KILL_MPS: &str = r"pid=$(pgrep -nf '^/usr/bin/nvidia-cuda-mps-control -d') &&
     sed -n 's,.*:freezer:.*/job_\([0-9]*\)/.*,\1,p' /proc/$pid/cgroup >>/work/mps-killed && kill -KILL $pid";
 
+/// Lies in wait for a job whose prologs are running, holds it, and now and then releases it at once.
+const HOLD_IN_PROLOG: &str = r#"for _ in {1..20}; do
+        id=$(squeue -h -t running -o '%A %r %D' | awk '$2 == "Prolog" && $3 > 1 { id = $1 } END { print id }')
+        [ -z "$id" ] || break
+    done
+    [ "$id" ] && scontrol hold $id && { ((id % 2)) || scontrol release $id; }"#;
+
 /// Hooks last milliseconds, so this lies in wait for one of n1's processes.
 fn catch(pattern: &str) -> String {
     format!(
@@ -53,6 +60,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
             format!("gpu-mode restore --job {id} --force | grep restore.*ok"),
         ),
         (9, _) => ("MPS daemon killed", KILL_MPS.to_owned()),
+        (10..=13, _) => ("held in its prolog", HOLD_IN_PROLOG.to_owned()),
         _ => return None,
     };
     let is_admins = script.starts_with("gpu-mode");

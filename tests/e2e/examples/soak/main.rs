@@ -29,7 +29,9 @@ if [[ $seen =~ ^$1+$ ]]; then file=right; else file=wrong; fi
 echo "$SLURM_JOB_ID $HOSTNAME ${2:-0} $1 $seen" >>/work/$file
 "#;
 
-/// The first line of each script that names a mode.
+const RULES: &str = "[[rule]]\npartition = 'defaults'\ndefault = 'p2p'\n[[rule]]\nallow = ['p2p', 'exclusive', 'mps']";
+
+/// The first line of each script that is due a mode.
 const STARTED: &str = r#"echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST $(date +%s%3N)" >>/work/started"#;
 
 fn sbatch_line(rng: &mut Rng) -> String {
@@ -42,10 +44,11 @@ fn sbatch_line(rng: &mut Rng) -> String {
             step(letter)
         )
     };
-    let (option, script) = match rng.u8(..14) {
+    let (option, script) = match rng.u8(..17) {
         0..=5 => ("--gpu-mode=p2p", life('D')),
         6 | 7 => ("--gpu-mode=exclusive", life('E')),
         8 => ("", format!("srun --gpu-mode=p2p {}", step('D'))),
+        12..=14 => ("-p defaults", life('D')),
         9 => ("--gpu-mode=prohibited", STARTED.to_owned()),
         10 | 11 => ("--gpu-mode=mps", life('E')),
         _ => ("", "true".to_owned()),
@@ -93,23 +96,17 @@ impl Soak<'_> {
                 rows.filter_map(|row| row.split(' ').next()).collect()
             };
             for id in ids_with("PENDING BeginTime") {
-                // This fails if the job has moved on since it was listed, as does the requeue below.
+                // This fails if the job has moved on since it was listed, as does the release below.
                 _ = self
                     .cluster
                     .root(&format!("scontrol update JobId={id} StartTime=now"))
                     .result();
             }
-            // A controller that restarts forgets the batch launches that it has deferred, with or
-            // without gpu-mode.
-            for id in ids_with("RUNNING None 0:4") {
+            for id in ids_with("PENDING JobHeld") {
                 _ = self
                     .cluster
-                    .root(&format!("scontrol requeue incomplete {id}"))
+                    .root(&format!("scontrol release {id}"))
                     .result();
-                *self
-                    .harms
-                    .entry("requeued after 40 s without a start")
-                    .or_default() += 1;
             }
             let room = QUEUE_DEPTH
                 .saturating_sub(queue.lines().count())
@@ -146,8 +143,9 @@ fn main() {
         // A step that ends while the controller is away reports again after 60 seconds. At the
         // default limit, which is the same, Slurm drains its node with or without gpu-mode.
         .set("UnkillableStepTimeout", "200")
-        .set("PrologFlags", "Alloc,DeferBatch,Contain")
-        .config("[[rule]]\nallow = ['p2p', 'exclusive', 'mps']");
+        .set("PrologFlags", "Alloc,Contain")
+        .line("PartitionName=defaults Nodes=ALL")
+        .config(RULES);
     let cluster = spec
         .file("/usr/local/bin/check", CHECK)
         .prepare("as-user alice touch wrong")
