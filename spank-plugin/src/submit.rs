@@ -57,14 +57,7 @@ fn fail(text: &str) -> Failed {
 }
 
 fn program_is(name: &str) -> bool {
-    has_part(&host::program_name(), name)
-}
-
-/// Unlike `str::contains`, this adds no search algorithm to the plugin.
-fn has_part(text: &str, part: &str) -> bool {
-    text.as_bytes()
-        .windows(part.len())
-        .any(|window| window == part.as_bytes())
+    host::program_name().contains(name)
 }
 
 pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {

@@ -23,6 +23,8 @@ pub struct DeviceCheck {
     pub others: Vec<u32>,
     /// Those that the admin has left out of Slurm, which denies them to no job.
     pub outside_slurm: Vec<u32>,
+    /// The GPUs were chosen by their device files, which is right only if a cgroup is at work.
+    pub needs_cgroup: bool,
 }
 
 pub fn device_file(minor: u32) -> String {
@@ -61,6 +63,7 @@ impl DeviceCheck {
             set: parse_list(set)?,
             others: parse_list(others)?,
             outside_slurm: parse_list(outside_slurm)?,
+            needs_cgroup: false,
         })
     }
 
@@ -82,7 +85,7 @@ impl DeviceCheck {
         }
         let is_confined = first(&self.set, Access::Denied).is_some()
             || first(&self.others, Access::Denied).is_some();
-        if is_confined { other } else { None }
+        other.filter(|_| is_confined || self.needs_cgroup)
     }
 }
 
@@ -126,6 +129,15 @@ mod tests {
             assert_eq!(check.unset_gpu(access), expected, "{lists} {open:?}");
             assert_eq!(check.to_string(), lists);
         }
+    }
+
+    #[test]
+    fn a_cgroup_that_has_no_effect_is_noticed() {
+        let check = DeviceCheck {
+            needs_cgroup: true,
+            ..DeviceCheck::parse("0/1/").unwrap()
+        };
+        assert_eq!(check.unset_gpu(|_| Access::Open), Some(1));
     }
 
     #[test]

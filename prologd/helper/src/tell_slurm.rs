@@ -119,8 +119,8 @@ pub(crate) fn stop_job_or_outlast(
     let (job, node) = (verdict.facts(), on.stored_node());
     let is_alone = job.het_leader.is_none()
         && on
-            .variable("SLURM_JOB_NODELIST")
-            .is_none_or(|list| list == job.node);
+            .variable("SLURM_JOB_NUM_NODES")
+            .is_some_and(|count| count == "1");
     let has_alloc = node.as_ref().is_some_and(|node| node.prolog_at_allocation);
     // Slurm counts a job's time in whole seconds.
     let age_needed = long_prolog(node.as_ref()) + Duration::from_secs(1);

@@ -199,6 +199,7 @@ impl Node {
     pub fn device_check(&self, set: &[Minor], present: &[Minor]) -> DeviceCheck {
         let mut check = DeviceCheck {
             set: set.iter().map(|minor| minor.0).collect(),
+            needs_cgroup: self.layout.confined,
             ..DeviceCheck::default()
         };
         for minor in present.iter().filter(|minor| !set.contains(minor)) {

@@ -40,7 +40,7 @@ impl Job {
         }
     }
 
-    pub fn node_list(&self) -> String {
+    fn node_list(&self) -> String {
         join(self.places.iter().map(|place| name_of(place.node)), ",")
     }
 

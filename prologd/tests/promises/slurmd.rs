@@ -175,7 +175,7 @@ fn process_of(world: &World, job: &Job, node: usize) -> Process {
         ("SLURM_JOB_START_TIME", job.start_time.to_string()),
         ("SLURM_JOB_RESTART_COUNT", job.restarts.to_string()),
         ("SLURMD_NODENAME", name_of(node)),
-        ("SLURM_JOB_NODELIST", job.node_list()),
+        ("SLURM_JOB_NUM_NODES", job.node_count.to_string()),
     ]);
     environment.extend(job.named.map(|mode| ("SPANK_GPU_MODE", mode.to_string())));
     let mut process = Process::new(world, node);

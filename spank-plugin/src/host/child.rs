@@ -1,5 +1,5 @@
 //! A child process by `posix_spawn`. Unlike `std::process`, this clears the signal mask that
-//! slurmd's threads have, is sure to be safe after a fork, and keeps the plugin within its size.
+//! slurmd's threads have, and is sure to be safe after a fork.
 
 use std::ffi::{CString, c_char, c_int};
 use std::fs::File;

@@ -13,6 +13,7 @@ scenarios![
     ],
     one_release: [
         a_wrong_gres_list_excuses_no_gpu,
+        a_device_cgroup_that_has_no_effect_refuses_the_job,
     ],
 ];
 
@@ -64,6 +65,15 @@ fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {
     cluster
         .submit("--gres=gpu:1", "echo ran")
         .is_refused("can open GPU 0");
+    cluster.assert_clean();
+}
+
+fn a_device_cgroup_that_has_no_effect_refuses_the_job(release: Release) {
+    let cluster = Spec::new(release).minors([2, 3, 0, 1]).start();
+    misread(&cluster, r#"s/"confined":false/"confined":true/"#);
+    cluster
+        .submit(P2P, "echo ran")
+        .is_refused("was not set for it");
     cluster.assert_clean();
 }
 

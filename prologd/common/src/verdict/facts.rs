@@ -8,7 +8,7 @@ use crate::text::printable;
 
 /// The variables of Slurm's prolog environment that matter. All but `SPANK_GPU_MODE` come from the
 /// controller.
-pub const PROLOG_VARIABLES: [&str; 17] = [
+pub const PROLOG_VARIABLES: [&str; 18] = [
     "CUDA_VISIBLE_DEVICES",
     "SLURMD_NODENAME",
     "SLURM_CLUSTER_NAME",
@@ -19,6 +19,7 @@ pub const PROLOG_VARIABLES: [&str; 17] = [
     "SLURM_JOB_GPUS",
     "SLURM_JOB_ID",
     "SLURM_JOB_NODELIST",
+    "SLURM_JOB_NUM_NODES",
     "SLURM_JOB_PARTITION",
     "SLURM_JOB_QOS",
     "SLURM_JOB_RESTART_COUNT",

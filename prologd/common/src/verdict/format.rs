@@ -97,7 +97,10 @@ impl Verdict {
         );
         put_if_any(file, "named", status.named);
         put_if_any(file, "in_force", status.in_force);
-        put_if_any(file, "device_check", status.device_check.as_ref());
+        if let Some(check) = &status.device_check {
+            put(file, "device_check", check);
+            put_if_any(file, "needs_cgroup", check.needs_cgroup.then_some(true));
+        }
         for notice in &status.notices {
             put(file, "notice", notice);
         }
@@ -157,6 +160,9 @@ impl Verdict {
                 "default" => status.has_default = value.parse().ok()?,
                 "in_force" => status.in_force = Some(value.parse().ok()?),
                 "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
+                "needs_cgroup" => {
+                    status.device_check.as_mut()?.needs_cgroup = value.parse().ok()?
+                }
                 "notice" => status.notices.push(text),
                 "refused_step" => status.refused_steps.push(parse_refused_step(&text)?),
                 "owed" => owed = Some(parse_owed(value)),
