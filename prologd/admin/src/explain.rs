@@ -160,7 +160,9 @@ pub fn run(explain: &Explain) -> CommandResult {
     if explain.gpus.is_some() && explain.gpus < explain.gpus_per_node {
         return Err("--gpus counts the whole job, so it cannot be below --gpus-per-node".into());
     }
-    let (policy, _) = rules::in_force(explain.file.as_deref())?;
+    let file = explain.file.as_deref();
+    let policy = rules::parse(&rules::read_file(file)?, file)?.policy;
+    rules::check_are_the_nodes(&policy, file)?;
     let candidates = policy.candidates(&explain.facts(&policy));
     if explain.output.json {
         let shown: Vec<_> = candidates.iter().map(as_json).collect();

@@ -26,19 +26,15 @@ pub fn parse(bytes: &[u8], named: Option<&Path>) -> Result<Config, ConfigError> 
     Config::parse(bytes).map_err(|mistakes| ConfigError::Mistakes(path.to_owned(), mistakes))
 }
 
-/// The rules that jobs will meet, and the file's bytes. A login node that has none may only lack the
-/// GPU nodes' file.
-pub fn in_force(named: Option<&Path>) -> Result<(Policy, Vec<u8>), Box<dyn std::error::Error>> {
-    let bytes = read_file(named)?;
-    let policy = parse(&bytes, named)?.policy;
-    if named.is_none() && policy == Policy::default() && !is_gpu_node() {
+/// Fails if `policy` need not be what jobs will meet: a login node may just lack the GPU nodes' file.
+pub fn check_are_the_nodes(policy: &Policy, named: Option<&Path>) -> Result<(), String> {
+    if named.is_none() && *policy == Policy::default() && !is_gpu_node() {
         return Err(format!(
             "this is not a GPU node, and it has no rules in {CONFIG_PATH}; run this on a GPU node, \
              for example through srun, or name a copy of that node's file"
-        )
-        .into());
+        ));
     }
-    Ok((policy, bytes))
+    Ok(())
 }
 
 /// A rule in JSON, by the keys of the configuration. A condition that it does not have is null.

@@ -43,8 +43,9 @@ pub fn site_has_default(on: &dyn Surroundings) -> bool {
     on.policy().is_none_or(|policy| policy.has_default())
 }
 
-/// By the configuration on disk, which is what the next daemon will load.
-fn may_have_default(
+/// By the configuration on disk, which is what the next daemon will load. With no `allocation`, the
+/// answer is the same on all of the job's nodes.
+pub fn may_have_default(
     on: &dyn Surroundings,
     verdict: &Verdict,
     allocation: Option<&Allocation>,

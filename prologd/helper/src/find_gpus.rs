@@ -55,7 +55,7 @@ pub fn ask_controller(
     job: &Facts,
     told: Gpus,
 ) -> Result<(Allocation, Gpus), Problem> {
-    let slurm = on.slurm(None, TimeLimits::NO_WAITING)?;
+    let slurm = on.slurm(None, TimeLimits::THROUGH_A_RESTART)?;
     let gres = queries::job_gres(&*slurm, job.job_id, &job.node).map_err(uncertain)?;
     let Some(part) = gres.part else {
         let positions = join(&gres.gpus, ",");

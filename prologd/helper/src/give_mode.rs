@@ -189,7 +189,10 @@ impl<'a> ModeRequest<'a> {
         let has_need =
             self.asked.is_some() || due::may_meet_leftovers(self.on, &self.verdict, None);
         if !has_need {
-            let has_default = self.through_restart(|| self.on.greeting())?.has_default;
+            let has_default = match self.on.greeting() {
+                Ok(greeting) => greeting.has_default,
+                Err(_) => due::may_have_default(self.on, &self.verdict, None),
+            };
             if !has_default {
                 return Ok(Found::NoNeed(gpus));
             }

@@ -84,8 +84,10 @@ impl Hook {
         let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
         let result = catch_unwind(AssertUnwindSafe(|| self.run(node)));
         let result = match (result, self) {
-            (Err(_), Hook::Prolog { .. }) => catch_unwind(AssertUnwindSafe(|| {
-                prolog::after_failure(node, &crashed, OnNodeFault::default())
+            (Err(_), Hook::Prolog { on_node_fault }) => catch_unwind(AssertUnwindSafe(|| {
+                let from_plugin = on_node_fault.as_deref().and_then(OnNodeFault::named);
+                let setting = from_plugin.or_else(|| Some(node.stored_node()?.on_node_fault()));
+                prolog::after_failure(node, &crashed, setting.unwrap_or_default())
             })),
             (result, _) => result,
         };

@@ -198,7 +198,7 @@ fn finish(
     let told = if can_fail {
         tell_slurm::stop_job(on, verdict, Caller::Prolog, started_by)
     } else {
-        tell_slurm::stop_job_or_outlast(on, verdict, started_by)
+        tell_slurm::keep_trying_to_stop_job(on, verdict, started_by)
     };
     match (refusal.owed, told) {
         (Some(Owed::Drain(_)), _) => Exit::NodeFault(refusal.text.clone()),

@@ -132,7 +132,8 @@ fn prolog_skipped(on: &dyn Surroundings) -> Problem {
 /// other tasks find that out.
 fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
     let is_script = step.step_id == BATCH_STEP_ID;
-    if is_script && step.job_mode.is_empty() && !due::site_has_default(on) {
+    let may_have_default = due::site_has_default(on) && !on.present_gpus().is_empty();
+    if is_script && step.job_mode.is_empty() && !may_have_default {
         return Exit::Done;
     }
     let slurm_conf = on

@@ -1,12 +1,16 @@
 //! The hidden commands with which the plugin has a refused job stopped. The spare program has them
 //! too.
 
+use std::io;
+
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::OnNodeFault;
-use gpu_mode_common::stopping::{Caller, Question, Wait};
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::stopping::{Caller, Question, STILL_WAITING, Wait};
+use gpu_mode_common::text::message;
+use gpu_mode_common::verdict::{Facts, Verdict};
 use gpu_mode_shared::problem::Problem;
-use gpu_mode_slurm::stop::batch_step::{self, BatchStep};
+use gpu_mode_slurm::commands::{Commands, is_controller_away};
+use gpu_mode_slurm::stop::batch_step;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
@@ -46,10 +50,11 @@ impl StopHook {
                 job_id,
                 question,
                 wait,
-            } => match on.jobs().read(*job_id) {
-                Some(verdict) => check_batch_job(on, &verdict, *question, *wait),
-                None => Exit::Done,
-            },
+            } => on
+                .jobs()
+                .read(*job_id)
+                .and_then(|verdict| check_batch_job(on, &verdict, *question, *wait))
+                .map_or(Exit::Done, Exit::Tell),
             StopHook::FailedProlog { on_node_fault, why } => {
                 let setting = OnNodeFault::named(on_node_fault).unwrap_or_default();
                 prolog::after_failure(on, &Problem::new(Cause::Internal, why), setting)
@@ -58,51 +63,60 @@ impl StopHook {
     }
 }
 
-/// What is left of the plugin's question once the site's set-up is known.
-fn sharpen(on: &dyn Surroundings, verdict: &Verdict, question: Question) -> Option<Question> {
-    if question != Question::ModeElsewhere {
-        return Some(question);
-    }
+/// Whether a job that has no mode on this node may have one on another.
+fn may_have_mode_elsewhere(on: &dyn Surroundings, slurm: &dyn Commands, verdict: &Verdict) -> bool {
+    let job = verdict.facts();
     // Without `PrologFlags=Alloc`, the other nodes have had no prolog yet.
     if on
         .stored_node()
         .is_some_and(|node| !node.prolog_at_allocation)
     {
-        return None;
+        return false;
     }
-    if !verdict.gpus().positions.is_empty() && due::site_has_default(on) {
-        return Some(Question::OtherNodes);
-    }
-    verdict.facts().het_leader.map(|_| question)
+    let has_gpus = !verdict.gpus().positions.is_empty();
+    (has_gpus && due::may_have_default(on, verdict, None))
+        || (job.het_leader.is_some() && batch_step::has_gres(slurm, job).unwrap_or(false))
 }
 
-/// What this prints is the line with which the batch step fails, or goes on waiting.
+/// The line with which the batch step fails, or after a brief wait the one that says what it waits
+/// for.
 fn check_batch_job(
     on: &dyn Surroundings,
     verdict: &Verdict,
     question: Question,
     wait: Wait,
-) -> Exit {
-    let Some(question) = sharpen(on, verdict, question) else {
-        return Exit::Done;
-    };
+) -> Option<String> {
+    let job = verdict.facts();
     let limits = match wait {
         Wait::Brief => BRIEF_LIMITS,
         Wait::Long => BEFORE_JOB_LIMITS,
     };
-    let answer = match on.slurm(Some(verdict.facts()), limits) {
-        Ok(slurm) => BatchStep {
-            slurm: &*slurm,
-            verdict,
-            question,
-            wait,
-            long_prolog: tell_slurm::long_prolog(on.stored_node().as_ref()),
-        }
-        .ask(),
-        Err(error) if question == Question::OtherNodes => {
-            Err(batch_step::no_answer(verdict, &error))
-        }
-        Err(_) => Ok(()),
+    let slurm = match on.slurm(Some(job), limits) {
+        Ok(slurm) => slurm,
+        Err(error) => return (question == Question::OtherNodes).then(|| no_answer(job, &error)),
     };
-    answer.map_or_else(Exit::Tell, |()| Exit::Done)
+    let slurm = &*slurm;
+    let long_prolog = tell_slurm::long_prolog(on.stored_node().as_ref());
+    let listed = match question {
+        Question::EarlierRefusal => Ok(batch_step::without_waiting(slurm, job).ok()?),
+        Question::ModeElsewhere if !may_have_mode_elsewhere(on, slurm, verdict) => return None,
+        Question::ModeElsewhere | Question::OtherNodes => {
+            batch_step::after_all_prologs(slurm, job, long_prolog)
+        }
+    };
+    match listed {
+        Ok(listed) => batch_step::refusal_of(slurm, &listed, &job.node),
+        Err(error) if wait == Wait::Brief && is_controller_away(&error) => Some(format!(
+            "{STILL_WAITING}the prologs of the job's other nodes to end, and for the controller to \
+             say so"
+        )),
+        Err(error) => Some(no_answer(job, &error)),
+    }
+}
+
+fn no_answer(job: &Facts, error: &io::Error) -> String {
+    let text = format!(
+        "cannot learn whether the job's other nodes have its mode ({error}); submit it again"
+    );
+    message(&job.node, &text)
 }

@@ -91,8 +91,9 @@ pub fn stop_job(
         (Caller::Prolog, None) => UNKNOWN_NODE_LIMITS,
         (Caller::BatchStep | Caller::Step | Caller::Other, _) => LATER_LIMITS,
     };
-    let is_awaited =
-        verdict.status().named.is_some() || job.het_leader.is_some() || due::site_has_default(on);
+    let is_awaited = verdict.status().named.is_some()
+        || job.het_leader.is_some()
+        || due::may_have_default(on, verdict, None);
     let occasion = Occasion {
         caller,
         has_alloc: node.as_ref().is_none_or(|node| node.prolog_at_allocation),
@@ -111,7 +112,7 @@ pub fn stop_job(
 
 /// For a prolog that must not fail. If it cannot tell the controller, it goes on trying until it has
 /// become a [`long_prolog`], after which a script on another node asks this one itself.
-pub(crate) fn stop_job_or_outlast(
+pub(crate) fn keep_trying_to_stop_job(
     on: &dyn Surroundings,
     verdict: &Verdict,
     started_by: StartedBy,

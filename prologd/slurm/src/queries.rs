@@ -5,7 +5,7 @@ use std::io;
 
 use gpu_mode_common::verdict::Facts;
 
-use crate::commands::{Commands, output};
+use crate::commands::{Commands, output, persist};
 use crate::stop::ENDED_STATES;
 use gpu_mode_shared::hostlist;
 use gpu_mode_shared::util::{hostname, short_hostname};
@@ -102,7 +102,7 @@ fn details(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
 }
 
 pub fn job_gres(slurm: &dyn Commands, job_id: u32, node: &str) -> Result<JobGres, String> {
-    let text = details(slurm, job_id)
+    let text = persist(slurm, &|| details(slurm, job_id))
         .map_err(|error| format!("the controller did not tell ({error}); try again"))?;
     job_gres::parse(&text, job_id, node)
 }

@@ -61,7 +61,7 @@ impl Job {
         let nodes = self.node_count;
         let (batch, comment) = (u8::from(self.is_batch), &self.comment);
         format!(
-            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{eligible}|0:0|0:{seconds}|{comment}{end}\n"
+            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{eligible}|0:0|0:{seconds}|gres/gpu|{comment}{end}\n"
         )
     }
 

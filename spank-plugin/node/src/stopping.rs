@@ -77,19 +77,20 @@ pub fn check_batch_job(
     verdict: &Verdict,
     job: BatchJob,
 ) -> Result<(), String> {
-    let Some(question) = question(verdict, job) else {
+    let Some(mut question) = question(verdict, job) else {
         return Ok(());
     };
     let facts = verdict.facts();
     let job_id = facts.job_id.to_string();
-    let ask = |wait: Wait| {
+    let ask = |question: Question, wait: Wait| {
         let words = ["batch-step", &job_id, question.name(), wait.name()];
         run_either(host, args, &words)
     };
-    let answer = match ask(Wait::Brief) {
+    let answer = match ask(question, Wait::Brief) {
         HelperResult::Done(line) if line.starts_with(STILL_WAITING) => {
             host.tell_user(&message(&facts.node, &line));
-            ask(Wait::Long)
+            question = Question::OtherNodes;
+            ask(question, Wait::Long)
         }
         answer => answer,
     };

@@ -280,7 +280,7 @@ fn on_a_login_node_the_commands_say_where_to_go(release: Release) {
         .start();
     let login = cluster.node("n2");
     login.stop_daemon("TERM");
-    for command in ["status", "explain", "job-submit"] {
+    for command in ["status", "explain"] {
         let command = format!("gpu-mode {command}");
         for said in [cluster.user(&command), login.as_user("alice", &command)] {
             said.fails()
@@ -289,6 +289,10 @@ fn on_a_login_node_the_commands_say_where_to_go(release: Release) {
         }
         cluster.n1().as_user("alice", &command).ok();
     }
+    cluster
+        .user("gpu-mode job-submit >/dev/null")
+        .ok()
+        .has("warning: this is not a GPU node");
     cluster
         .n1()
         .root("chmod 755 /var/log/gpu-mode; as-user alice gpu-mode audit")

@@ -123,7 +123,16 @@ fn a_share_does_not_start_in_an_ended_jobs_mode_either(release: Release) {
         .set("GresTypes", "gpu,shard")
         .gres("gpu:4,shard:4", gres_conf)
         .plugin_args("on_node_fault=fail-job")
+        .config("baseline = 'exclusive'")
         .start();
+    // A baseline does not apply to a share, which so needs no daemon.
+    cluster.n1().stop_daemon("TERM");
+    cluster
+        .submit("--gres=shard:1", SHOW)
+        .completes()
+        .is("none EEEE");
+    cluster.n1().start_daemon();
+
     let job = cluster.submit("--gres=gpu:4 --gpu-mode=p2p", "hold").held();
     cluster.n1().stop_daemon("TERM");
     job.go().completes();

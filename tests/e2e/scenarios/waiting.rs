@@ -121,6 +121,12 @@ fn a_refusal_that_cannot_be_told_never_starts(release: Release) {
     assert_ne!(job.end(), "COMPLETED");
     job.output().has("gpu-mode: n").lacks_line("ran");
     cluster.assert_clean();
+    let script =
+        "#SBATCH -w n1\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1 --gpu-mode=exclusive\necho ran";
+    let job = cluster.submit("", script);
+    assert_ne!(job.end(), "COMPLETED");
+    job.output().has("gpu-mode: n").lacks_line("ran");
+    cluster.assert_clean();
 
     n2.switch("0.set-error", "3");
     let job = cluster.submit(P2P, "echo ran");
@@ -187,5 +193,9 @@ fn a_job_that_is_due_nothing_does_not_wait(release: Release) {
     starts_at_once("-N2 --gres=gpu:1");
     cluster.n1().reconfigure("baseline = 'exclusive'");
     starts_at_once("-N2");
+    cluster
+        .n1()
+        .reconfigure("[[rule]]\nuser = 'bob'\ndefault = 'p2p'");
+    starts_at_once("-N2 --gres=gpu:1");
     cluster.assert_clean();
 }

@@ -59,8 +59,8 @@ fn check_flags(site: &Site, report: &mut Report) {
         );
     } else if conf.lists("PrologFlags", &["DeferBatch"]) {
         let message = format!(
-            "gpu-mode does not need DeferBatch, with which Slurm never starts a script whose prolog \
-             a reconfigure has met; you can take it out of {file}"
+            "gpu-mode does not need DeferBatch, with which Slurm can lose batch jobs whose \
+             prolog is running during `scontrol reconfigure`; you can take it out of {file}"
         );
         report.note("prolog-flags", message);
     } else {

@@ -9,7 +9,7 @@ use gpu_mode_shared::config;
 use gpu_mode_shared::policy::{Count, Policy, Rule};
 use gpu_mode_shared::util::join;
 
-use crate::{CommandResult, rules};
+use crate::{CommandResult, rules, warn};
 
 const MODULE: &str = include_str!("module.lua");
 /// The line of the module that the site's own takes the place of.
@@ -105,7 +105,13 @@ fn site(policy: &Policy, feature: Option<&str>) -> Result<String, std::fmt::Erro
 }
 
 pub fn run(options: &JobSubmit) -> CommandResult {
-    let (policy, bytes) = rules::in_force(options.file.as_deref())?;
+    let file = options.file.as_deref();
+    let bytes = rules::read_file(file)?;
+    let policy = rules::parse(&bytes, file)?.policy;
+    // A site with no rules has other uses for the module.
+    if let Err(doubt) = rules::check_are_the_nodes(&policy, file) {
+        warn(&format!("warning: {doubt}"));
+    }
     let site = site(&policy, options.feature.as_deref())?;
     let (before, after) = MODULE
         .split_once(EMPTY_SITE)

@@ -129,6 +129,7 @@ impl Verdict {
         let (mut facts, mut gpus, mut status) =
             (Facts::default(), Gpus::default(), Status::default());
         let (mut outcome, mut owed, mut unknown_lines) = (None, None, Vec::new());
+        let mut needs_cgroup = false;
         for line in lines.split('\n') {
             let (key, value) = line.split_once('=')?;
             let text = printable(value);
@@ -160,15 +161,16 @@ impl Verdict {
                 "default" => status.has_default = value.parse().ok()?,
                 "in_force" => status.in_force = Some(value.parse().ok()?),
                 "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
-                "needs_cgroup" => {
-                    status.device_check.as_mut()?.needs_cgroup = value.parse().ok()?
-                }
+                "needs_cgroup" => needs_cgroup = value.parse().ok()?,
                 "notice" => status.notices.push(text),
                 "refused_step" => status.refused_steps.push(parse_refused_step(&text)?),
                 "owed" => owed = Some(parse_owed(value)),
                 "outcome" => outcome = Some(text),
                 _ => unknown_lines.push(line.to_owned()),
             }
+        }
+        if let Some(check) = &mut status.device_check {
+            check.needs_cgroup = needs_cgroup;
         }
         status.state = parse_state(&outcome?, owed)?;
         Some(Verdict {

@@ -26,7 +26,7 @@ pub const ENDED_STATES: [&str; 13] = [
 ];
 
 /// Only the last field is free text.
-const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,EligibleTime:0|,exit_code:0|,TimeUsed:0|,admin_comment:0";
+const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,EligibleTime:0|,exit_code:0|,TimeUsed:0|,tres-per-job:0,tres-per-node:0,tres-per-socket:0,tres-per-task:0|,admin_comment:0";
 
 /// What the controller shows of the prologs that `PrologFlags=Alloc` starts on a job's nodes. The
 /// least settled comes last.
@@ -36,7 +36,7 @@ pub enum Prologs {
     Ended,
     /// The job has been held since it started, which wipes out `Reason=Prolog`.
     NotShown,
-    /// Or one has failed, and Slurm is about to stop the job.
+    /// One is still running, or has failed, so that Slurm is about to stop the job.
     Running,
 }
 
@@ -54,6 +54,7 @@ pub struct QueuedJob {
     /// Counted from 1.
     pub run: u32,
     pub nodes: u32,
+    pub asks_for_gres: bool,
     pub may_be_requeued: bool,
     pub comment: AdminComment,
 }
@@ -89,7 +90,7 @@ fn parse_time_used(text: &str) -> Duration {
 }
 
 fn parse_row(row: &str) -> Option<QueuedJob> {
-    let mut fields = row.splitn(13, '|');
+    let mut fields = row.splitn(14, '|');
     // Warnings can come before the first row.
     let id = fields.next()?.lines().last()?.parse().ok()?;
     let [
@@ -104,6 +105,7 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         eligible_time,
         exit_code,
         time_used,
+        tres,
         comment,
     ] = std::array::from_fn(|_| fields.next().unwrap_or_default());
     let is_one_job = address
@@ -121,6 +123,7 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         batch_host: (is_batch != "0").then(|| batch_host.to_owned()),
         run: restarts.parse::<u32>().ok()?.checked_add(1)?,
         nodes: nodes.parse().unwrap_or(0),
+        asks_for_gres: tres.contains("gres"),
         may_be_requeued: requeue != "0",
         comment: AdminComment::parse(comment),
     })

@@ -23,7 +23,7 @@ pub struct Occasion {
     pub caller: Caller,
     /// Without `PrologFlags=Alloc`, it is a step's launch that starts a prolog.
     pub has_alloc: bool,
-    /// It does not for a job that names no mode where the site has no default, nor with the plugin
+    /// It does not for a job that can be due no mode, nor with the plugin
     /// of version 0.1.0.
     pub batch_step_reads_comment: bool,
 }
