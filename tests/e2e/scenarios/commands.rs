@@ -248,15 +248,17 @@ fn the_user_guides_scripts_run(release: Release) {
 fn a_requeued_array_element_keeps_its_gpus_while_it_saves_its_state(release: Release) {
     let cluster = Spec::new(release).set("KillWait", "600").start();
     let script = "trap 'trap \"\" TERM; touch saving; until [ -e saved ]; do sleep 0.1; done; exit' TERM; hold & wait";
-    let array = cluster.submit("--array=1-3 --gres=gpu:4 --gpu-mode=p2p", script);
+    let array = cluster.submit("--array=1-9 --gres=gpu:4 --gpu-mode=p2p", script);
     cluster.job(array.id + 1).held();
     cluster
-        .root(&format!(
-            "scontrol hold {0}_2,{0}_3; scontrol requeue {0}_1",
-            array.id
-        ))
+        .root(&format!("scontrol requeue {}_1", array.id))
         .ok();
     cluster.wait_for_text("/work/saving", "");
+    // squeue now shows only the pending rest of the array.
+    cluster
+        .root("squeue -h -t all -o '%A %T'")
+        .ok()
+        .is(&format!("{} PENDING", array.id));
     let node = cluster.n1();
     node.reconfigure("baseline = 'exclusive'");
     node.root("gpu-mode reconcile").ok().is("nothing to do");
@@ -265,8 +267,8 @@ fn a_requeued_array_element_keeps_its_gpus_while_it_saves_its_state(release: Rel
         .has("is still running");
     node.root("gpu-mode doctor --quiet --strict").ok().is("");
     assert_eq!(node.modes(), "DDDD");
-    cluster.write("/work/saved", "");
     array.cancel();
+    cluster.write("/work/saved", "");
     cluster.assert_clean();
 }
 
