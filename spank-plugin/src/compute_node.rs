@@ -85,11 +85,10 @@ impl Host for RealHost {
 }
 
 fn batch_job(spank: &Spank) -> BatchJob {
-    // Slurm sets these for a batch script, over any variable of the user's.
+    // Slurm sets this for a batch script, over any variable of the user's.
     let nodes = spank.task_variable("SLURM_JOB_NUM_NODES");
     BatchJob {
         nodes: nodes.and_then(|text| text.parse().ok()).unwrap_or(u32::MAX),
-        has_gpus: spank.task_variable("SLURM_JOB_GPUS").is_some(),
     }
 }
 
@@ -111,11 +110,19 @@ pub fn end_step(_: &Spank, _: &Args) -> HookResult {
 
 pub fn start_task(spank: &Spank, args: &Args) -> HookResult {
     let ids = spank.task().ok_or(Failed)?;
+    let is_script = ids.step_id == BATCH_STEP_ID;
+    // Slurm sets or removes this, over any variable of the user's.
+    let gpus = if is_script {
+        "SLURM_JOB_GPUS"
+    } else {
+        "SLURM_STEP_GPUS"
+    };
     let task = Task {
+        has_gpus: spank.task_variable(gpus).is_some(),
         job_mode: spank.task_variable(JOB_VARIABLE),
         step_mode: spank.task_variable(STEP_VARIABLE),
         holds_stage: STAGE_LOCK.try_lock().is_ok_and(|lock| lock.is_some()),
-        batch_job: (ids.step_id == BATCH_STEP_ID).then(|| batch_job(spank)),
+        batch_job: is_script.then(|| batch_job(spank)),
         ..ids
     };
     let admission = task::start(&RealHost, args, &task)?;

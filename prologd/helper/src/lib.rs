@@ -55,6 +55,8 @@ pub enum Hook {
     #[command(hide = true)]
     UnsetGpu(unset_gpu::UnsetGpu),
     #[command(hide = true)]
+    UntoldGpus { job_id: u32, step_id: u32 },
+    #[command(hide = true)]
     MpsStep(mps_hooks::MpsStep),
     #[command(flatten)]
     Stop(StopHook),
@@ -70,6 +72,7 @@ impl Hook {
             Hook::Capture => capture_node(node),
             Hook::Step(step) => step::run(node, step),
             Hook::UnsetGpu(found) => unset_gpu::run(node, found),
+            Hook::UntoldGpus { job_id, step_id } => unset_gpu::untold_gpus(node, *job_id, *step_id),
             Hook::MpsStep(step) => mps_hooks::run(node, step),
             Hook::Stop(hook) => hook.run(node),
         }

@@ -7,6 +7,7 @@
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::unset_gpu_cause;
 
+use gpu_mode_shared::allocation::uncertain;
 use gpu_mode_shared::owner::RunId;
 use gpu_mode_shared::policy::Source;
 use gpu_mode_shared::problem::Problem;
@@ -14,7 +15,7 @@ use gpu_mode_shared::protocol::Request;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
-use crate::{give_mode, late_refusal};
+use crate::{due, give_mode, late_refusal};
 
 /// The job and step are Slurm's, and the minor number is what the task hook found.
 #[derive(clap::Args)]
@@ -45,4 +46,26 @@ pub fn run(on: &dyn Surroundings, found: &UnsetGpu) -> Exit {
     // If this fails, the epilog tries again.
     on.have_done(&Request::Release(RunId::from(verdict.facts())));
     Exit::Tell(text)
+}
+
+/// `gpu-mode untold-gpus`: a task has GPUs, although its job's prolog was told of none. The controller
+/// does not know which they are either.
+pub fn untold_gpus(on: &dyn Surroundings, job_id: u32, step_id: u32) -> Exit {
+    let has_nvidia = on.stored_node().is_some_and(|node| node.has_nvidia());
+    let Some(verdict) = on.jobs().read(job_id).filter(|_| has_nvidia) else {
+        return Exit::Done;
+    };
+    let status = verdict.status();
+    if !status.is_due_mode() && !due::may_have_default(on, &verdict, None) {
+        return Exit::Done;
+    }
+    let problem = uncertain(
+        "Slurm told the prolog of none, as it can just after a restart of the controller",
+    )
+    .advise("submit it again");
+    // A step that has named a mode fails alone, and only the first task refuses a job.
+    if !status.is_stage && status.owed().is_none() {
+        late_refusal::refuse_for_task(on, &verdict, step_id, &problem);
+    }
+    Exit::Tell(problem.to_string())
 }

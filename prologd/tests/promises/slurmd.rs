@@ -292,6 +292,7 @@ fn task_of(job: &Job, step_id: u32) -> Task {
         job_id: job.id,
         step_id,
         uid: 1000,
+        has_gpus: true,
         job_mode: job.named.map(|mode| mode.to_string()),
         ..Task::default()
     }
@@ -333,7 +334,6 @@ pub fn start_job(world: &World, node: usize) {
     };
     let batch_job = Some(BatchJob {
         nodes: job.node_count as u32,
-        has_gpus: true,
     });
     let starts = !job.is_batch
         || run_task(

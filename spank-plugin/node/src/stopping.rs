@@ -13,7 +13,6 @@ use crate::{Host, report};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BatchJob {
     pub nodes: u32,
-    pub has_gpus: bool,
 }
 
 /// `None` if the controller is not asked.
@@ -130,16 +129,7 @@ mod tests {
                 },
                 named,
             );
-            assert_eq!(
-                question(
-                    &verdict,
-                    BatchJob {
-                        nodes,
-                        has_gpus: true
-                    }
-                ),
-                expected
-            );
+            assert_eq!(question(&verdict, BatchJob { nodes }), expected);
         }
     }
 }

@@ -9,7 +9,7 @@ use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_common::verdict::{Known, Verdict};
 
 use crate::helper::{self, HelperResult};
 pub use crate::stopping::BatchJob;
@@ -34,6 +34,7 @@ pub struct Task {
     pub step_mode: Option<String>,
     /// Its slurmstepd has the stage lock for `step_mode`.
     pub holds_stage: bool,
+    pub has_gpus: bool,
     /// Only for the batch step.
     pub batch_job: Option<BatchJob>,
 }
@@ -264,13 +265,38 @@ fn check_devices(
 /// For a job that names no mode, and whose prolog Slurm has skipped. Only a script is sure to be its
 /// job's first task: any other may be of a job that started before gpu-mode was switched on.
 fn check_for_missed_default(host: &dyn Host, args: &Args, task: &Task) -> Result<(), String> {
-    if args.disabled || !task.batch_job.is_some_and(|job| job.has_gpus) {
+    if args.disabled || task.batch_job.is_none() || !task.has_gpus {
         return Ok(());
     }
     let [job_id, step_id, uid] =
         [task.job_id, task.step_id, task.uid].map(|number| number.to_string());
     match helper::run(host, args, &["step", "--", &job_id, &step_id, &uid, "", ""]) {
         HelperResult::Done(cause) if !cause.is_empty() => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+/// Slurm tells the prolog of no GPU if it has scheduled the job after a restart of the controller, and
+/// before the node has registered again.
+fn check_for_untold_gpus(
+    host: &dyn Host,
+    args: &Args,
+    task: &Task,
+    verdict: &Verdict,
+) -> Result<(), String> {
+    let gpus = verdict.gpus();
+    if args.disabled
+        || !task.has_gpus
+        || !gpus.positions.is_empty()
+        || gpus.known == Known::NotAtAll
+    {
+        return Ok(());
+    }
+    let _turn = wait_for_turn(host, task.job_id)?;
+    let [job_id, step_id] = [task.job_id, task.step_id].map(|number| number.to_string());
+    match helper::run(host, args, &["untold-gpus", &job_id, &step_id]) {
+        HelperResult::Done(cause) if !cause.is_empty() => Err(cause),
+        HelperResult::Broken(cause) if verdict.status().is_due_mode() => Err(cause),
         _ => Ok(()),
     }
 }
@@ -302,6 +328,7 @@ fn admit(
         check_for_missed_default(host, args, task).map_err(from_this_node)?;
         return Ok(Admission::default());
     };
+    check_for_untold_gpus(host, args, task, &verdict).map_err(from_this_node)?;
     let admission = check_devices(host, args, task, &verdict).map_err(from_this_node)?;
     let admission = check_mps(host, args, task, admission).map_err(from_this_node)?;
     let Some(job) = task.batch_job else {

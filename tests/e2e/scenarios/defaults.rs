@@ -3,11 +3,13 @@
 
 use e2e::{Release, Spec, documented, wait_until};
 
+use crate::harmless::add_plugin;
 use crate::stopping::with_quick_requeues;
 
 scenarios![
     each_release: [
         a_job_that_cannot_have_its_default_moves_or_does_not_start,
+        a_job_whose_prolog_is_told_of_no_gpu_does_not_start_without_its_mode,
     ],
     one_release: [
         without_the_daemon_only_jobs_that_are_due_nothing_start,
@@ -144,4 +146,48 @@ fn a_share_does_not_start_in_an_ended_jobs_mode_either(release: Release) {
         .submit("--gres=shard:1", "modes -i 0")
         .completes()
         .is("E");
+}
+
+/// Slurm does that if a node's epilog ends just after the controller has restarted, which the soak
+/// meets and a test cannot time. Here another plugin takes the variable away.
+fn a_job_whose_prolog_is_told_of_no_gpu_does_not_start_without_its_mode(release: Release) {
+    let cluster = Spec::new(release).start();
+    add_plugin(
+        &cluster,
+        "blind",
+        "job_prolog",
+        r#"return unsetenv("SLURM_JOB_GPUS");"#,
+    );
+    cluster
+        .root("sed -i '1i required /work/blind.so' /etc/slurm/plugstack.conf")
+        .ok();
+    let cause = "Slurm told the prolog of none";
+    cluster
+        .submit("--gres=gpu:1", SHOW)
+        .completes()
+        .is("none EEEE");
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
+        .is_refused(cause);
+    cluster
+        .submit("--gres=gpu:1", "srun --gpu-mode=p2p echo ran; echo later")
+        .completes()
+        .has(cause)
+        .has("later")
+        .lacks_line("ran");
+
+    cluster.n1().reconfigure("baseline = 'p2p'");
+    cluster.submit("--gres=gpu:1", "echo ran").is_refused(cause);
+    cluster
+        .user("srun --gres=gpu:1 echo ran")
+        .fails()
+        .has(cause)
+        .lacks_line("ran");
+    // A job without GPUs can inherit these from the job that submits it.
+    let inherited = "--export=ALL,SLURM_JOB_GPUS=0,SLURM_STEP_GPUS=0";
+    cluster
+        .submit(inherited, "srun echo ran")
+        .completes()
+        .is("ran");
+    cluster.assert_clean();
 }

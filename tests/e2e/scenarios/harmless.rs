@@ -203,21 +203,23 @@ fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {
     }
 }
 
-/// Builds a SPANK plugin whose epilog fails, as /work/failing.so.
-fn add_failing_plugin(cluster: &Cluster) {
-    let source = "#include <slurm/spank.h>\nSPANK_PLUGIN(failing, 1)\nint \
-                  slurm_spank_job_epilog(spank_t handle, int count, char **words) { return -1; }";
+/// Builds a SPANK plugin with one hook, such as `job_epilog`, as /work/NAME.so.
+pub fn add_plugin(cluster: &Cluster, name: &str, hook: &str, body: &str) {
+    let source = format!(
+        "#include <stdlib.h>\n#include <slurm/spank.h>\nSPANK_PLUGIN({name}, 1)\nint \
+         slurm_spank_{hook}(spank_t handle, int count, char **words) {{ {body} }}"
+    );
     let scratch = tempfile::tempdir().unwrap();
     host(&format!(
         "cd {}; ln -s {}/usr/include/slurm .; cc -shared -fPIC -I. -include stdint.h -x c -o \
-         failing.so - <<<'{source}'",
+         plugin.so - <<<'{source}'",
         open_to_all(scratch.path()),
         root(cluster.release).display()
     ))
     .ok();
     std::fs::copy(
-        scratch.path().join("failing.so"),
-        cluster.path("/work/failing.so"),
+        scratch.path().join("plugin.so"),
+        cluster.path(&format!("/work/{name}.so")),
     )
     .unwrap();
 }
@@ -256,7 +258,7 @@ fn the_readmes_edits_can_be_repeated_and_come_first(release: Release) {
         .exits(1)
         .is("0");
 
-    add_failing_plugin(&cluster);
+    add_plugin(&cluster, "failing", "job_epilog", "return -1;");
     let last =
         "printf 'required /work/failing.so\\nrequired gpu_mode.so' >/etc/slurm/plugstack.conf";
     finds(
