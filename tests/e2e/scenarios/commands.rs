@@ -247,7 +247,10 @@ fn the_user_guides_scripts_run(release: Release) {
 
 fn a_requeued_array_element_keeps_its_gpus_while_it_saves_its_state(release: Release) {
     let cluster = Spec::new(release).set("KillWait", "600").start();
-    let script = "trap 'trap \"\" TERM; touch saving; until [ -e saved ]; do sleep 0.1; done; exit' TERM; hold & wait";
+    // Slurm may signal the script's children first, so it must not end when they do.
+    let script =
+        "trap 'trap \"\" TERM; touch saving; until [ -e saved ]; do sleep 0.1; done; exit' TERM
+        hold & while true; do sleep 0.1; done";
     let array = cluster.submit("--array=1-9 --gres=gpu:4 --gpu-mode=p2p", script);
     cluster.job(array.id + 1).held();
     cluster

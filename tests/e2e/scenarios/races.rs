@@ -241,7 +241,9 @@ pub fn check_wiped_run_folder(cluster: &Cluster) {
     let job = cluster
         .submit(P2P, "hold; srun printenv SLURM_JOB_GPU_MODE")
         .held();
-    node.root("rm -r /run/gpu-mode").ok();
+    // On a slow machine, the daemon would fill the folder again before rm had finished with it.
+    node.root("pkill -STOP -x prologd; rm -r /run/gpu-mode; pkill -CONT -x prologd")
+        .ok();
     wait_until("the verdict", || {
         node.root(&format!("test -s /run/gpu-mode/jobs/{}", job.id))
             .succeeded()
