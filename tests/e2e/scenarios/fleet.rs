@@ -78,6 +78,7 @@ fn doctor_follows_a_prolog_that_runs_a_folder(release: Release) {
         .n1()
         .root("cp /usr/bin/true /etc/slurm/prolog.d/95-other; gpu-mode doctor")
         .ok()
+        .has("searched are /etc/slurm/prolog.d/50-mode.sh, /etc/slurm/prolog.sh")
         .has("95-other was not read")
         .lacks(NO_RIVALS);
 }

@@ -3,14 +3,14 @@
 
 mod daemon;
 mod gpus;
-mod invocation;
+
 mod mps;
 mod plugin_file;
 mod plugstack;
 mod rules;
-mod script_tree;
+
 mod scripts;
-pub mod shell;
+mod search;
 mod site;
 mod slurmd;
 

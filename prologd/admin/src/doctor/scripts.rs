@@ -1,19 +1,20 @@
 //! Does Slurm run our hooks when it should, and does anything else set compute modes?
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::script_tree::{self, Event, matching};
+use super::search::{self, Found, Search, matching};
 use super::site::{Site, installed, to_edit};
-use super::{Report, plugin_file, shell};
+use super::{Report, plugin_file};
+use gpu_mode_shared::util::join;
 use gpu_mode_slurm::conf;
 
-/// What the scripts of one of slurm.conf's keys do.
-fn events_of(site: &Site, key: &str) -> Vec<Event> {
+/// Searches the scripts of one of slurm.conf's keys.
+fn search_scripts(site: &Site, key: &str) -> Search {
     let mut scripts = Vec::new();
     for value in site.conf.all(key) {
         let pattern = site.conf.path_of(value);
-        let found = matching(&pattern.to_string_lossy());
+        let found = matching(&pattern);
         // A login node need not have the compute nodes' scripts, and they are then unread.
         scripts.extend(if found.is_empty() {
             vec![pattern]
@@ -21,12 +22,12 @@ fn events_of(site: &Site, key: &str) -> Vec<Event> {
             found
         });
     }
-    script_tree::events_of(&scripts)
+    Search::of(&scripts)
 }
 
 fn check_flags(site: &Site, report: &mut Report) {
     let (conf, file) = (&site.conf, to_edit(&site.slurm_conf));
-    let has_hook = |key, hook| events_of(site, key).contains(&Event::RunsHook(hook));
+    let has_hook = |key, hook| search_scripts(site, key).found.contains(&Found::Hook(hook));
     let add = |flags: &str| {
         let all = conf
             .get("PrologFlags")
@@ -68,19 +69,25 @@ fn check_flags(site: &Site, report: &mut Report) {
     }
 }
 
-fn check_scripts(site: &Site, key: &str, report: &mut Report) {
-    let mut events = events_of(site, key);
+/// Returns the files that were read.
+fn check_scripts(site: &Site, key: &str, report: &mut Report) -> Vec<PathBuf> {
+    let Search {
+        mut found,
+        files_read,
+    } = search_scripts(site, key);
     // Our prolog mends whatever has run before it.
-    let last_of_ours = events
+    let last_of_ours = found
         .iter()
-        .rposition(|event| key == "Prolog" && *event == Event::RunsHook("prolog"));
-    events.drain(..last_of_ours.unwrap_or(0));
+        .rposition(|found| key == "Prolog" && *found == Found::Hook("prolog"));
+    found.drain(..last_of_ours.unwrap_or(0));
     let (mut rivals, mut unread) = (BTreeSet::new(), BTreeSet::new());
-    for event in events {
-        match event {
-            Event::SetsMode(script) => rivals.insert(script),
-            Event::Unread(sentence) => unread.insert(sentence),
-            Event::RunsHook(_) => continue,
+    for found in found {
+        match found {
+            Found::SetsMode(script) => rivals.insert(script),
+            Found::Unread(file, why) => {
+                unread.insert(format!("{} was not read: {why}", file.display()))
+            }
+            Found::Hook(_) => continue,
         };
     }
     let or = if key == "Prolog" {
@@ -103,6 +110,7 @@ fn check_scripts(site: &Site, key: &str, report: &mut Report) {
             "check by hand that it sets no compute mode",
         );
     }
+    files_read
 }
 
 fn check_rivals(site: &Site, report: &mut Report) {
@@ -113,16 +121,11 @@ fn check_rivals(site: &Site, report: &mut Report) {
             .words
             .iter()
             .filter(|word| word.starts_with('/'))
-            .flat_map(|it| matching(it));
+            .flat_map(|it| matching(Path::new(it)));
         let is_rival = |file: &PathBuf| {
             file.to_string_lossy().contains("gpu_cmode")
-                || conf::read_text(file).is_ok_and(|text| {
-                    text.contains("gpu_cmode")
-                        || text
-                            .lines()
-                            .flat_map(shell::commands)
-                            .any(|it| shell::sets_mode(&it))
-                })
+                || conf::read_text(file)
+                    .is_ok_and(|text| text.contains("gpu_cmode") || search::sets_mode(&text))
         };
         if let Some(rival) = files
             .chain([plugin_file::find(site, &entry.plugin).unwrap_or(entry.plugin.clone())])
@@ -139,13 +142,21 @@ fn check_rivals(site: &Site, report: &mut Report) {
             );
         }
     }
+    let mut files_read = BTreeSet::new();
     for key in ["Prolog", "Epilog", "HealthCheckProgram"] {
-        check_scripts(site, key, report);
+        files_read.extend(check_scripts(site, key, report));
     }
     if report.findings.len() == before {
         report.ok(
             "rivals",
             "no other plugin or script was found to undo a job's mode",
+        );
+    }
+    if !files_read.is_empty() {
+        let files = join(files_read.iter().map(|file| file.display()), ", ");
+        report.note(
+            "rivals",
+            format!("the scripts that were searched are {files}"),
         );
     }
 }
