@@ -45,26 +45,30 @@ printf '%s\n' /etc/gpu-mode/prologd.toml /etc/logrotate.d/gpu-mode >"$top/progra
         packaging/scriptlets/{slurm-conf,guard,systemd}.sh
     script "$top/programs/DEBIAN/postrm" '[ ! -d /run/systemd/system ] || systemctl daemon-reload || :'
 }
+# The plugin and the programs work together only in one version. Neither depends on the other, because a login node has
+# only the plugin.
 package "$top/programs" gpu-mode "$version" "MIT OR Apache-2.0" <<END
 Depends: $libc
+Breaks: gpu-mode-spank (<< $version)
 Description: per-job NVIDIA GPU compute modes for Slurm: daemon and command
  prologd sets the compute mode of a Slurm job's GPUs, puts it back afterwards
  and keeps an audit log. Install this package on compute nodes.
 END
 
 make -s install-plugin PREFIX=/usr DESTDIR="$top/plugin" GLIBC="$GLIBC"
+depends=$libc breaks="gpu-mode (<< $version), gpu-mode (>> $version+)"
 if [[ $SLURM_PREFIX ]]; then
     # dpkg lets no two packages own one file, so each Slurm under a prefix has the fragment there.
     mkdir -p "$top/plugin$SLURM_PREFIX/share"
     mv "$top/plugin/usr/share/gpu-mode" "$top/plugin$SLURM_PREFIX/share"
-    name=gpu-mode-spank-$slurm relations="Depends: $libc"
+    name=gpu-mode-spank-$slurm
 else
     # dpkg cannot require a library by its file name, so these are the packages that are known to hold it.
     libraries=("$SLURM_INCLUDE_DIR"/../lib*/libslurm.so "$SLURM_INCLUDE_DIR"/../lib/*/libslurm.so)
     api=$({ readelf -d "${libraries[@]}" 2>/dev/null || true; } | sed -n 's/.*SONAME.*libslurm\.so\.\([0-9]*\).*/\1/p' | head -n 1)
     name=gpu-mode-spank
-    relations="Depends: $libc, libslurm${api:?libslurm.so was not found} | libslurm${api}t64 | slurm-smd (>= $slurm)
-Breaks: slurm-smd (>= $slurm.999), slurm-wlm-basic-plugins (>= $slurm.999), slurm-wlm-basic-plugins (<< $slurm)"
+    depends+=", libslurm${api:?libslurm.so was not found} | libslurm${api}t64 | slurm-smd (>= $slurm)"
+    breaks+=", slurm-smd (>= $slurm.999), slurm-wlm-basic-plugins (>= $slurm.999), slurm-wlm-basic-plugins (<< $slurm)"
 fi
 script "$top/plugin/DEBIAN/prerm" "[ \"\$1\" != remove ] || refuse_if_needed plugin '$SLURM_PREFIX'" \
     packaging/scriptlets/{slurm-conf,guard}.sh
@@ -72,7 +76,8 @@ script "$top/plugin/DEBIAN/preinst" "[ \"\$1\" = abort-upgrade ] || refuse_if_mi
     packaging/scriptlets/{slurm-conf,placement}.sh
 package "$top/plugin" "$name" "$version+slurm$slurm" \
     "GPL-2.0-or-later, as it is compiled with Slurm's headers. Its source is MIT OR Apache-2.0." <<END
-$relations
+Depends: $depends
+Breaks: $breaks
 Description: the --gpu-mode option for Slurm $slurm
  The SPANK plugin that gives sbatch, salloc and srun the --gpu-mode option.
  Install it on login and compute nodes. It does nothing until plugstack.conf

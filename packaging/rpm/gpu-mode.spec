@@ -3,7 +3,7 @@
 
 %bcond_with rustup
 
-%global upstream_version 0.2.0
+%global upstream_version 0.3.0
 %global package_release 1
 
 # make is always given the prefix, or it would take the plugin folder of whichever Slurm is first on PATH.
@@ -33,6 +33,9 @@ Summary:        Per-job NVIDIA GPU compute modes for Slurm: daemon and command
 License:        MIT OR Apache-2.0
 Source0:        gpu-mode-%{upstream_version}.tar.gz
 Source1:        gpu-mode-%{upstream_version}-vendor.tar.gz
+# The plugin and the programs work together only in one version. Neither requires the other, because a login node has
+# only the plugin.
+Conflicts:      gpu-mode-spank < %{upstream_version}
 # No RPM provides these on Debian. A source RPM lists them wherever it was made, for `dnf builddep`.
 %if 0%{?rhel}%{?fedora}%{?making_source_rpm}
 BuildRequires:  clang-devel, gcc, make, binutils
@@ -54,6 +57,7 @@ Version:        %{upstream_version}+slurm%{slurm_release}
 Summary:        The --gpu-mode option for Slurm %{slurm_release}
 # The source is MIT OR Apache-2.0, but the plugin is compiled with Slurm's headers.
 License:        GPL-2.0-or-later
+Conflicts:      gpu-mode < %{upstream_version}, gpu-mode > %{upstream_version}
 %if 0%{!?slurm_prefix:1}
 Requires:       %{slurm_soname}()(64bit)
 %endif

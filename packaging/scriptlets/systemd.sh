@@ -9,7 +9,7 @@ after_install() {
     if /usr/bin/gpu-mode check-config >/dev/null; then
         systemctl try-restart prologd.service || :
     else
-        echo "gpu-mode: the old prologd goes on, since a new one could not start." \
+        echo "gpu-mode: the old prologd goes on, since a new one could not start. It serves no other version's jobs." \
             "Mend what gpu-mode check-config reports, and run: systemctl restart prologd" >&2
     fi
 }

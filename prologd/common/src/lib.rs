@@ -28,8 +28,7 @@ pub const DISABLED_CONTROL_NAME: &str = "GPU_MODE_DISABLED";
 /// The name under which the job's mode travels in Slurm's job control environment.
 pub const JOB_CONTROL_NAME: &str = "GPU_MODE";
 
-/// Set for the helper of a step that holds its stage lock. The plugin of the first release takes
-/// none.
+/// Set for the helper of a step that holds its stage lock.
 pub const STEP_HOLDS_STAGE: &str = "GPU_MODE_STEP_HOLDS_STAGE";
 
 /// The only exit code of the helper that fails a hook, and so drains the node.

@@ -3,10 +3,6 @@
 /// The program that does that when the helper cannot. It is installed beside the plugin.
 pub const SPARE_PROGRAM: &str = "gpu-mode-stop-job";
 
-/// Set for the helper by a plugin whose task hook has refused jobs stopped. That of version 0.1.0
-/// does not.
-pub const PLUGIN_STOPS_JOBS: &str = "GPU_MODE_PLUGIN_STOPS_JOBS";
-
 /// `SLURM_BATCH_SCRIPT` in slurm.h.
 pub const BATCH_STEP_ID: u32 = 0xffff_fffb;
 

@@ -13,7 +13,7 @@ use gpu_mode_shared::protocol::Request;
 use crate::exit::Exit;
 use crate::mps_hooks;
 use crate::surroundings::Surroundings;
-use crate::tell_slurm::{self, StartedBy};
+use crate::tell_slurm;
 
 pub fn run(on: &dyn Surroundings) -> Exit {
     let Some(job) = Verdict::from_prolog(&|name| on.variable(name)) else {
@@ -25,7 +25,7 @@ pub fn run(on: &dyn Surroundings) -> Exit {
     let verdict = jobs.read(job_id);
     if let Some(verdict) = verdict.filter(|verdict| verdict.status().owed() == Some(Owed::Requeue))
     {
-        let _ = tell_slurm::stop_job(on, &verdict, Caller::Other, StartedBy::Other);
+        let _ = tell_slurm::stop_job(on, &verdict, Caller::Other);
     }
     jobs.end(job_id);
     mps_hooks::remove(on, job_id);

@@ -226,22 +226,12 @@ impl<'a> ModeRequest<'a> {
             groups: Vec::new(),
             asked,
             allocation,
-            request: Some(request),
+            request,
             more: MoreFacts::default(),
         };
         let greeting = greeting?;
         rule_facts::add(on, &greeting, &self.verdict, &mut apply);
-        apply.more.mps = match greeting.allows_mps {
-            Some(true) => Some(self.check_node_for_mps(node)),
-            None if asked.is_some_and(|asked| asked.mode == JobMode::Mps) => {
-                return Err(
-                    Problem::new(Cause::Mps, "this node's prologd is too old for mps")
-                        .advise("an admin must restart it")
-                        .into(),
-                );
-            }
-            Some(false) | None => None,
-        };
+        apply.more.mps = greeting.allows_mps.then(|| self.check_node_for_mps(node));
         let apply = Request::Apply(apply);
         let Reply::Applied(applied) = self.through_restart(|| on.ask_daemon(&apply))? else {
             return Err(client::unexpected().into());
@@ -270,12 +260,13 @@ impl<'a> ModeRequest<'a> {
     }
 
     /// Tries again for a while after the first failure to reach the daemon, if the job needs it.
+    /// One of another version is about to be restarted by the upgrade.
     fn through_restart<T>(&self, attempt: impl Fn() -> Result<T, Problem>) -> Result<T, Problem> {
         let mut result = attempt();
         let is_away = |result: &Result<T, Problem>| {
-            result
-                .as_ref()
-                .is_err_and(|problem| problem.cause == Cause::Daemon)
+            result.as_ref().is_err_and(|problem| {
+                problem.cause == Cause::Daemon || *problem == client::other_version()
+            })
         };
         if !is_away(&result) || !self.needs_daemon() {
             return result;

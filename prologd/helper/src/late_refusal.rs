@@ -12,7 +12,7 @@ use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::stop::Action;
 
 use crate::surroundings::Surroundings;
-use crate::tell_slurm::{self, StartedBy};
+use crate::tell_slurm;
 use crate::{due, give_mode};
 
 pub(crate) fn prolog_cut_short() -> Problem {
@@ -53,8 +53,8 @@ pub(crate) fn refuse_job(on: &dyn Surroundings, verdict: &Verdict, problem: &Pro
     })
 }
 
-/// The task hook tells the user first, and then has Slurm told what the stored verdict owes. Where
-/// it will not, that is done here.
+/// The task hook tells the user first, and then has Slurm told what the stored verdict owes. If the
+/// refusal could not be stored, Slurm is told here.
 pub(crate) fn refuse_for_task(
     on: &dyn Surroundings,
     verdict: &Verdict,
@@ -63,14 +63,13 @@ pub(crate) fn refuse_for_task(
 ) {
     let refused = refuse_job(on, verdict, problem);
     let stored = on.jobs().read(verdict.facts().job_id);
-    let started_by = StartedBy::plugin(on);
-    if started_by == StartedBy::FirstPlugin || stored.as_ref() != Some(&refused) {
+    if stored.as_ref() != Some(&refused) {
         let caller = if step_id == BATCH_STEP_ID {
             Caller::BatchStep
         } else {
             Caller::Step
         };
-        let _ = tell_slurm::stop_job(on, &refused, caller, started_by);
+        let _ = tell_slurm::stop_job(on, &refused, caller);
     }
 }
 
@@ -80,10 +79,10 @@ pub fn stop_if_refused(on: &dyn Surroundings, verdict: &Verdict) -> io::Result<A
     let verdict = &excuse_if_due_nothing(on, verdict.clone());
     if verdict.awaits_mode() {
         let refused = refuse_job(on, verdict, &prolog_cut_short());
-        return tell_slurm::stop_job(on, &refused, Caller::Other, StartedBy::Other);
+        return tell_slurm::stop_job(on, &refused, Caller::Other);
     }
     match verdict.status().owed() {
-        Some(_) => tell_slurm::stop_job(on, verdict, Caller::Other, StartedBy::Other),
+        Some(_) => tell_slurm::stop_job(on, verdict, Caller::Other),
         None => Ok(Action::Nothing),
     }
 }

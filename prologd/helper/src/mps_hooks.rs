@@ -16,7 +16,7 @@ use gpu_mode_slurm::node::Node;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
-use crate::tell_slurm::{self, StartedBy};
+use crate::tell_slurm;
 use crate::{give_mode, late_refusal};
 
 /// The ids are Slurm's.
@@ -126,7 +126,7 @@ pub fn run(on: &dyn Surroundings, step: &MpsStep) -> Exit {
     let verdict = start(on, &verdict).unwrap_or(verdict);
     if verdict.status().owed().is_some() {
         // Slurm takes the prolog to last until the extern step has started.
-        let _ = tell_slurm::stop_job(on, &verdict, Caller::Prolog, StartedBy::Other);
+        let _ = tell_slurm::stop_job(on, &verdict, Caller::Prolog);
     }
     Exit::Done
 }

@@ -20,12 +20,11 @@ use crate::exit::Exit;
 use crate::give_mode::{self, Denial, ModeRequest};
 use crate::mps_hooks;
 use crate::surroundings::Surroundings;
-use crate::tell_slurm::{self, StartedBy};
+use crate::tell_slurm;
 
 /// The plugin's arguments.
 struct HookSettings {
     is_disabled: bool,
-    started_by: StartedBy,
     on_node_fault: OnNodeFault,
 }
 
@@ -35,14 +34,12 @@ impl HookSettings {
         if let Some(on_node_fault) = from_plugin {
             return HookSettings {
                 is_disabled: false,
-                started_by: StartedBy::plugin(on),
                 on_node_fault,
             };
         }
         let node = on.stored_node();
         HookSettings {
             is_disabled: node.as_ref().is_some_and(|node| node.disabled),
-            started_by: StartedBy::Other,
             on_node_fault: node.map(|node| node.on_node_fault()).unwrap_or_default(),
         }
     }
@@ -64,7 +61,7 @@ pub fn run(on: &dyn Surroundings, from_plugin: Option<OnNodeFault>) -> Exit {
         Err(error) => deny(on, &fresh, None, &error.into(), settings.on_node_fault),
     };
     let verdict = start_mps_in_job(on, &verdict).unwrap_or(verdict);
-    finish(on, &verdict, settings.started_by, settings.on_node_fault)
+    finish(on, &verdict, settings.on_node_fault)
 }
 
 /// With `PrologFlags=RunInJob`, the extern step has started before the prolog, and so has found no
@@ -88,7 +85,7 @@ pub fn after_failure(on: &dyn Surroundings, problem: &Problem, setting: OnNodeFa
         let problem = junk_value(on).unwrap_or_else(|| problem.clone());
         verdict = deny(on, &verdict, None, &problem.into(), setting);
     }
-    finish(on, &verdict, StartedBy::Other, setting)
+    finish(on, &verdict, setting)
 }
 
 fn junk_value(on: &dyn Surroundings) -> Option<Problem> {
@@ -183,12 +180,7 @@ fn deny(
 }
 
 /// Tells Slurm what is owed. The hook fails if that is a drain, or if Slurm cannot be told.
-fn finish(
-    on: &dyn Surroundings,
-    verdict: &Verdict,
-    started_by: StartedBy,
-    setting: OnNodeFault,
-) -> Exit {
+fn finish(on: &dyn Surroundings, verdict: &Verdict, setting: OnNodeFault) -> Exit {
     let Some(refusal) = verdict.status().refusal() else {
         return Exit::Done;
     };
@@ -196,9 +188,9 @@ fn finish(
         .owed
         .is_some_and(|owed| owed.fails_hook_if_untold(setting));
     let told = if can_fail {
-        tell_slurm::stop_job(on, verdict, Caller::Prolog, started_by)
+        tell_slurm::stop_job(on, verdict, Caller::Prolog)
     } else {
-        tell_slurm::keep_trying_to_stop_job(on, verdict, started_by)
+        tell_slurm::keep_trying_to_stop_job(on, verdict)
     };
     match (refusal.owed, told) {
         (Some(Owed::Drain(_)), _) => Exit::NodeFault(refusal.text.clone()),

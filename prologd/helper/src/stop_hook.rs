@@ -14,7 +14,7 @@ use gpu_mode_slurm::stop::batch_step;
 
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
-use crate::tell_slurm::{self, BEFORE_JOB_LIMITS, BRIEF_LIMITS, StartedBy};
+use crate::tell_slurm::{self, BEFORE_JOB_LIMITS, BRIEF_LIMITS};
 use crate::{due, prolog};
 
 #[derive(clap::Subcommand)]
@@ -42,7 +42,7 @@ impl StopHook {
         match self {
             StopHook::StopJob { job_id, caller } => {
                 if let Some(verdict) = on.jobs().read(*job_id) {
-                    let _ = tell_slurm::stop_job(on, &verdict, *caller, StartedBy::Other);
+                    let _ = tell_slurm::stop_job(on, &verdict, *caller);
                 }
                 Exit::Done
             }

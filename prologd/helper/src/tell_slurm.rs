@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use gpu_mode_common::consequence::{Asker, Consequence, OnNodeFault, consequence};
-use gpu_mode_common::stopping::{Caller, PLUGIN_STOPS_JOBS};
+use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::verdict::{Facts, Verdict};
 use gpu_mode_shared::audit::Record;
 use gpu_mode_shared::problem::Problem;
@@ -59,32 +59,8 @@ pub(crate) fn long_prolog(node: Option<&Node>) -> Duration {
     BEFORE_JOB_LIMITS.waiting.min(timeout) / 2
 }
 
-/// Who has started the helper.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum StartedBy {
-    /// The plugin of version 0.1.0, whose tasks leave all stopping to the helper.
-    FirstPlugin,
-    /// A later plugin, a script or an admin.
-    Other,
-}
-
-impl StartedBy {
-    /// For a command that some plugin has started.
-    pub(crate) fn plugin(on: &dyn Surroundings) -> StartedBy {
-        match on.variable(PLUGIN_STOPS_JOBS) {
-            Some(_) => StartedBy::Other,
-            None => StartedBy::FirstPlugin,
-        }
-    }
-}
-
 /// Does what a refused job's verdict owes. A failure is in the system log too.
-pub fn stop_job(
-    on: &dyn Surroundings,
-    verdict: &Verdict,
-    caller: Caller,
-    started_by: StartedBy,
-) -> io::Result<Action> {
+pub fn stop_job(on: &dyn Surroundings, verdict: &Verdict, caller: Caller) -> io::Result<Action> {
     let (job, node) = (verdict.facts(), on.stored_node());
     let usual = match (caller, &node) {
         (Caller::Prolog, Some(_)) => BEFORE_JOB_LIMITS,
@@ -97,7 +73,7 @@ pub fn stop_job(
     let occasion = Occasion {
         caller,
         has_alloc: node.as_ref().is_none_or(|node| node.prolog_at_allocation),
-        batch_step_reads_comment: is_awaited && started_by != StartedBy::FirstPlugin,
+        batch_step_reads_comment: is_awaited,
     };
     let slurm = on.slurm(Some(job), within_hook_timeout(on, node.as_ref(), usual));
     let result = slurm.and_then(|slurm| stop::stop_job(&*slurm, verdict, occasion));
@@ -115,7 +91,6 @@ pub fn stop_job(
 pub(crate) fn keep_trying_to_stop_job(
     on: &dyn Surroundings,
     verdict: &Verdict,
-    started_by: StartedBy,
 ) -> io::Result<Action> {
     let (job, node) = (verdict.facts(), on.stored_node());
     let is_alone = job.het_leader.is_none()
@@ -127,7 +102,7 @@ pub(crate) fn keep_trying_to_stop_job(
     let age_needed = long_prolog(node.as_ref()) + Duration::from_secs(1);
     let deadline = on.now() + age_needed.saturating_sub(on.age());
     loop {
-        let result = stop_job(on, verdict, Caller::Prolog, started_by);
+        let result = stop_job(on, verdict, Caller::Prolog);
         if result.is_ok() || is_alone || !has_alloc || on.now() >= deadline {
             return result;
         }

@@ -13,7 +13,7 @@ use nix::sys::socket::{
 use crate::config::deadlines;
 use crate::problem::Problem;
 use crate::protocol::{
-    CONTROL_SOCKET, Channel, Greeting, Reply, Report, Request, STATUS_SOCKET, Status,
+    CONTROL_SOCKET, Channel, Greeting, Reply, Report, Request, STATUS_SOCKET, Status, VERSION,
 };
 use crate::util::run_path;
 use gpu_mode_common::cause::Cause;
@@ -44,8 +44,16 @@ fn connect(name: &str) -> io::Result<Channel> {
     Channel::new(stream)
 }
 
+/// An upgrade has replaced the programs, and prologd has not been restarted yet.
+pub fn other_version() -> Problem {
+    let what_happened = format!("the running prologd is not of the installed version, {VERSION}");
+    Problem::new(Cause::Internal, what_happened)
+        .advise("an admin must run `systemctl restart prologd`")
+}
+
 fn unanswered(error: io::Error) -> Problem {
     match error.kind() {
+        ErrorKind::Unsupported => other_version(),
         ErrorKind::InvalidData => Problem::new(
             Cause::Internal,
             format!("prologd is not understood: {error}"),
@@ -110,11 +118,7 @@ impl Control {
 /// The answer to a request for work whose result is audit records.
 pub fn report_in(reply: Result<Reply, Problem>) -> Report {
     match reply {
-        Ok(Reply::Done(records)) => Report {
-            records,
-            problem: None,
-        },
-        Ok(Reply::Unfinished(report)) => report,
+        Ok(Reply::Report(report)) => report,
         Ok(_) => unexpected().into(),
         Err(problem) => problem.into(),
     }

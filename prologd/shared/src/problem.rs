@@ -11,8 +11,8 @@ use crate::by_name;
 use crate::gpu::Minor;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Sent", into = "Sent")]
 pub struct Problem {
+    #[serde(with = "by_name")]
     pub cause: Cause,
     pub what_happened: String,
     pub what_to_do: Option<String>,
@@ -100,47 +100,6 @@ impl From<ChangeError> for Problem {
             )
             .advise("try again"),
             ChangeError::Unwritable(error) => error.into(),
-        }
-    }
-}
-
-/// A problem in the protocol. The first release knows only the whole text.
-#[derive(Serialize, Deserialize)]
-struct Sent {
-    #[serde(with = "by_name")]
-    cause: Cause,
-    text: String,
-    #[serde(default)]
-    what_happened: Option<String>,
-    #[serde(default)]
-    what_to_do: Option<String>,
-    #[serde(default)]
-    gpu: Option<Minor>,
-    #[serde(default)]
-    rule: Option<u32>,
-}
-
-impl From<Problem> for Sent {
-    fn from(problem: Problem) -> Sent {
-        Sent {
-            cause: problem.cause,
-            text: problem.to_string(),
-            what_happened: Some(problem.what_happened),
-            what_to_do: problem.what_to_do,
-            gpu: problem.gpu,
-            rule: problem.rule,
-        }
-    }
-}
-
-impl From<Sent> for Problem {
-    fn from(sent: Sent) -> Problem {
-        Problem {
-            cause: sent.cause,
-            what_happened: sent.what_happened.unwrap_or(sent.text),
-            what_to_do: sent.what_to_do,
-            gpu: sent.gpu,
-            rule: sent.rule,
         }
     }
 }

@@ -1,5 +1,5 @@
-//! What goes over the daemon's sockets: one JSON object a line, each with a version and under a
-//! size limit.
+//! What goes over the daemon's sockets: one JSON object a line, each under a size limit. Both
+//! ends must be of the same version of gpu-mode, so the messages can change freely.
 //!
 //! On the control socket the daemon greets at once, which shows that it is alive, and then answers
 //! each request. On the public socket it writes the status and hangs up, so a user gives it nothing
@@ -25,7 +25,7 @@ use gpu_mode_common::mode::{ComputeMode, JobMode};
 
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const STATUS_SOCKET: &str = "status.sock";
-pub const VERSION: u32 = 1;
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const MAX_MESSAGE: usize = 256 * 1024;
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -36,15 +36,12 @@ pub struct Greeting {
     pub has_baseline: bool,
     pub needs_groups: bool,
     /// A rule has a condition that the controller may have to be asked about.
-    #[serde(default)]
     pub may_need_controller: bool,
-    /// Whether any rule allows `mps`. A daemon that does not know that mode does not say.
-    #[serde(default)]
-    pub allows_mps: Option<bool>,
+    /// Whether any rule allows `mps`.
+    pub allows_mps: bool,
     /// Why the last reload was turned down.
     pub reload_error: Option<String>,
     /// Of the configuration file that is loaded.
-    #[serde(default)]
     pub config_sha256: Option<String>,
 }
 
@@ -54,16 +51,13 @@ pub struct Apply {
     pub groups: Vec<String>,
     pub asked: Option<Grant>,
     pub allocation: Allocation,
-    /// The request's number in the job's verdict. The first release's helper has none.
-    #[serde(default)]
-    pub request: Option<u32>,
-    #[serde(default)]
+    /// The request's number in the job's verdict.
+    pub request: u32,
     pub more: MoreFacts,
 }
 
 /// What the helper has learned for the rules, beyond what every prolog is told.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct MoreFacts {
     /// Empty for a job that has none.
     pub qos: Option<String>,
@@ -122,7 +116,6 @@ pub struct Trial {
     #[serde(with = "by_name")]
     pub mode: JobMode,
     /// The way to try, if not the one that the site has chosen.
-    #[serde(default)]
     pub sees: Option<Sees>,
 }
 
@@ -155,14 +148,11 @@ pub struct Applied {
     pub problem: Option<Problem>,
     /// The ledger has something under this job id.
     pub held: bool,
-    /// The GPUs that have the mode. The first release's daemon does not say.
-    #[serde(default)]
+    /// The GPUs that have the mode. `None` if the job has been given none.
     pub minors: Option<Vec<Minor>>,
     /// In spite of the problem, the GPUs are in the mode that they had before this request.
-    #[serde(default)]
     pub unchanged: bool,
     /// The request was overtaken, so the daemon has not put the problem on record.
-    #[serde(default)]
     pub unrecorded: bool,
 }
 
@@ -190,15 +180,6 @@ impl From<Problem> for Report {
     }
 }
 
-impl From<Report> for Reply {
-    fn from(report: Report) -> Reply {
-        match report.problem {
-            None => Reply::Done(report.records),
-            Some(_) => Reply::Unfinished(report),
-        }
-    }
-}
-
 /// One GPU in `gpu-mode status --json`. What the caller may not know is null.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuStatus {
@@ -210,7 +191,7 @@ pub struct GpuStatus {
     #[serde(with = "by_name::optional")]
     pub mode: Option<ComputeMode>,
     /// The mode that the owner was given, which tells `mps` from `exclusive`.
-    #[serde(default, with = "by_name::optional")]
+    #[serde(with = "by_name::optional")]
     pub job_mode: Option<JobMode>,
     pub in_use: bool,
     pub yours: bool,
@@ -222,7 +203,6 @@ pub struct GpuStatus {
     pub persistence: Option<bool>,
     pub processes: Option<usize>,
     /// It was not read because a request is at work on it, which `error` says too.
-    #[serde(default)]
     pub being_changed: bool,
     pub error: Option<String>,
 }
@@ -273,17 +253,15 @@ pub enum Reply {
     Greeting(Greeting),
     Applied(Applied),
     MissingFacts(BTreeSet<Fact>),
-    /// The audit records that the request led to.
-    Done(Vec<Record>),
-    /// The same, for a request that could not be done whole.
-    Unfinished(Report),
+    Report(Report),
     Status(Status),
     Error(Problem),
 }
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
-    v: u32,
+    #[serde(default)]
+    version: String,
     body: T,
 }
 
@@ -292,27 +270,23 @@ fn invalid(text: impl ToString) -> io::Error {
 }
 
 pub fn encode<T: Serialize>(body: &T) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(&Envelope { v: VERSION, body })?;
+    let mut line = serde_json::to_vec(&Envelope {
+        version: VERSION.to_owned(),
+        body,
+    })?;
     line.push(b'\n');
     Ok(line)
 }
 
+/// A message from another version is an error of the kind `Unsupported`, whatever is in it.
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
-    let (version, body) = match serde_json::from_slice::<Envelope<T>>(line) {
-        Ok(Envelope { v, body }) => (v, Ok(body)),
-        Err(error) => (
-            serde_json::from_slice::<Envelope<IgnoredAny>>(line)
-                .map_err(invalid)?
-                .v,
-            Err(invalid(error)),
-        ),
-    };
-    if version != VERSION {
-        return Err(invalid(format!(
-            "protocol version {version} is not {VERSION}; restart prologd after an upgrade"
-        )));
+    let envelope: Envelope<IgnoredAny> = serde_json::from_slice(line).map_err(invalid)?;
+    if envelope.version != VERSION {
+        let text = format!("it is not from gpu-mode {VERSION}");
+        return Err(io::Error::new(ErrorKind::Unsupported, text));
     }
-    body
+    let envelope: Envelope<T> = serde_json::from_slice(line).map_err(invalid)?;
+    Ok(envelope.body)
 }
 
 /// One end of a connection, on which every wait has a deadline.

@@ -128,7 +128,7 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         denied_to_slurmd: None,
         prolog_timeout_secs: prolog_timeout(&conf),
         containment: Some(Containment {
-            plugin_has_mps: process.has_plugin_with_spare()?,
+            has_plugin: process.plugin("gpu_mode.so")? != Loaded::No,
             has_extern_step: conf.lists("PrologFlags", &["Contain", "RunInJob", "X11"]),
             tracks_by_cgroup: process.plugin("proctrack_cgroup.so")? != Loaded::No,
             has_linux_namespaces: process.plugin("namespace_linux.so")? != Loaded::No,

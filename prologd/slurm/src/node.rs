@@ -67,7 +67,8 @@ pub struct Node {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Containment {
     /// Its tasks would otherwise get neither a daemon nor the way to one.
-    pub plugin_has_mps: bool,
+    #[serde(rename = "plugin_has_mps")]
+    pub has_plugin: bool,
     pub has_extern_step: bool,
     pub tracks_by_cgroup: bool,
     /// `namespace/linux`, which can give a job PID and user namespaces too.
@@ -161,10 +162,10 @@ impl Node {
             )];
         };
         let mut obstacles = Vec::new();
-        if !slurm.plugin_has_mps {
+        if !slurm.has_plugin {
             obstacles.push(obstacle(
-                "the plugin that slurmd has loaded is too old for mps",
-                "upgrade it, and restart slurmd",
+                "mps needs the plugin, which slurmd has not loaded",
+                "add it to plugstack.conf, and restart slurmd",
             ));
         }
         if !slurm.has_extern_step {

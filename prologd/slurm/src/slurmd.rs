@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use gpu_mode_common::files;
-use gpu_mode_common::stopping::SPARE_PROGRAM;
 use serde::{Deserialize, Serialize};
 
 use crate::conf::read_text;
@@ -235,30 +234,17 @@ impl Process {
 
     /// How slurmd has a plugin, by its file name.
     pub fn plugin(&self, file: &str) -> io::Result<Loaded> {
-        Ok(match self.mapped(file)? {
-            Some(path) if path.ends_with(" (deleted)") => Loaded::Replaced,
-            Some(_) => Loaded::Yes,
-            None => Loaded::No,
-        })
-    }
-
-    /// Whether our plugin is loaded, and is a later one than the first release's, which had no
-    /// program beside it. Each step loads the file afresh.
-    pub(crate) fn has_plugin_with_spare(&self) -> io::Result<bool> {
-        let plugin = self.mapped("gpu_mode.so")?;
-        Ok(plugin.is_some_and(|path| Path::new(&path).with_file_name(SPARE_PROGRAM).exists()))
-    }
-
-    /// The path of a file that this process has loaded, as the kernel shows it.
-    fn mapped(&self, file: &str) -> io::Result<Option<String>> {
         let path = PathBuf::from(format!("/proc/{}/maps", self.id.pid));
         let maps = read_text(&path)?;
         if maps.is_empty() {
             return Err(files::at(&path)(io::Error::other("slurmd has ended")));
         }
         let name = format!("/{file}");
-        let line = maps.lines().find(|line| line.contains(&name));
-        Ok(line.and_then(|line| Some(line[line.find('/')?..].to_owned())))
+        Ok(match maps.lines().find(|line| line.contains(&name)) {
+            Some(line) if line.ends_with(" (deleted)") => Loaded::Replaced,
+            Some(_) => Loaded::Yes,
+            None => Loaded::No,
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use gpu_mode_common::STEP_HOLDS_STAGE;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::stopping::{PLUGIN_STOPS_JOBS, SPARE_PROGRAM};
+use gpu_mode_common::stopping::SPARE_PROGRAM;
 use gpu_mode_common::verdict::Facts;
 use gpu_mode_daemon::engine::Engine;
 use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
@@ -75,9 +75,7 @@ impl Process {
             world: world.clone(),
             node,
             run_dir: world.run_dir(node),
-            environment: [PLUGIN_STOPS_JOBS, STEP_HOLDS_STAGE]
-                .map(|name| (name.to_owned(), "1".to_owned()))
-                .into(),
+            environment: [(STEP_HOLDS_STAGE.to_owned(), "1".to_owned())].into(),
             gpus: Vec::new(),
             script_of: None,
         }

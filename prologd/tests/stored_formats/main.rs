@@ -3,7 +3,6 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -15,7 +14,6 @@ use gpu_mode_shared::config::Config;
 use gpu_mode_shared::gpu::Inventory;
 use gpu_mode_shared::ledger::{Ledger, Phase};
 use gpu_mode_shared::policy::{Count, Fact, Rule};
-use gpu_mode_shared::protocol::{self, Reply, Request};
 use gpu_mode_slurm::node::Node;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -56,24 +54,6 @@ fn open_whole<T: Serialize + DeserializeOwned>(stored: &str) -> T {
     let opened: T = serde_json::from_str(stored).unwrap();
     assert_whole(stored, &serde_json::to_vec(&opened).unwrap());
     opened
-}
-
-#[track_caller]
-fn messages_are_understood_whole<T: Serialize + DeserializeOwned + Debug>(
-    name: &str,
-    kinds: &[&str],
-) {
-    let lines = sample(name);
-    for line in lines.lines() {
-        let message: T = protocol::decode(line.as_bytes()).unwrap();
-        assert_whole(line, &protocol::encode(&message).unwrap());
-    }
-    for kind in kinds {
-        assert!(
-            lines.contains(&format!("\"{kind}\"")),
-            "{name} has no {kind}"
-        );
-    }
 }
 
 #[test]
@@ -204,16 +184,6 @@ fn the_captured_node_and_the_inventory_open_whole() {
             .map(|gpu| gpu.id.minor.0)
             .collect::<Vec<_>>(),
         [2, 3, 0, 1]
-    );
-}
-
-#[test]
-fn requests_and_replies_are_understood_whole() {
-    let requests = ["apply", "restore", "record", "reconcile", "trial", "status"];
-    messages_are_understood_whole::<Request>("requests.jsonl", &requests);
-    messages_are_understood_whole::<Reply>(
-        "replies.jsonl",
-        &["greeting", "applied", "done", "status", "error"],
     );
 }
 

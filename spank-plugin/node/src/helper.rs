@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::{PLUGIN_STOPS_JOBS, SPARE_PROGRAM};
+use gpu_mode_common::stopping::SPARE_PROGRAM;
 use gpu_mode_common::verdict::PROLOG_VARIABLES;
 use gpu_mode_common::{EXIT_NODE_FAULT, STEP_HOLDS_STAGE};
 
@@ -64,7 +64,6 @@ fn run_with(
     limit: Duration,
 ) -> HelperResult {
     let words = [&[program], words].concat();
-    let environment = &[environment, &[format!("{PLUGIN_STOPS_JOBS}=1")]].concat();
     let deadline = host.now() + limit;
     let mut result = host.run(&words, environment, limit);
     if let Ok(ProgramEnd { code: None, .. }) = result {

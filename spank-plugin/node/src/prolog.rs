@@ -13,13 +13,9 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     };
     let jobs = host.jobs();
     let _at_work = jobs.prolog_lock();
-    // The helper of version 0.1.0 would take a stored verdict for one that had been checked.
-    let is_junk = requested_mode(&|name| host.variable(name)).is_err();
     // Even a CPU job gets a verdict: its tasks may carry the mode of another component of a
     // heterogeneous job. If it cannot be stored, the helper finds that out too, and says why.
-    if !is_junk {
-        let _ = jobs.begin(&fresh);
-    }
+    let _ = jobs.begin(&fresh);
     if fresh.status().state == State::Running {
         return Ok(());
     }

@@ -291,7 +291,10 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
     let node = cluster.n1();
     let job = cluster.submit(P2P, "hold").held();
     let control = "socat -t 9 - UNIX-CONNECT:/run/gpu-mode/control.sock";
-    let restore = r#"echo '{"v":1,"body":{"restore":{"job_id":1,"admin":"x"}}}'"#;
+    let restore = format!(
+        r#"echo '{{"version":"{}","body":{{"restore":{{"job_id":1,"admin":"x"}}}}}}'"#,
+        env!("CARGO_PKG_VERSION")
+    );
     node.as_user("bob", &format!("{restore} | {control}"))
         .fails()
         .has("Permission denied");
@@ -337,9 +340,11 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
     ))
     .ok()
     .has("longer than");
-    node.root(&format!("echo '{{\"v\":2,\"body\":0}}' | {control}"))
+    let of_other_version = restore.replace(env!("CARGO_PKG_VERSION"), "0.0.1");
+    node.root(&format!("{of_other_version} | {control}"))
         .ok()
-        .has("protocol version 2");
+        .has("it is not from gpu-mode");
+    assert_eq!(node.modes(), "DDEE");
 
     // While one user's look hangs in the driver, root's job goes on.
     node.hang_at("3.hang-read", || {

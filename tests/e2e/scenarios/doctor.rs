@@ -385,34 +385,6 @@ fn daemon_log_and_ledger_findings(release: Release) {
         "ledger.json",
         "restart prologd",
     );
-
-    // An older daemon, played back from what this one says.
-    cluster.n1().start_daemon();
-    let record =
-        r#"echo '{"v":1,"body":"status"}' | socat -t 9 - UNIX-CONNECT:/run/gpu-mode/control.sock"#;
-    cluster
-        .n1()
-        .root(&format!(
-            r#"{record} | sed 's/"version":"[^"]*"/"version":"0.0.1"/' >said; stop prologd"#
-        ))
-        .ok();
-    cluster
-        .n1()
-        .root(
-            "start socat UNIX-LISTEN:/run/gpu-mode/control.sock,fork,unlink-early SYSTEM:'cat \
-             said; cat'",
-        )
-        .ok();
-    wait_until("the older daemon", || {
-        cluster.n1().root("gpu-mode status").succeeded()
-    });
-    finds(
-        &cluster,
-        "",
-        "warning",
-        "is still version 0.0.1",
-        "restart prologd",
-    );
 }
 
 fn work_in_progress_is_no_finding(release: Release) {

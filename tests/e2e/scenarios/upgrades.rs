@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use e2e::{Cluster, Job, Release, host, plugin_dir, skip, target_dir};
+use e2e::{Cluster, Job, Release, host, plugin_dir, skip, target_dir, wait_until};
 
 use crate::packaged::{QUICKLY, copy_in, machine, slurm_of, switch_on_as_in};
 
@@ -10,8 +10,8 @@ scenarios![
     one_release: [
         both_rpms_at_once,
         both_debs_at_once,
-        the_programs_rpm_before_the_plugins,
-        the_plugins_deb_before_the_programs,
+        neither_package_is_upgraded_alone,
+        an_old_daemon_costs_no_node_and_no_restore,
         a_deb_that_misplaced_the_plugin_is_put_right,
     ],
 ];
@@ -141,30 +141,14 @@ fn assert_all_work_goes_on(cluster: &Cluster, running: &[Job<'_>], queued: Job<'
 fn assert_refused_jobs_do_not_run(cluster: &Cluster) {
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
     job.is_refused("does not allow prohibited");
-    // Only the new plugin accepts this. The helper and the daemon may still be the old ones.
-    let sbatch = cluster
-        .user("sbatch --parsable -o /work/%j.out --gres=gpu:1 --gpu-mode=mps --wrap 'echo ran'");
-    match sbatch.result() {
-        Ok(accepted) => {
-            let job_id = accepted.text.parse().unwrap();
-            cluster.job(job_id).is_refused("mps");
-            let refusal = cluster.n1().records_of(job_id).remove(0);
-            assert!(
-                ["bad_value", "policy"].contains(&refusal["cause"].as_str().unwrap()),
-                "{refusal}"
-            );
-        }
-        Err(refused) => drop(refused.has("is not a GPU mode")),
-    }
 }
 
-/// Runs each command of `upgrades` and then restarts slurmd, and tries all kinds of work after
-/// each.
-fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
+/// Upgrades and then restarts slurmd, and tries all kinds of work after each.
+fn upgrade_under_jobs(release: Release, install: &str, upgrade: &str) {
     let cluster = machine_with_the_first_release(release, install);
     switch_on_as_in(&format!("{}/source/README.md", first_release()), &cluster);
     let running = start_jobs(&cluster);
-    let commands = [upgrades, &["systemctl restart slurmd"]].concat();
+    let commands = [upgrade, "systemctl restart slurmd"];
     let queued: Vec<Job<'_>> = commands
         .iter()
         .map(|_| cluster.submit("--hold --gres=gpu:1 --gpu-mode=p2p", REPORT))
@@ -200,31 +184,68 @@ fn upgrade_under_jobs(release: Release, install: &str, upgrades: &[&str]) {
 }
 
 fn both_rpms_at_once(release: Release) {
-    upgrade_under_jobs(
-        release,
-        "dnf install first/*.rpm",
-        &["dnf upgrade dist/*.rpm"],
-    );
+    upgrade_under_jobs(release, "dnf install first/*.rpm", "dnf upgrade dist/*.rpm");
 }
 
 fn both_debs_at_once(release: Release) {
-    upgrade_under_jobs(release, "dpkg -i first/*.deb", &["dpkg -i dist/*.deb"]);
+    upgrade_under_jobs(
+        release,
+        "dpkg -i first/*.deb",
+        "dpkg -i --auto-deconfigure dist/*.deb",
+    );
 }
 
-fn the_programs_rpm_before_the_plugins(release: Release) {
-    let upgrades = [
-        "dnf upgrade dist/gpu-mode-[0-9]*.rpm",
-        "dnf upgrade dist/gpu-mode-spank*.rpm",
-    ];
-    upgrade_under_jobs(release, "dnf install first/*.rpm", &upgrades);
+fn neither_package_is_upgraded_alone(release: Release) {
+    let cluster =
+        machine_with_the_first_release(release, "dpkg -i first/*.deb && dnf install first/*.rpm");
+    for (upgrade, refusal) in [
+        (
+            "dnf upgrade --best dist/gpu-mode-[0-9]*.rpm",
+            "conflicts with gpu-mode-spank <",
+        ),
+        (
+            "dnf upgrade --best dist/gpu-mode-spank*.rpm",
+            "conflicts with gpu-mode <",
+        ),
+        ("dpkg -i dist/gpu-mode_*.deb", "would break gpu-mode-spank,"),
+        ("dpkg -i dist/gpu-mode-spank*.deb", "would break gpu-mode,"),
+    ] {
+        cluster.root(upgrade).fails().has(refusal);
+    }
+    cluster.root("gpu-mode --version").ok().is("gpu-mode 0.1.0");
 }
 
-fn the_plugins_deb_before_the_programs(release: Release) {
-    let upgrades = [
-        "dpkg -i dist/gpu-mode-spank*.deb",
-        "dpkg -i dist/gpu-mode_*.deb",
-    ];
-    upgrade_under_jobs(release, "dpkg -i first/*.deb", &upgrades);
+/// A configuration that does not load keeps the upgrade from restarting prologd.
+fn an_old_daemon_costs_no_node_and_no_restore(release: Release) {
+    let cluster = machine_with_the_first_release(release, "dnf install first/*.rpm");
+    switch_on_as_in(&format!("{}/source/README.md", first_release()), &cluster);
+    let running = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
+    cluster
+        .root("echo junk >>/etc/gpu-mode/prologd.toml; dnf upgrade dist/*.rpm")
+        .ok()
+        .has("the old prologd goes on");
+    cluster
+        .root("sed -i /junk/d /etc/gpu-mode/prologd.toml")
+        .ok();
+
+    let mismatch = "the running prologd is not of the installed version";
+    cluster.root("gpu-mode doctor").fails().has(mismatch);
+    cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
+        .is_refused(mismatch);
+    cluster
+        .submit("--gres=gpu:1", "modes")
+        .completes()
+        .is("DEEE");
+    running.go().completes();
+
+    cluster.root("systemctl restart prologd").ok();
+    wait_until("the restore", || cluster.n1().modes() == "EEEE");
+    cluster
+        .submit("--gres=gpu:2 --gpu-mode=p2p", "modes")
+        .completes()
+        .is("DDEE");
+    cluster.assert_clean();
 }
 
 fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
@@ -238,7 +259,7 @@ fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
         .has("gpu_mode.so");
 
     cluster
-        .root("dpkg -i dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd")
+        .root("dpkg -i --auto-deconfigure dist/*.deb && systemctl enable --now prologd && systemctl restart slurmd")
         .ok();
     assert!(!cluster.has_file(&misplaced_dir()));
     cluster

@@ -68,6 +68,10 @@ pub fn check_running(config: &Config, report: &mut Report) -> Option<Status> {
     }
     let answers =
         Control::open().and_then(|mut daemon| Ok((daemon.greeting()?, client::status()?)));
+    if answers == Err(client::other_version()) {
+        report.error("daemon", client::other_version(), AS_SAID);
+        return None;
+    }
     let (greeting, status) = answers
         .map_err(|problem| report.error("daemon", problem, start))
         .ok()?;
@@ -87,12 +91,6 @@ pub fn check_running(config: &Config, report: &mut Report) -> Option<Status> {
             "daemon",
             format!("has not loaded the edits to {CONFIG_PATH}"),
             "systemctl reload prologd",
-        );
-    } else if status.version != env!("CARGO_PKG_VERSION") {
-        report.warning(
-            "daemon",
-            format!("is still version {}", status.version),
-            "systemctl restart prologd",
         );
     } else {
         report.ok("daemon", format!("prologd {} answers", status.version));

@@ -129,7 +129,6 @@ impl Verdict {
             facts,
             gpus,
             status,
-            unknown_lines: Vec::new(),
         })
     }
 
@@ -155,7 +154,6 @@ impl Verdict {
                 named,
                 ..Status::default()
             },
-            unknown_lines: Vec::new(),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The verdict's file: `key=value` lines. The keys are the first release's, and keys that are not
-//! known are kept, so a plugin and a helper of different versions agree.
+//! The verdict's file: `key=value` lines. A job may have begun under an earlier release, so no key
+//! is dropped or changes its meaning.
 
 use std::fmt::{Display, Write};
 
@@ -62,7 +62,6 @@ impl Verdict {
             facts,
             gpus,
             status,
-            unknown_lines,
         } = self;
         let mut text = format!("{HEADER}\n");
         let file = &mut text;
@@ -107,9 +106,6 @@ impl Verdict {
         for RefusedStep { step_id, text } in &status.refused_steps {
             put(file, "refused_step", &format_args!("{step_id} {text}"));
         }
-        for line in unknown_lines {
-            let _ = writeln!(file, "{line}");
-        }
         put_if_any(file, "owed", status.owed().map(render_owed));
         match &status.state {
             State::Pending => put(file, "outcome", &"pending"),
@@ -128,7 +124,7 @@ impl Verdict {
         let lines = text.strip_prefix(HEADER)?.strip_prefix('\n')?;
         let (mut facts, mut gpus, mut status) =
             (Facts::default(), Gpus::default(), Status::default());
-        let (mut outcome, mut owed, mut unknown_lines) = (None, None, Vec::new());
+        let (mut outcome, mut owed) = (None, None);
         let mut needs_cgroup = false;
         for line in lines.split('\n') {
             let (key, value) = line.split_once('=')?;
@@ -166,7 +162,7 @@ impl Verdict {
                 "refused_step" => status.refused_steps.push(parse_refused_step(&text)?),
                 "owed" => owed = Some(parse_owed(value)),
                 "outcome" => outcome = Some(text),
-                _ => unknown_lines.push(line.to_owned()),
+                _ => {}
             }
         }
         if let Some(check) = &mut status.device_check {
@@ -177,7 +173,6 @@ impl Verdict {
             facts,
             gpus,
             status,
-            unknown_lines,
         })
     }
 }
@@ -239,13 +234,5 @@ mod tests {
     fn a_file_cut_anywhere_is_no_verdict() {
         let file = running().render();
         assert!((0..file.len()).all(|end| Verdict::parse(&file.as_bytes()[..end]).is_none()));
-    }
-
-    #[test]
-    fn keys_of_a_later_version_outlast_a_change() {
-        let file = running().render().replace("\nuid", "\nnew=1\nuid");
-        let mut verdict = Verdict::parse(file.as_bytes()).unwrap();
-        verdict.revoke("put back");
-        assert!(verdict.render().contains("\nnew=1\n"));
     }
 }

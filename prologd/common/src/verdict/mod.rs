@@ -20,8 +20,6 @@ pub struct Verdict {
     facts: Facts,
     gpus: Gpus,
     status: Status,
-    /// The lines that a later version wrote. They are written back as they were.
-    unknown_lines: Vec<String>,
 }
 
 impl Verdict {

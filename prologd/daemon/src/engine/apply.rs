@@ -89,8 +89,7 @@ impl Work<'_> {
             .jobs
             .read_run(id.job_id, id.run)
             .ok_or_else(Problem::overtaken)?;
-        let number = request.request.unwrap_or(verdict.status().request);
-        if verdict.awaits(number) {
+        if verdict.awaits(request.request) {
             Ok(())
         } else {
             Err(Problem::overtaken())

@@ -422,7 +422,7 @@ mod tests {
                 groups: Vec::new(),
                 asked,
                 allocation: Allocation::default(),
-                request: None,
+                request: 0,
                 more: Default::default(),
             };
             let plan = for_request(&policy, &request, situation).map_err(|problem| problem.cause);

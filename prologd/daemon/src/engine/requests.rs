@@ -3,7 +3,7 @@
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_shared::owner::{NO_JOB, Owner, OwnerId};
 use gpu_mode_shared::policy::Fact;
-use gpu_mode_shared::protocol::{Greeting, Reply, Request};
+use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
 use gpu_mode_shared::util::lock;
 
 use super::{Engine, plan};
@@ -35,7 +35,7 @@ impl Engine {
             may_need_controller: [Fact::AccountTree, Fact::Qos, Fact::JobGpus]
                 .into_iter()
                 .any(|fact| config.policy.has_condition(fact)),
-            allows_mps: Some(config.policy.may_allow(JobMode::Mps)),
+            allows_mps: config.policy.may_allow(JobMode::Mps),
             config_sha256: config.sha256.clone(),
             reload_error: lock(&self.reload_error).clone(),
         }
@@ -65,15 +65,15 @@ impl Connection<'_> {
             Request::Restore { job_id, admin } => {
                 let mut work = engine.work(admin.as_deref());
                 let result = work.restore(Some(job_id).filter(|id| *id != NO_JOB));
-                send(work.report(result).into());
+                send(Reply::Report(work.report(result)));
             }
-            Request::Release(run) => send(engine.release(OwnerId::Job(run)).into()),
+            Request::Release(run) => send(Reply::Report(engine.release(OwnerId::Job(run)))),
             Request::Record(record) => {
                 engine.record(&record);
-                send(Reply::Done(vec![record]));
+                send(Reply::Report(Report::default()));
             }
-            Request::Reconcile(reconcile) => send(engine.reconcile(&reconcile).into()),
-            Request::Trial(trial) => send(engine.trial(&mut self.selftest, &trial).into()),
+            Request::Reconcile(reconcile) => send(Reply::Report(engine.reconcile(&reconcile))),
+            Request::Trial(trial) => send(Reply::Report(engine.trial(&mut self.selftest, &trial))),
             Request::Status => match engine.snapshot_for_root() {
                 Ok(snapshot) => send(Reply::Status(engine.status(&snapshot, 0))),
                 Err(problem) => send(Reply::Error(problem)),

@@ -23,8 +23,7 @@ pub struct Occasion {
     pub caller: Caller,
     /// Without `PrologFlags=Alloc`, it is a step's launch that starts a prolog.
     pub has_alloc: bool,
-    /// It does not for a job that can be due no mode, nor with the plugin
-    /// of version 0.1.0.
+    /// It does not for a job that can be due no mode.
     pub batch_step_reads_comment: bool,
 }
 
@@ -337,13 +336,13 @@ mod tests {
     }
 
     #[test]
-    fn what_a_task_will_do_depends_on_the_plugin_and_on_alloc() {
+    fn what_a_task_will_do_depends_on_the_batch_step_and_on_alloc() {
         let (facts, prolog) = (Facts::default(), occasion(Caller::Prolog));
-        let old_plugin = Occasion {
+        let not_awaited = Occasion {
             batch_step_reads_comment: false,
             ..prolog
         };
-        assert_eq!(action(&facts, batch(), Owed::Fail, old_plugin), Cancel);
+        assert_eq!(action(&facts, batch(), Owed::Fail, not_awaited), Cancel);
 
         let salloc = QueuedJob {
             batch_host: None,
