@@ -50,8 +50,8 @@ $(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | need-headers 
 
 $(out)/prologd: $(call sources,$(filter-out prologd/tests,$(wildcard prologd/*))) | $(tools)
 	$(need_rust)
-	$(cargo_build) -p prologd
-	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/gpu-mode-stop-job $(cargo_out)/prologd
+	$(cargo_build) -p prologd -p gpu-mode-helper
+	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/gpu-mode-helper $(cargo_out)/prologd
 
 $(zig)/bin/cargo-zigbuild:
 	$(need_rust)
@@ -80,11 +80,10 @@ install-programs: $(out)/prologd
 
 # The plugin is renamed into place, so that no sbatch ever loads half of it.
 install-plugin: need-plugin-folder $(plugin) $(out)/prologd
-	install -D -t $(DESTDIR)$(SLURM_PLUGIN_DIR) $(out)/gpu-mode-stop-job
+	install -D -t $(DESTDIR)$(SLURM_PLUGIN_DIR) $(out)/gpu-mode-helper
 	install -D $(plugin) $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new
 	mv $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so
-	sed '$(if $(filter-out /usr,$(PREFIX)),s|^required .*|& helper=$(PREFIX)/bin/gpu-mode|)' config/gpu-mode.conf | \
-		install -D -m 644 /dev/stdin $(DESTDIR)$(PREFIX)/share/gpu-mode/gpu-mode.conf
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/gpu-mode config/gpu-mode.conf
 
 DIST ?= dist
 RELEASE ?= 1

@@ -49,8 +49,8 @@ BuildRequires:  (slurm-devel >= 22.05 or slurm-devel-ohpc >= 22.05)
 
 %description
 prologd sets the compute mode of a Slurm job's GPUs, puts it back afterwards
-and keeps an audit log. The gpu-mode command is Slurm's hook and the admin's
-tool. Install this package on compute nodes.
+and keeps an audit log. The gpu-mode command is the admin's tool.
+Install this package on compute nodes.
 
 %package %{spank}
 Version:        %{upstream_version}+slurm%{slurm_release}
@@ -78,7 +78,7 @@ make install DESTDIR=%{buildroot} %{make_variables}
 install -d -m 750 %{buildroot}/var/log/gpu-mode
 mkdir -p target/scriptlets
 plugin=$(cd %{buildroot} && find . -name gpu_mode.so | cut -c 2-)
-printf '%%%%attr(755, root, root) %%s\n' "$plugin" "$(dirname "$plugin")/gpu-mode-stop-job" >target/scriptlets/spank-files
+printf '%%%%attr(755, root, root) %%s\n' "$plugin" "$(dirname "$plugin")/gpu-mode-helper" >target/scriptlets/spank-files
 {
     cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/placement.sh
     echo "refuse_if_misplaced '$(dirname "$plugin")'"

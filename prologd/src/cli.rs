@@ -8,7 +8,6 @@ use clap::{Parser, Subcommand};
 use gpu_mode_common::text::printable;
 
 use gpu_mode_admin::{self as admin, Output};
-use gpu_mode_helper::{Hook, ThisNode};
 
 /// Compute modes for Slurm jobs' GPUs: status, diagnosis, audit search, and Slurm's hooks
 #[derive(Parser)]
@@ -45,10 +44,9 @@ enum Command {
     Selftest(admin::selftest::Selftest),
     /// Print the variables that lead an ssh login to its job's MPS daemon
     MpsEnv(admin::mps_env::MpsEnv),
+    // For `Prolog=` and `Epilog=` scripts, and for `helper=`.
     #[command(flatten)]
-    Hook(Hook),
-    #[command(hide = true)]
-    MpsEnter(gpu_mode_helper::mps::Enter),
+    Helper(gpu_mode_helper::Command),
     #[command(hide = true)]
     SelftestMpsDaemon { gpus: String },
     #[command(hide = true)]
@@ -57,7 +55,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Hook(hook) => return hook.run_fenced(&ThisNode::default()).print(),
+        Command::Helper(command) => return command.run(),
         Command::Status(output) => admin::status::run(output),
         Command::Doctor(doctor) => admin::doctor::run(&doctor),
         Command::Audit(query) => admin::audit::run(&query),
@@ -68,7 +66,6 @@ pub fn main() -> ExitCode {
         Command::JobSubmit(options) => admin::job_submit::run(&options),
         Command::Selftest(selftest) => admin::selftest::run(&selftest),
         Command::MpsEnv(options) => admin::mps_env::run(&options),
-        Command::MpsEnter(enter) => return enter.run(),
         Command::SelftestMpsDaemon { gpus } => admin::selftest::mps::become_daemon(&gpus),
         Command::CudaProbe => admin::cuda::probe(),
     };

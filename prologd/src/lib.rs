@@ -3,4 +3,3 @@
 //! `shared`.
 
 pub mod cli;
-pub mod spare;

@@ -44,10 +44,11 @@ impl Host for RealHost {
     }
 
     fn plugin_folder(&self) -> String {
-        let file = host::plugin_file();
-        file.rsplit_once('/')
-            .map_or("", |(folder, _)| folder)
-            .to_owned()
+        // A site may have put only a link to the plugin where Slurm looks.
+        let loaded = host::plugin_file();
+        let mut folder = std::fs::canonicalize(&loaded).unwrap_or_else(|_| loaded.into());
+        folder.pop();
+        folder.to_string_lossy().into_owned()
     }
 
     fn run(

@@ -2,14 +2,16 @@
 
 use crate::consequence::OnNodeFault;
 
-const DEFAULT_HELPER: &str = "/usr/bin/gpu-mode";
+/// The program that is installed beside the plugin.
+pub const HELPER_PROGRAM: &str = "gpu-mode-helper";
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Args {
     pub gpu_cmode: bool,
     pub disabled: bool,
     pub on_node_fault: OnNodeFault,
-    pub helper: String,
+    /// A program to run in the place of [`HELPER_PROGRAM`].
+    pub helper: Option<String>,
     /// A mistake here must not stop every `sbatch` of the cluster, so it is logged by slurmd and
     /// skipped.
     pub not_understood: Vec<String>,
@@ -21,7 +23,7 @@ impl Args {
             gpu_cmode: false,
             disabled: false,
             on_node_fault: OnNodeFault::Drain,
-            helper: DEFAULT_HELPER.to_owned(),
+            helper: None,
             not_understood: Vec::new(),
         };
         for word in words {
@@ -30,7 +32,9 @@ impl Args {
                 Some(("disabled", value @ ("yes" | "no"))) => args.disabled = value == "yes",
                 Some(("on_node_fault", "drain")) => args.on_node_fault = OnNodeFault::Drain,
                 Some(("on_node_fault", "fail-job")) => args.on_node_fault = OnNodeFault::FailJob,
-                Some(("helper", path)) if path.starts_with('/') => args.helper = path.to_owned(),
+                Some(("helper", path)) if path.starts_with('/') => {
+                    args.helper = Some(path.to_owned())
+                }
                 _ => args.not_understood.push(word),
             }
         }
@@ -58,6 +62,6 @@ mod tests {
             (args.gpu_cmode, args.disabled, args.on_node_fault),
             (true, false, OnNodeFault::FailJob)
         );
-        assert_eq!(args.helper, DEFAULT_HELPER);
+        assert_eq!(args.helper, None);
     }
 }

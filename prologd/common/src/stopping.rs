@@ -1,8 +1,5 @@
 //! The arguments with which the plugin has a refused job stopped.
 
-/// The program that does that when the helper cannot. It is installed beside the plugin.
-pub const SPARE_PROGRAM: &str = "gpu-mode-stop-job";
-
 /// `SLURM_BATCH_SCRIPT` in slurm.h.
 pub const BATCH_STEP_ID: u32 = 0xffff_fffb;
 

@@ -1,4 +1,4 @@
-//! The helper: what `gpu-mode` does when the plugin or a `Prolog=` or `Epilog=` script starts it.
+//! The helper: the work of Slurm's hooks, for the plugin or for a `Prolog=` or `Epilog=` script.
 //!
 //! A prolog goes in a straight line: `find_gpus`, then `give_mode`, which asks the daemon and
 //! stores the verdict, then `tell_slurm`. Everything outside the folder of verdicts is reached
@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod batch_step;
 mod due;
 mod epilog;
 mod exit;
@@ -18,7 +19,6 @@ mod mps_hooks;
 mod prolog;
 mod rule_facts;
 mod step;
-mod stop_hook;
 mod surroundings;
 pub mod tell_slurm;
 mod this_node;
@@ -26,17 +26,35 @@ mod unset_gpu;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::process::ExitCode;
 
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::consequence::OnNodeFault;
+use gpu_mode_common::stopping::{Caller, Question, Wait};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::capture;
 use gpu_mode_slurm::slurmd::Process;
 
 pub use exit::Exit;
-pub use stop_hook::StopHook;
 pub use surroundings::{NodeFor, Surroundings};
 pub use this_node::ThisNode;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Hook(Hook),
+    #[command(hide = true)]
+    MpsEnter(mps::Enter),
+}
+
+impl Command {
+    pub fn run(&self) -> ExitCode {
+        match self {
+            Command::Hook(hook) => hook.run_fenced(&ThisNode::default()).print(),
+            Command::MpsEnter(enter) => enter.run(),
+        }
+    }
+}
 
 #[derive(clap::Subcommand)]
 pub enum Hook {
@@ -58,8 +76,22 @@ pub enum Hook {
     UntoldGpus { job_id: u32, step_id: u32 },
     #[command(hide = true)]
     MpsStep(mps_hooks::MpsStep),
-    #[command(flatten)]
-    Stop(StopHook),
+    #[command(hide = true)]
+    StopJob {
+        job_id: u32,
+        #[arg(value_parser = Caller::named)]
+        caller: Caller,
+    },
+    #[command(hide = true)]
+    BatchStep {
+        job_id: u32,
+        #[arg(value_parser = Question::named)]
+        question: Question,
+        #[arg(value_parser = Wait::named)]
+        wait: Wait,
+    },
+    #[command(hide = true)]
+    FailedProlog { on_node_fault: String, why: String },
 }
 
 impl Hook {
@@ -74,13 +106,22 @@ impl Hook {
             Hook::UnsetGpu(found) => unset_gpu::run(node, found),
             Hook::UntoldGpus { job_id, step_id } => unset_gpu::untold_gpus(node, *job_id, *step_id),
             Hook::MpsStep(step) => mps_hooks::run(node, step),
-            Hook::Stop(hook) => hook.run(node),
+            Hook::StopJob { job_id, caller } => stop_job(node, *job_id, *caller),
+            Hook::BatchStep {
+                job_id,
+                question,
+                wait,
+            } => batch_step::run(node, *job_id, *question, *wait),
+            Hook::FailedProlog { on_node_fault, why } => {
+                let setting = OnNodeFault::named(on_node_fault).unwrap_or_default();
+                prolog::after_failure(node, &Problem::new(Cause::Internal, why), setting)
+            }
         }
     }
 
     /// As [`Hook::run`], but a panic is a failure of our own, which stops one job at most and never
     /// fails the hook.
-    pub fn run_fenced(&self, node: &dyn Surroundings) -> Exit {
+    fn run_fenced(&self, node: &dyn Surroundings) -> Exit {
         if matches!(self, Hook::Epilog) && !nix::unistd::geteuid().is_root() {
             return epilog::without_root(node);
         }
@@ -96,6 +137,14 @@ impl Hook {
         };
         result.unwrap_or_else(|_| Exit::Tell(crashed.to_string()))
     }
+}
+
+/// A failure is in the system log, and the verdict still says what Slurm has to be told.
+fn stop_job(node: &dyn Surroundings, job_id: u32, caller: Caller) -> Exit {
+    if let Some(verdict) = node.jobs().read(job_id) {
+        let _ = tell_slurm::stop_job(node, &verdict, caller);
+    }
+    Exit::Done
 }
 
 /// Records what the slurmd that is starting knows of this node.

@@ -10,7 +10,7 @@ use gpu_mode_common::STEP_HOLDS_STAGE;
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::device_check::Access;
 use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::plugin_args::HELPER_PROGRAM;
 use gpu_mode_common::verdict::Facts;
 use gpu_mode_daemon::engine::Engine;
 use gpu_mode_helper::{Exit, Hook, NodeFor, Surroundings};
@@ -136,7 +136,7 @@ impl Host for Process {
         _: Duration,
     ) -> io::Result<gpu_mode_node::ProgramEnd> {
         let is_there =
-            words[0].ends_with(SPARE_PROGRAM) || self.world.state().nodes[self.node].has_helper;
+            words[0].ends_with(HELPER_PROGRAM) || self.world.state().nodes[self.node].has_helper;
         if !is_there {
             return Err(io::ErrorKind::NotFound.into());
         }

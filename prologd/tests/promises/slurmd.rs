@@ -163,7 +163,11 @@ fn change_place(world: &World, job: &Job, node: usize, change: impl FnOnce(&mut 
 }
 
 fn args(world: &World) -> Args {
-    Args::parse([format!("on_node_fault={}", world.0.on_node_fault.name())])
+    // The program that `helper=` names is the one that can go missing.
+    Args::parse([
+        format!("on_node_fault={}", world.0.on_node_fault.name()),
+        "helper=/usr/bin/gpu-mode".to_owned(),
+    ])
 }
 
 fn process_of(world: &World, job: &Job, node: usize) -> Process {

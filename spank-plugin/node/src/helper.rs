@@ -1,9 +1,8 @@
-//! Runs `gpu-mode`, with a cleared environment and a deadline.
+//! Runs the helper, with a cleared environment and a deadline.
 
 use std::time::Duration;
 
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::plugin_args::{Args, HELPER_PROGRAM};
 use gpu_mode_common::verdict::PROLOG_VARIABLES;
 use gpu_mode_common::{EXIT_NODE_FAULT, STEP_HOLDS_STAGE};
 
@@ -21,6 +20,16 @@ pub enum HelperResult {
     Broken(String),
 }
 
+fn installed_program(host: &dyn Host) -> String {
+    format!("{}/{HELPER_PROGRAM}", host.plugin_folder())
+}
+
+fn program(host: &dyn Host, args: &Args) -> String {
+    args.helper
+        .clone()
+        .unwrap_or_else(|| installed_program(host))
+}
+
 /// The part of Slurm's environment that a hook needs.
 fn hooks_environment(host: &dyn Host) -> Vec<String> {
     let entry = |name: &&str| Some(format!("{name}={}", host.variable(name)?));
@@ -29,29 +38,40 @@ fn hooks_environment(host: &dyn Host) -> Vec<String> {
 
 /// Runs a command that takes its job from Slurm's environment.
 pub fn run_hook(host: &dyn Host, args: &Args, words: &[&str], limit: Duration) -> HelperResult {
-    run_with(host, &args.helper, words, &hooks_environment(host), limit)
+    run_with(
+        host,
+        &program(host, args),
+        words,
+        &hooks_environment(host),
+        limit,
+    )
 }
 
 /// Runs a command that is given all it needs as arguments.
 pub fn run(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
-    run_with(host, &args.helper, words, &[], JOB_LIMIT)
+    run_with(host, &program(host, args), words, &[], JOB_LIMIT)
 }
 
 /// The same, for a step that holds its stage lock.
 pub fn run_in_stage(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
     run_with(
         host,
-        &args.helper,
+        &program(host, args),
         words,
         &[format!("{STEP_HOLDS_STAGE}=1")],
         JOB_LIMIT,
     )
 }
 
-/// Runs the program that stops a refused job when the helper cannot.
-pub fn run_spare(host: &dyn Host, words: &[&str]) -> HelperResult {
-    let program = format!("{}/{SPARE_PROGRAM}", host.plugin_folder());
-    run_with(host, &program, words, &hooks_environment(host), JOB_LIMIT)
+/// As [`run_hook`], but passes over `helper=`, which may be what has failed.
+pub fn run_installed(host: &dyn Host, words: &[&str]) -> HelperResult {
+    run_with(
+        host,
+        &installed_program(host),
+        words,
+        &hooks_environment(host),
+        JOB_LIMIT,
+    )
 }
 
 /// Runs the helper once more if a signal ended it. It goes on from the verdict, so nothing is done

@@ -6,7 +6,7 @@ use gpu_mode_common::consequence::Asker;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::mps;
 use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::EXTERN_STEP_ID;
+use gpu_mode_common::stopping::{Caller, EXTERN_STEP_ID};
 use gpu_mode_common::verdict::{Owed, Verdict};
 
 use crate::helper::{self, HelperResult};
@@ -57,6 +57,6 @@ fn refuse_without_helper(host: &dyn Host, args: &Args, verdict: &Verdict, broken
     if let Some(owed) = Owed::after(Cause::Internal, Asker::JobAfterProlog, args.on_node_fault) {
         host.jobs()
             .change_or_assume(verdict, &|verdict| verdict.refuse_job(broken, owed));
-        stopping::stop_job_without_helper(host, verdict.facts().job_id);
+        stopping::stop_job(host, args, verdict.facts().job_id, Caller::Prolog);
     }
 }

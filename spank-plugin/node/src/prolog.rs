@@ -24,7 +24,7 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let mut result = helper::run_hook(host, args, &words, helper::JOB_LIMIT);
     if let HelperResult::Broken(cause) = result {
         report(host, fresh.facts().job_id, &cause);
-        result = helper::run_spare(host, &["failed-prolog", setting, &cause]);
+        result = helper::run_installed(host, &["failed-prolog", setting, &cause]);
     }
     match result {
         HelperResult::Done(_) => Ok(()),
@@ -36,7 +36,7 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     }
 }
 
-/// With neither program at work, nobody can say whether the job is due a mode, or tell the
+/// With no helper at work, nobody can say whether the job is due a mode, or tell the
 /// controller that it is refused.
 fn finish_alone(host: &dyn Host, args: &Args, verdict: &Verdict, broken: &str) -> HookResult {
     let (text, owed) = match requested_mode(&|name| host.variable(name)) {

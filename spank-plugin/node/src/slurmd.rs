@@ -20,11 +20,6 @@ pub fn starts(host: &dyn Host, args: &Args) {
         ));
     }
     let _ = std::fs::remove_file(Path::new(RUN_DIR).join(NODE_FILE));
-    // Nodes without GPUs need no helper.
-    let has_helper = Path::new(&args.helper).exists();
-    if !has_helper {
-        return;
-    }
     match helper::run_hook(host, args, &["capture"], CAPTURE_LIMIT) {
         HelperResult::Done(cause) if cause.is_empty() => {}
         HelperResult::Done(cause)

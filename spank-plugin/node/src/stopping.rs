@@ -1,5 +1,5 @@
 //! When a refusal needs the controller. The plugin runs none of Slurm's programs: that is the
-//! helper's work, or the spare program's if the helper is broken.
+//! helper's work.
 
 use gpu_mode_common::plugin_args::Args;
 use gpu_mode_common::stopping::{Caller, Question, STILL_WAITING, Wait};
@@ -33,33 +33,13 @@ fn question(verdict: &Verdict, job: BatchJob) -> Option<Question> {
     }
 }
 
-fn run_either(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
-    match helper::run(host, args, words) {
-        HelperResult::Broken(_) => helper::run_spare(host, words),
-        result => result,
-    }
-}
-
 /// Has Slurm told what a refused job's verdict owes.
 pub fn stop_job(host: &dyn Host, args: &Args, job_id: u32, caller: Caller) {
-    let result = run_either(
+    let result = helper::run(
         host,
         args,
         &["stop-job", &job_id.to_string(), caller.name()],
     );
-    report_failure(host, job_id, result);
-}
-
-/// The same, for an extern step whose helper has just failed.
-pub fn stop_job_without_helper(host: &dyn Host, job_id: u32) {
-    let result = helper::run_spare(
-        host,
-        &["stop-job", &job_id.to_string(), Caller::Prolog.name()],
-    );
-    report_failure(host, job_id, result);
-}
-
-fn report_failure(host: &dyn Host, job_id: u32, result: HelperResult) {
     if let HelperResult::Broken(why) = result {
         report(
             host,
@@ -83,7 +63,7 @@ pub fn check_batch_job(
     let job_id = facts.job_id.to_string();
     let ask = |question: Question, wait: Wait| {
         let words = ["batch-step", &job_id, question.name(), wait.name()];
-        run_either(host, args, &words)
+        helper::run(host, args, &words)
     };
     let answer = match ask(question, Wait::Brief) {
         HelperResult::Done(line) if line.starts_with(STILL_WAITING) => {

@@ -83,7 +83,7 @@ fn the_helper_is_killed_at_each_point_of_apply_and_restore(release: Release) {
     kill_at_each_point(release, &POINTS[..4], |cluster, child| {
         cluster
             .root(&format!(
-                "kill -KILL $(pgrep -x gpu-mode) && kill -CONT {child}"
+                "kill -KILL $(pgrep -x gpu-mode-helper) && kill -CONT {child}"
             ))
             .ok();
     });
@@ -284,7 +284,9 @@ fn a_reclaim_that_fails_drains_too(release: Release) {
 }
 
 fn an_epilog_without_a_helper_leaves_its_mark(release: Release) {
-    let cluster = Spec::new(release).start();
+    let cluster = Spec::new(release)
+        .plugin_args("helper=/usr/bin/gpu-mode")
+        .start();
     let job = cluster.submit(P2P, "hold").held();
     cluster.root("mv /usr/bin/gpu-mode /work").ok();
     job.go().completes();

@@ -62,7 +62,10 @@ fn without_the_daemon_only_jobs_that_are_due_nothing_start(release: Release) {
 }
 
 fn without_the_helper_only_jobs_that_are_due_nothing_start(release: Release) {
-    let cluster = Spec::new(release).config(FOR_TWO_GPUS).start();
+    let cluster = Spec::new(release)
+        .plugin_args("helper=/usr/bin/gpu-mode")
+        .config(FOR_TWO_GPUS)
+        .start();
     let neighbour = cluster.submit("--gres=gpu:2", "hold").held();
     cluster.root("mv /usr/bin/gpu-mode /work").ok();
     for options in ["", "--gres=gpu:1"] {

@@ -133,7 +133,7 @@ fn plugstack_mistakes_are_found(release: Release) {
 fn a_misplaced_plugin_is_named_and_no_restart_is_advised(release: Release) {
     let (right, wrong) = (plugin_dir(), plugin_dir().replace("slurm-wlm", "slurm"));
     let misplace = format!(
-        "mkdir {wrong}; mv {right}/gpu_mode.so {wrong}; mv /etc/slurm/plugstack.conf /work"
+        "mkdir {wrong}; mv {right}/gpu_mode.so {right}/gpu-mode-helper {wrong}; mv /etc/slurm/plugstack.conf /work"
     );
     let cluster = Spec::new(release).prepare(&misplace).start();
     let message = format!("{wrong}/gpu_mode.so is misplaced: Slurm looks only in {right}");

@@ -166,7 +166,10 @@ fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {
     let include = "include /usr/share/gpu-mode/*.conf";
     let cluster = Spec::new(release)
         .two_nodes()
-        .prepare(&format!("cp {}/gpu_mode.so /work", plugin_dir()))
+        .prepare(&format!(
+            "cp {0}/gpu_mode.so {0}/gpu-mode-helper /work",
+            plugin_dir()
+        ))
         .start();
     let show =
         "sh -c 'echo $SLURMD_NODENAME ${SLURM_JOB_GPU_MODE-none} $(modes) ${_GPU_MODE_STARTED-}'";

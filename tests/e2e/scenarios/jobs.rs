@@ -258,7 +258,10 @@ fn a_requeue_onto_the_same_node_starts_afresh(release: Release) {
 }
 
 fn jobs_that_name_no_mode_depend_on_nothing(release: Release) {
-    let cluster = Spec::new(release).without_daemon().start();
+    let cluster = Spec::new(release)
+        .plugin_args("helper=/usr/bin/gpu-mode")
+        .without_daemon()
+        .start();
     let run_both = || {
         cluster.submit("", "srun echo ran").completes().is("ran");
         cluster

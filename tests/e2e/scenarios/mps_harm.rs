@@ -128,7 +128,7 @@ fn a_refusal_outlives_the_helper_in_the_extern_step(release: Release) {
     let cluster = with_mps(Spec::new(release).two_nodes()).start();
     cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
     intercept(&cluster, "n2", "squeue", KILL_CALLER);
-    // After a second kill, the plugin has the spare program do it.
+    // After a second kill, the plugin runs the helper just to tell Slurm.
     for kills in ["1", "2"] {
         cluster.write("/work/kills", kills);
         cluster

@@ -217,7 +217,7 @@ fn a_job_runs_with_the_programs_on_el8s_glibc(release: Release) {
         "patchelf --set-interpreter /opt/el8/ld-2.28.so --force-rpath --set-rpath /opt/el8";
     cluster
         .root(&format!(
-            "{patchelf} /usr/sbin/prologd && {patchelf} /usr/bin/gpu-mode"
+            "{patchelf} /usr/sbin/prologd && {patchelf} /usr/bin/gpu-mode && {patchelf} {}/gpu-mode-helper", plugin_dir()
         ))
         .ok();
     switch_on(&cluster);

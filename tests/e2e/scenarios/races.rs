@@ -31,7 +31,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
     for command in ["squeue", "sinfo"] {
         intercept(&cluster, "n2", command, KILL_CALLER);
     }
-    // After a second kill, the plugin has the spare program do it.
+    // After a second kill, the plugin runs the helper just to tell Slurm.
     for kills in ["1", "2"] {
         n2.switch("0.set-error", "3");
         cluster.write("/work/kills", kills);
@@ -156,7 +156,7 @@ fn restore_under(cluster: &Cluster, hook: &str, trigger: impl FnOnce()) {
     let node = cluster.n1();
     node.hang_at("0.hang-after-set", trigger);
     let helper = node
-        .root(&format!("pgrep -f '^/usr/bin/gpu-mode {hook}'"))
+        .root(&format!("pgrep -f '^/.*/gpu-mode-helper {hook}'"))
         .ok()
         .text;
     node.root(&format!("kill -STOP {helper}")).ok();

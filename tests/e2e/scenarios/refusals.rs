@@ -13,6 +13,7 @@ scenarios![
         fail_job_turns_a_node_fault_into_a_refusal,
         an_absent_daemon_is_a_node_fault_for_a_job_and_not_for_a_step,
         a_broken_helper_drains_nothing,
+        the_plugin_needs_its_own_helper_and_not_the_admins_command,
         notices_come_once_and_the_job_runs,
         each_driver_fault_has_its_own_message,
         a_driver_that_forgets_is_not_believed,
@@ -224,6 +225,32 @@ fn a_broken_helper_drains_nothing(release: Release) {
             .is("ran");
     }
     cluster.assert_clean();
+}
+
+fn the_plugin_needs_its_own_helper_and_not_the_admins_command(release: Release) {
+    let link_the_plugin = format!(
+        "cd {}; mv gpu_mode.so gpu-mode-helper /opt; ln -s /opt/gpu_mode.so",
+        e2e::plugin_dir()
+    );
+    let cluster = Spec::new(release).prepare(&link_the_plugin).start();
+    cluster.root("mv /usr/bin/gpu-mode /work").ok();
+    let job = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "srun modes");
+    job.completes().is("DEEE");
+    cluster.root("mv /work/gpu-mode /usr/bin").ok();
+    cluster.assert_clean();
+
+    let helper = "/opt/gpu-mode-helper";
+    cluster.root(&format!("rm {helper}")).ok();
+    cluster
+        .n1()
+        .root("gpu-mode doctor")
+        .fails()
+        .has(&format!("{helper} is missing"));
+    cluster.submit("", "srun echo ran").completes().is("ran");
+    // Nothing is left that could tell the controller of a refusal.
+    let job = cluster.submit(P2P, "echo ran");
+    cluster.n1().drain_reason().has("Prolog error");
+    job.requeued().never_ran();
 }
 
 fn notices_come_once_and_the_job_runs(release: Release) {

@@ -148,7 +148,10 @@ fn a_refusal_spares_the_rest_of_the_array(release: Release) {
 }
 
 fn a_missing_helper_stops_the_job_too(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
+    let cluster = Spec::new(release)
+        .plugin_args("helper=/usr/bin/gpu-mode")
+        .two_nodes()
+        .start();
     let (array, siblings) = array_with_its_last_element_waiting(&cluster);
     let n2 = cluster.node("n2");
     n2.root("mount --bind /dev/null /usr/bin/gpu-mode; rm /run/gpu-mode/node.json")

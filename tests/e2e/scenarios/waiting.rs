@@ -28,7 +28,9 @@ fn submit_with_slow_n2<'a>(cluster: &'a Cluster, options: &str, script: &str) ->
     let submit = || job = Some(cluster.submit(options, script));
     cluster.node("n2").hang_at("0.hang-read", submit);
     wait_until("the batch step", || {
-        !cluster.processes("-f 'gpu-mode [b]atch-step'").is_empty()
+        !cluster
+            .processes("-f 'gpu-mode-helper [b]atch-step'")
+            .is_empty()
     });
     job.unwrap()
 }

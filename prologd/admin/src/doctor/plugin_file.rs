@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use elf::{ElfBytes, endian::AnyEndian, symbol::Symbol};
-use gpu_mode_common::stopping::SPARE_PROGRAM;
+use gpu_mode_common::plugin_args::HELPER_PROGRAM;
 
 use super::Report;
 use super::site::Site;
@@ -136,8 +136,9 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
                 join(folders.iter().map(|folder| folder.display()), " and ")
             ),
             format!(
-                "cp -p {} {1}, and build the next package with SLURM_PLUGIN_DIR={1}",
-                with_its_spare(&found),
+                "cp -p {} {} {2}, and build the next package with SLURM_PLUGIN_DIR={2}",
+                found.display(),
+                found.with_file_name(HELPER_PROGRAM).display(),
                 right.display()
             ),
         ),
@@ -151,15 +152,15 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
     }
 }
 
-fn check_spare_program(plugin: &Path, release: Release, report: &mut Report) {
-    let spare = plugin.with_file_name(SPARE_PROGRAM);
-    let is_there = spare.is_file();
-    if !is_there {
+fn check_helper(plugin: &Path, release: Release, report: &mut Report) {
+    let real_file = plugin.canonicalize().unwrap_or_else(|_| plugin.to_owned());
+    let helper = real_file.with_file_name(HELPER_PROGRAM);
+    if !helper.is_file() {
         let message = format!(
-            "{} is missing, so nothing stops a refused job when the helper cannot run",
-            spare.display()
+            "{} is missing, so a job with GPUs drains the node",
+            helper.display()
         );
-        report.warning(CHECK, message, install(release));
+        report.error(CHECK, message, install(release));
     }
 }
 
@@ -183,7 +184,7 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
     match built_for(&file) {
         Some(built) if built == release => {
             report.ok(CHECK, format!("{} is for Slurm {release}", file.display()));
-            check_spare_program(&file, release, report);
+            check_helper(&file, release, report);
         }
         built => {
             let built = built.map_or_else(
@@ -198,15 +199,4 @@ pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf>
         }
     }
     Some(file)
-}
-
-/// The plugin's file, and the program that belongs beside it if that is there.
-fn with_its_spare(plugin: &Path) -> String {
-    let spare = plugin.with_file_name(SPARE_PROGRAM);
-    let has_spare = spare.exists();
-    if has_spare {
-        format!("{} {}", plugin.display(), spare.display())
-    } else {
-        plugin.display().to_string()
-    }
 }

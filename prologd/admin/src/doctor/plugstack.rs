@@ -101,12 +101,12 @@ fn check_arguments(site: &Site, entry: &Entry, report: &mut Report) {
             format!("remove it from {file}"),
         );
     }
-    let has_helper = Path::new(&args.helper).is_file();
-    if site.slurmd.is_some() && !has_helper {
+    let missing = args.helper.filter(|helper| !Path::new(helper).is_file());
+    if let Some(helper) = missing.filter(|_| site.slurmd.is_some()) {
         report.error(
             CHECK,
-            format!("the helper {} is missing", args.helper),
-            format!("set helper=PATH in {file}"),
+            format!("the helper {helper} is missing"),
+            format!("correct or remove helper=PATH in {file}"),
         );
     }
 }

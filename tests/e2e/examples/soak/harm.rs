@@ -37,7 +37,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
         stop_the_controller(cluster, rng.u8(1..12));
         return Some("controller outage");
     }
-    let (nvml_child, helper) = (catch("-x prologd-nvml"), catch("-x gpu-mode"));
+    let (nvml_child, helper) = (catch("-x prologd-nvml"), catch("-x gpu-mode-helper"));
     let (name, script) = match (rng.u8(..24), rng.choice(running)) {
         (0, _) => (
             "daemon killed",

@@ -1,66 +1,23 @@
-//! The hidden commands with which the plugin has a refused job stopped. The spare program has them
-//! too.
+//! `batch-step`: holds back a batch script until the job's other nodes have given it its mode.
 
 use std::io;
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::OnNodeFault;
-use gpu_mode_common::stopping::{Caller, Question, STILL_WAITING, Wait};
+use gpu_mode_common::stopping::{Question, STILL_WAITING, Wait};
 use gpu_mode_common::text::message;
 use gpu_mode_common::verdict::{Facts, Verdict};
-use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::commands::{Commands, is_controller_away};
 use gpu_mode_slurm::stop::batch_step;
 
+use crate::due;
 use crate::exit::Exit;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm::{self, BEFORE_JOB_LIMITS, BRIEF_LIMITS};
-use crate::{due, prolog};
 
-#[derive(clap::Subcommand)]
-pub enum StopHook {
-    #[command(hide = true)]
-    StopJob {
-        job_id: u32,
-        #[arg(value_parser = Caller::named)]
-        caller: Caller,
-    },
-    #[command(hide = true)]
-    BatchStep {
-        job_id: u32,
-        #[arg(value_parser = Question::named)]
-        question: Question,
-        #[arg(value_parser = Wait::named)]
-        wait: Wait,
-    },
-    #[command(hide = true)]
-    FailedProlog { on_node_fault: String, why: String },
-}
-
-impl StopHook {
-    pub fn run(&self, on: &dyn Surroundings) -> Exit {
-        match self {
-            StopHook::StopJob { job_id, caller } => {
-                if let Some(verdict) = on.jobs().read(*job_id) {
-                    let _ = tell_slurm::stop_job(on, &verdict, *caller);
-                }
-                Exit::Done
-            }
-            StopHook::BatchStep {
-                job_id,
-                question,
-                wait,
-            } => on
-                .jobs()
-                .read(*job_id)
-                .and_then(|verdict| check_batch_job(on, &verdict, *question, *wait))
-                .map_or(Exit::Done, Exit::Tell),
-            StopHook::FailedProlog { on_node_fault, why } => {
-                let setting = OnNodeFault::named(on_node_fault).unwrap_or_default();
-                prolog::after_failure(on, &Problem::new(Cause::Internal, why), setting)
-            }
-        }
-    }
+pub fn run(on: &dyn Surroundings, job_id: u32, question: Question, wait: Wait) -> Exit {
+    on.jobs()
+        .read(job_id)
+        .and_then(|verdict| check_batch_job(on, &verdict, question, wait))
+        .map_or(Exit::Done, Exit::Tell)
 }
 
 /// Whether a job that has no mode on this node may have one on another.
