@@ -79,8 +79,7 @@ pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
 }
 
 pub fn command_starts(spank: &Spank, args: &Args, callback: OptionCallback) {
-    let is_first = listing::is_first_to_start();
-    if is_first {
+    if listing::is_first_to_start() {
         offer_options(spank, args, callback);
     }
 }
@@ -153,8 +152,7 @@ fn name_step_mode(mode: Option<JobMode>, in_job: bool) -> HookResult {
 
 pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     let context = host::context();
-    let is_first = listing::is_first_after_options();
-    if !is_first {
+    if !listing::is_first_after_options() {
         return Ok(());
     }
     forget_slurms_copies(spank);

@@ -138,8 +138,7 @@ impl Jobs {
         }
         let mut verdict = fresh.clone();
         self.end(job_id);
-        let is_marked = self.is_marked(job_id);
-        if is_marked {
+        if self.is_marked(job_id) {
             verdict.inherit_holding();
         }
         self.create(&verdict)?;

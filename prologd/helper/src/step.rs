@@ -151,8 +151,7 @@ fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
     };
     let mut verdict = Verdict::without_prolog(facts, step.job_mode.parse().ok());
     // The verdict may have been taken away, and a mark left in its place.
-    let is_marked = on.jobs().is_marked(step.job_id);
-    if is_marked {
+    if on.jobs().is_marked(step.job_id) {
         verdict.inherit_holding();
     }
     // What keeps a verdict from being written now is most likely why the prolog left none.

@@ -204,12 +204,10 @@ fn would_miss_gpus(stored: &Node) -> io::Result<bool> {
 
 /// Finishes the capture of a `slurmd -F`, now that its name is known.
 fn with_gres_of(stored: &Node, name: &str) -> Result<Node, Problem> {
-    let was_edited = files_changed(stored);
-    if was_edited {
+    if files_changed(stored) {
         return Err(edited());
     }
-    let is_partly_blind = would_miss_gpus(stored)?;
-    if is_partly_blind {
+    if would_miss_gpus(stored)? {
         return Err(
             uncertain("this node's GPUs cannot be listed from inside a job")
                 .advise("an admin must run `gpu-mode reconcile`"),

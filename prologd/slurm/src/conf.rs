@@ -168,8 +168,7 @@ impl Conf {
             files: Vec::new(),
         };
         let path = self.path_of(name);
-        let exists = path.exists();
-        if exists {
+        if path.exists() {
             conf.add(&path, INCLUDE_DEPTH)?;
         } else {
             conf.files.push(path);

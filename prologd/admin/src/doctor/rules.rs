@@ -33,8 +33,7 @@ fn names_in(policy: &Policy, fact: Fact) -> Vec<(u32, &str)> {
 
 fn check_names(policy: &Policy, fact: Fact, exists: &dyn Fn(&str) -> bool, report: &mut Report) {
     for (number, name) in names_in(policy, fact) {
-        let is_known = exists(name);
-        if !is_known {
+        if !exists(name) {
             let message = format!(
                 "rule {number} names the {} '{name}', which does not exist",
                 fact.key()

@@ -130,8 +130,7 @@ fn slurmd_is_starting(waited: Duration) -> bool {
 fn wait_for_slurmd() {
     let began = Instant::now();
     loop {
-        let is_starting = slurmd_is_starting(began.elapsed());
-        if !is_starting {
+        if !slurmd_is_starting(began.elapsed()) {
             return;
         }
         std::thread::sleep(START_PAUSE);

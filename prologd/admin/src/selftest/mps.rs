@@ -76,8 +76,7 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let group = Pid::from_raw(self.0.id() as i32);
         let _ = signal::killpg(group, Signal::SIGTERM);
-        let has_ended = exits_within(&mut self.0, LIMIT);
-        if !has_ended {
+        if !exits_within(&mut self.0, LIMIT) {
             let _ = signal::killpg(group, Signal::SIGKILL);
         }
         let _ = fs::remove_dir_all(folder());

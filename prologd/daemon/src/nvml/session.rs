@@ -99,8 +99,7 @@ impl Starter<'_> {
 
     fn kill(&self, mut child: Child, unbounded: Option<(Purpose, BTreeSet<Minor>)>) {
         let _ = child.kill();
-        let has_ended = exits_within(&mut child, KILL_LIMIT);
-        if !has_ended {
+        if !exits_within(&mut child, KILL_LIMIT) {
             tracing::warn!("NVML child {} cannot be killed", child.id());
             lock(&self.children.stragglers).push(Straggler { child, unbounded });
         }
@@ -117,8 +116,7 @@ impl Starter<'_> {
         }: Running,
     ) {
         channel.hang_up(EXIT_LIMIT.min(self.terms.limit));
-        let has_ended = exits_within(&mut child, KILL_LIMIT);
-        if !has_ended {
+        if !exits_within(&mut child, KILL_LIMIT) {
             self.kill(child, Some((self.terms.purpose, files.visible)));
         }
     }

@@ -69,8 +69,7 @@ pub fn command(folder: &dyn Display) -> Command {
 }
 
 pub(super) fn wait_for(child: &mut Child, limit: Duration) -> io::Result<Option<ExitStatus>> {
-    let has_ended = exits_within(child, limit);
-    if !has_ended {
+    if !exits_within(child, limit) {
         child.kill()?;
         return Ok(None);
     }
