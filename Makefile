@@ -78,9 +78,10 @@ install-programs: $(out)/prologd
 	test -e $(DESTDIR)/etc/logrotate.d/gpu-mode || \
 		install -D -m 644 packaging/logrotate.conf $(DESTDIR)/etc/logrotate.d/gpu-mode
 
-# The plugin is renamed into place, so that no sbatch ever loads half of it.
+# Both are renamed into place, so that no sbatch or prolog ever finds half of one.
 install-plugin: need-plugin-folder $(plugin) $(out)/prologd
-	install -D -t $(DESTDIR)$(SLURM_PLUGIN_DIR) $(out)/gpu-mode-helper
+	install -D $(out)/gpu-mode-helper $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu-mode-helper.new
+	mv $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu-mode-helper.new $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu-mode-helper
 	install -D $(plugin) $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new
 	mv $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so.new $(DESTDIR)$(SLURM_PLUGIN_DIR)/gpu_mode.so
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/gpu-mode config/gpu-mode.conf

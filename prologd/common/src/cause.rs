@@ -27,7 +27,7 @@ pub enum Cause {
     Ledger,
     Driver,
     Daemon,
-    /// A failure of our own, or a cause that a later version added.
+    /// A failure of our own, or a cause in a stored file that is not known.
     Internal,
 }
 

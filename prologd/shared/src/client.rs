@@ -46,9 +46,9 @@ fn connect(name: &str) -> io::Result<Channel> {
 
 /// An upgrade has replaced the programs, and prologd has not been restarted yet.
 pub fn other_version() -> Problem {
-    let what_happened = format!("the running prologd is not of the installed version, {VERSION}");
+    let what_happened = format!("the running prologd is not of this program's version, {VERSION}");
     Problem::new(Cause::Internal, what_happened)
-        .advise("an admin must run `systemctl restart prologd`")
+        .advise("an admin must finish the upgrade, and run `systemctl restart prologd`")
 }
 
 fn unanswered(error: io::Error) -> Problem {

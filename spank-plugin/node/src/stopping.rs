@@ -33,9 +33,17 @@ fn question(verdict: &Verdict, job: BatchJob) -> Option<Question> {
     }
 }
 
+/// A broken `helper=` must not let a refused job start.
+fn run_either(host: &dyn Host, args: &Args, words: &[&str]) -> HelperResult {
+    match helper::run(host, args, words) {
+        HelperResult::Broken(_) => helper::run_installed(host, words),
+        result => result,
+    }
+}
+
 /// Has Slurm told what a refused job's verdict owes.
 pub fn stop_job(host: &dyn Host, args: &Args, job_id: u32, caller: Caller) {
-    let result = helper::run(
+    let result = run_either(
         host,
         args,
         &["stop-job", &job_id.to_string(), caller.name()],
@@ -63,7 +71,7 @@ pub fn check_batch_job(
     let job_id = facts.job_id.to_string();
     let ask = |question: Question, wait: Wait| {
         let words = ["batch-step", &job_id, question.name(), wait.name()];
-        helper::run(host, args, &words)
+        run_either(host, args, &words)
     };
     let answer = match ask(question, Wait::Brief) {
         HelperResult::Done(line) if line.starts_with(STILL_WAITING) => {

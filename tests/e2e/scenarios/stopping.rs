@@ -95,7 +95,9 @@ fn a_refused_component_fails_its_heterogeneous_job(release: Release) {
         let mut job = None;
         n2.hang_at("0.hang-read", || job = Some(cluster.submit("", &script)));
         wait_until("the batch step", || {
-            cluster.root("pgrep -f 'gpu-mode [b]atch-step'").succeeded()
+            cluster
+                .root("pgrep -f 'gpu-mode-helper [b]atch-step'")
+                .succeeded()
         });
         n2.unswitch("0.hang-read");
         let job = job.unwrap();

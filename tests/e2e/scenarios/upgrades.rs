@@ -228,7 +228,7 @@ fn an_old_daemon_costs_no_node_and_no_restore(release: Release) {
         .root("sed -i /junk/d /etc/gpu-mode/prologd.toml")
         .ok();
 
-    let mismatch = "the running prologd is not of the installed version";
+    let mismatch = "the running prologd is not of this program's version";
     cluster.root("gpu-mode doctor").fails().has(mismatch);
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")

@@ -157,7 +157,7 @@ fn check_helper(plugin: &Path, release: Release, report: &mut Report) {
     let helper = real_file.with_file_name(HELPER_PROGRAM);
     if !helper.is_file() {
         let message = format!(
-            "{} is missing, so a job with GPUs drains the node",
+            "{} is missing, and the plugin needs it for jobs with GPUs",
             helper.display()
         );
         report.error(CHECK, message, install(release));

@@ -10,7 +10,7 @@ use gpu_mode_slurm::plugstack;
 const SIZE_LIMIT: u64 = 1 << 20;
 const FILES_LIMIT: usize = 500;
 /// The distribution's own programs set no modes by themselves, and the rest are no scripts.
-const NOT_SEARCHED: [&str; 7] = [
+const NOT_SEARCHED: [&str; 8] = [
     "/bin",
     "/dev",
     "/proc",
@@ -18,7 +18,11 @@ const NOT_SEARCHED: [&str; 7] = [
     "/sys",
     "/usr/bin",
     "/usr/sbin",
+    "/var/log",
 ];
+/// Commands that run nothing which they name.
+const RUN_NOTHING: [&str; 6] = ["[", "[[", "echo", "logger", "printf", "test"];
+const KEYWORDS: [&str; 9] = ["", "!", "do", "elif", "else", "exec", "if", "then", "{"];
 const HOOKS: [&str; 2] = ["prolog", "epilog"];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,7 +50,7 @@ fn commands(text: &str) -> Vec<Vec<String>> {
     let joined = text.replace("\\\n", " ").replace(['"', '\''], "");
     let words = |command: &str| {
         let words = command.split([' ', '\t', '\r', '(', '`', '=']);
-        let words = words.filter(|word| !["", "do", "else", "exec", "then"].contains(word));
+        let words = words.filter(|word| !KEYWORDS.contains(word));
         words.map(str::to_owned).collect()
     };
     let code = joined.lines().filter(|line| !line.starts_with('#'));
@@ -54,6 +58,12 @@ fn commands(text: &str) -> Vec<Vec<String>> {
         .flat_map(|line| line.split([';', '&', '|']))
         .map(words)
         .collect()
+}
+
+fn runs_nothing(command: &[String]) -> bool {
+    command
+        .first()
+        .is_some_and(|program| RUN_NOTHING.contains(&program.as_str()))
 }
 
 /// `nvidia-smi` may be in a variable such as `$SMI`. After a subcommand such as `pmon`, its `-c` is a
@@ -70,26 +80,31 @@ fn is_set(command: &[String]) -> bool {
         let arguments = &command[at + 1..];
         arguments.iter().any(is_mode_option) && !arguments[0].starts_with(char::is_alphabetic)
     });
-    let only_prints = command
-        .first()
-        .is_some_and(|program| ["echo", "logger", "printf"].contains(&program.as_str()));
     let calls_nvml = |word: &String| word.contains("nvmlDeviceSetComputeMode");
-    (has_options && !only_prints) || command.iter().any(calls_nvml)
+    (has_options && !runs_nothing(command)) || command.iter().any(calls_nvml)
 }
 
 pub fn sets_mode(text: &str) -> bool {
     commands(text).iter().any(|command| is_set(command))
 }
 
-/// The hook that a command runs, by our script or by `gpu-mode`.
-fn hook_run_by(command: &[String]) -> Option<&'static str> {
-    let program = Path::new(command.first()?);
-    let runs_script = |hook| program.ends_with(format!("gpu-mode/{hook}"));
-    let runs_command =
-        |hook| program.ends_with("gpu-mode") && command.get(1).is_some_and(|it| it == hook);
+/// The hook whose script this is.
+fn hook_at(path: &Path) -> Option<&'static str> {
     HOOKS
         .into_iter()
-        .find(|hook| runs_script(*hook) || runs_command(*hook))
+        .find(|hook| path.ends_with(format!("gpu-mode/{hook}")))
+}
+
+/// The hook that a command runs, by our script or by `gpu-mode`, also through `timeout` or the like.
+fn hook_run_by(command: &[String]) -> Option<&'static str> {
+    if runs_nothing(command) {
+        return None;
+    }
+    let by_script = command.iter().map(PathBuf::from);
+    let by_command = command
+        .windows(2)
+        .map(|pair| Path::new(&pair[0]).join(&pair[1]));
+    by_script.chain(by_command).find_map(|path| hook_at(&path))
 }
 
 fn is_executable(file: &Path) -> bool {
@@ -100,6 +115,7 @@ fn is_executable(file: &Path) -> bool {
 fn is_searched(file: &Path) -> bool {
     let folder = file.parent().unwrap_or(file);
     file.is_file()
+        && file.extension().is_none_or(|it| it != "log")
         && !NOT_SEARCHED.iter().any(|top| file.starts_with(top))
         && folder.metadata().is_ok_and(|it| it.mode() & 0o002 == 0)
 }
@@ -145,7 +161,7 @@ impl Search {
     fn file(&mut self, path: &Path) {
         // A folder may have our hook as a link.
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        if let Some(hook) = hook_run_by(&[target.to_string_lossy().into_owned()]) {
+        if let Some(hook) = hook_at(&target) {
             return self.found.push(Found::Hook(hook));
         }
         if self.files_read.contains(&target) {
@@ -173,8 +189,9 @@ impl Search {
         if let Some(hook) = hook_run_by(command) {
             return self.found.push(Found::Hook(hook));
         }
-        // Only a command's first word runs our hook, and neither of these is the site's own.
-        let is_known = |word: &&String| word.contains("gpu-mode/") || word.ends_with("nvidia-smi");
+        // This command does not run our hook, and nvidia-smi is no script.
+        let is_known =
+            |word: &&String| hook_at(Path::new(word)).is_some() || word.ends_with("nvidia-smi");
         for word in command.iter().filter(|word| !is_known(word)) {
             files_named(word, script)
                 .iter()
@@ -219,6 +236,7 @@ mod tests {
         for (name, text) in [
             ("main", main),
             ("binary", "\0"),
+            ("trace.log", "+ nvidia-smi -c 3"),
             ("parts.d/50-mode", "nvidia-smi -c 3"),
             ("parts.d/90-ours", "exec /usr/bin/gpu-mode prolog"),
         ] {
@@ -251,6 +269,13 @@ mod tests {
             ("@/binary", &["binary unread"]),
             ("@/main; /bin/true >/dev/null", &[]),
             ("/usr/libexec/gpu-mode/epilog", &["epilog"]),
+            (
+                "if ! /usr/libexec/gpu-mode/prolog; then exit 1; fi",
+                &["prolog"],
+            ),
+            ("timeout 60 gpu-mode prolog", &["prolog"]),
+            ("if [ -x /usr/libexec/gpu-mode/prolog ]; then :; fi", &[]),
+            ("date >> @/trace.log", &[]),
             (
                 "[ -x /usr/libexec/gpu-mode/prolog ] || logger gpu-mode prolog",
                 &[],

@@ -28,7 +28,7 @@ fn render_owed(owed: Owed) -> String {
     }
 }
 
-/// Whatever else a later version owes, the job must not run.
+/// Whatever else the file says is owed, the job must not run.
 fn parse_owed(text: &str) -> Owed {
     match text.strip_prefix("drain ") {
         Some(cause) => Owed::Drain(Cause::named(cause)),
