@@ -62,7 +62,7 @@ fn an_ignored_set_rolls_back_and_drains_with_our_reason(release: Release) {
 
     cluster.n1().unswitch("1.ignore-set");
     cluster.n1().resume();
-    job.start_again().completes().is("ran");
+    job.start_again().completes_after_requeue().is("ran");
     cluster.assert_clean();
 }
 

@@ -229,7 +229,7 @@ fn a_node_that_refuses_every_job_loses_none(release: Release) {
         "echo $SLURMD_NODENAME $SLURM_JOB_GPU_MODE",
     );
     for id in 1..=16 {
-        cluster.job(id).completes().is("n2 p2p");
+        cluster.job(id).completes_after_requeue().is("n2 p2p");
         assert!(!cluster.job(id).field("admin_comment").contains("gpu-mode"));
     }
     assert!(
@@ -279,7 +279,7 @@ fn a_job_that_cannot_move_fails_where_it_is(release: Release) {
     // The other node is smaller, but big enough.
     let job = cluster.submit(&format!("{P2P} -c 8"), "echo $SLURMD_NODENAME");
     assert_eq!(job.requeued().field("RestartCnt"), "1");
-    job.start_again().completes().is("n2");
+    job.start_again().completes_after_requeue().is("n2");
     cluster.assert_clean();
 }
 

@@ -125,6 +125,23 @@ impl Job<'_> {
         self.output()
     }
 
+    /// As [`Job::completes`], with only what the script has printed. Slurm may have launched the
+    /// batch step of a refused run before it requeued the job, and that step fails with messages.
+    #[track_caller]
+    pub fn completes_after_requeue(&self) -> Output {
+        let is_message = |line: &&str| {
+            ["gpu-mode: ", "error: ", "fatal: "]
+                .iter()
+                .any(|sign| line.contains(sign))
+        };
+        let text = self.completes().text;
+        let lines: Vec<&str> = text.lines().filter(|line| !is_message(line)).collect();
+        Output::new(
+            &format!("the script's output of job {}", self.id),
+            &lines.join("\n"),
+        )
+    }
+
     /// Waits for a rank's error, and then ends the job. Open MPI's launcher now and then hangs
     /// after a rank has failed.
     #[track_caller]
@@ -143,6 +160,9 @@ impl Job<'_> {
     pub fn is_refused(&self, cause: &str) -> Output<Matched> {
         let (state, output) = (self.end(), self.output());
         assert_eq!(state, "FAILED", "{}", output.text);
-        output.has_once("gpu-mode: n").has(cause).lacks_line("ran")
+        let runs = self.field("RestartCnt").parse::<usize>().unwrap() + 1;
+        let messages = output.text.matches("gpu-mode: n").count();
+        assert!((1..=runs).contains(&messages), "{}", output.text);
+        output.has(cause).lacks_line("ran")
     }
 }
