@@ -7,6 +7,8 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 git ls-files | tar -cf - -T - | tar -xf - -C "$copy"
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}/faults
+# Two of the faults need a rare order of events, which the seeds of `make check` do not reach.
+export SEEDS=${SEEDS:-0..3000}
 missed=0
 
 run_the_test() {
