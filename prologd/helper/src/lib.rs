@@ -142,7 +142,13 @@ impl Hook {
 /// A failure is in the system log, and the verdict still says what Slurm has to be told.
 fn stop_job(node: &dyn Surroundings, job_id: u32, caller: Caller) -> Exit {
     if let Some(verdict) = node.jobs().read(job_id) {
-        let _ = tell_slurm::stop_job(node, &verdict, caller);
+        let _ = match caller {
+            // This is the extern step, which Slurm counts as part of the prolog, and which cannot fail.
+            Caller::Prolog => tell_slurm::keep_trying_to_stop_job(node, &verdict),
+            Caller::BatchStep | Caller::Step | Caller::Other => {
+                tell_slurm::stop_job(node, &verdict, caller)
+            }
+        };
     }
     Exit::Done
 }

@@ -4,7 +4,7 @@
 use gpu_mode_common::cause::Cause;
 use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::mps::{BY_MINOR, BY_POSITION};
-use gpu_mode_common::stopping::{Caller, EXTERN_STEP_ID};
+use gpu_mode_common::stopping::EXTERN_STEP_ID;
 use gpu_mode_common::verdict::{Known, Verdict};
 use gpu_mode_shared::gpu::{GpuId, Uuid};
 use gpu_mode_shared::owner::OwnerId;
@@ -126,7 +126,7 @@ pub fn run(on: &dyn Surroundings, step: &MpsStep) -> Exit {
     let verdict = start(on, &verdict).unwrap_or(verdict);
     if verdict.status().owed().is_some() {
         // Slurm takes the prolog to last until the extern step has started.
-        let _ = tell_slurm::stop_job(on, &verdict, Caller::Prolog);
+        let _ = tell_slurm::keep_trying_to_stop_job(on, &verdict);
     }
     Exit::Done
 }

@@ -165,8 +165,15 @@ pub fn no_job_with_processes_is_taken_to_be_over(world: &World, node: usize) {
     }
 }
 
+/// The parts of what Slurm counts as a job's prolog. Only the first can fail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PartOfProlog {
+    Hook,
+    ExternStep,
+}
+
 /// When a prolog returns, a job that it has refused can no longer start.
-pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
+pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize, part: PartOfProlog) {
     let job = world.state().jobs[&job_id].clone();
     let Some(owed) = verdict_of(world, &job, node).and_then(|verdict| verdict.status().owed())
     else {
@@ -177,7 +184,9 @@ pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
             !owed.is_drain(),
             "the prolog of job {job_id} has not failed"
         );
-        let must_fail = owed == Owed::Requeue && world.0.on_node_fault == OnNodeFault::Drain;
+        let must_fail = part == PartOfProlog::Hook
+            && owed == Owed::Requeue
+            && world.0.on_node_fault == OnNodeFault::Drain;
         let is_left_to_batch_step =
             job.is_batch && job.comment.contains(&format!("[run {}", job.restarts + 1));
         assert!(

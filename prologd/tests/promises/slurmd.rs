@@ -12,7 +12,7 @@ use gpu_mode_node::task::{self, BatchJob, Task};
 use gpu_mode_node::{Failed, epilog, mps, prolog};
 use gpu_mode_shared::util::join;
 
-use crate::checks;
+use crate::checks::{self, PartOfProlog};
 use crate::processes::Process;
 use crate::world::{
     Controller, GPUS, Hold, Hook, Job, JobState, LAST_GPU, NODE_WITH_SHARDS, NODES, Party, Place,
@@ -234,13 +234,14 @@ fn run_prolog(world: &World, job: Job, node: usize) {
     let process = process_of(world, &job, node);
     let result = unless_killed(&[Party::Plugin], || {
         prolog::run(&process, &args(world))?;
+        checks::a_refusal_has_reached_slurm(world, job.id, node, PartOfProlog::Hook);
         mps::extern_step_starts(&process, &args(world), job.id);
         Ok::<(), Failed>(())
     });
     if result != Some(Ok(())) {
         drain_and_end(world, &job, node);
     }
-    checks::a_refusal_has_reached_slurm(world, job.id, node);
+    checks::a_refusal_has_reached_slurm(world, job.id, node, PartOfProlog::ExternStep);
     change_place(world, &job, node, |place| place.prolog = Hook::Done);
 }
 
