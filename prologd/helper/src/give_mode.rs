@@ -62,6 +62,15 @@ pub struct ModeRequest<'a> {
     pub allocation: Option<Allocation>,
 }
 
+/// The mode that the job has named.
+pub(crate) fn asked_by(verdict: &Verdict) -> Option<Grant> {
+    let mode = verdict.status().named?;
+    Some(Grant {
+        mode,
+        source: Source::Option,
+    })
+}
+
 /// Takes other vendors' GPUs out of an allocation. Returns what a job that has named a mode is told
 /// of those, or of having no GPU at all.
 fn keep_nvidia(

@@ -7,7 +7,7 @@ use gpu_mode_common::consequence::{Asker, OnNodeFault};
 use gpu_mode_common::stopping::{BATCH_STEP_ID, Caller};
 use gpu_mode_common::verdict::{Owed, Verdict};
 use gpu_mode_shared::owner::OwnerId;
-use gpu_mode_shared::policy::{Grant, Source};
+use gpu_mode_shared::policy::Grant;
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_slurm::stop::Action;
 
@@ -27,11 +27,9 @@ pub(crate) fn prolog_cut_short() -> Problem {
 pub(crate) fn grant_of(on: &dyn Surroundings, verdict: &Verdict) -> Option<Grant> {
     let ledger = on.ledger().unwrap_or_default();
     let holding = ledger.get(OwnerId::Job(verdict.facts().into()));
-    let named = verdict.status().named.map(|mode| Grant {
-        mode,
-        source: Source::Option,
-    });
-    holding.map(|holding| holding.grant()).or(named)
+    holding
+        .map(|holding| holding.grant())
+        .or(give_mode::asked_by(verdict))
 }
 
 /// Lets a job start whose prolog was cut short, if it is due no change.

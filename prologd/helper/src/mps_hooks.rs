@@ -8,9 +8,7 @@ use gpu_mode_common::stopping::EXTERN_STEP_ID;
 use gpu_mode_common::verdict::{Known, Verdict};
 use gpu_mode_shared::gpu::{GpuId, Uuid};
 use gpu_mode_shared::owner::OwnerId;
-
 use gpu_mode_shared::problem::Problem;
-
 use gpu_mode_shared::util::join;
 use gpu_mode_slurm::node::Node;
 

@@ -10,14 +10,12 @@ use gpu_mode_common::mode::JobMode;
 use gpu_mode_common::stopping::Caller;
 use gpu_mode_common::verdict::{Owed, State, Verdict, requested_mode};
 use gpu_mode_shared::allocation::Allocation;
-
-use gpu_mode_shared::policy::{Grant, Source};
 use gpu_mode_shared::problem::Problem;
 use gpu_mode_shared::protocol::Request;
 
 use crate::due;
 use crate::exit::Exit;
-use crate::give_mode::{self, Denial, ModeRequest};
+use crate::give_mode::{self, Denial, ModeRequest, asked_by};
 use crate::mps_hooks;
 use crate::surroundings::Surroundings;
 use crate::tell_slurm;
@@ -91,14 +89,6 @@ pub fn after_failure(on: &dyn Surroundings, problem: &Problem, setting: OnNodeFa
 fn junk_value(on: &dyn Surroundings) -> Option<Problem> {
     let junk = requested_mode(&|name| on.variable(name)).err()?;
     Some(Problem::new(Cause::BadValue, junk.to_string()))
-}
-
-fn asked_by(verdict: &Verdict) -> Option<Grant> {
-    let mode = verdict.status().named?;
-    Some(Grant {
-        mode,
-        source: Source::Option,
-    })
 }
 
 /// Returns the verdict as it stands afterwards.
