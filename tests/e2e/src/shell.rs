@@ -13,8 +13,9 @@ const STRICT: &str = "exec 2>&1; set -e -o pipefail";
 
 /// The exit status of a Rust program that has panicked.
 const PANICKED: i32 = 101;
-/// The shell's exit statuses for a program that cannot be run, is missing, or died of a signal.
-const NEVER_FINISHED: std::ops::RangeInclusive<i32> = 126..=192;
+/// The shell's exit statuses for a program that cannot be run, is missing, or died of a standard
+/// signal. Higher ones are left out, because `srun` can exit with one of Slurm's error numbers.
+const NEVER_FINISHED: std::ops::RangeInclusive<i32> = 126..=159;
 
 const RELINQUISHING: &str = ": Relinquishing job allocation ";
 /// What `srun` and `salloc` say while all is well, and only if the machine is slow enough.
@@ -240,6 +241,9 @@ mod tests {
     #[test]
     fn a_crash_or_a_missing_program_is_not_the_failure_that_a_test_expects() {
         run("echo refused; exit 1").fails().is("refused");
+        run("echo invalid job credential; exit 164")
+            .fails()
+            .has("credential");
         for script in [
             "true",
             "exit 101",
