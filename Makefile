@@ -43,14 +43,14 @@ all: $(plugin) $(out)/prologd
 
 include packaging/needs.mk
 
-$(plugin): $(call sources,slurm-sys spank-plugin prologd/common) | need-headers $(tools)
+$(plugin): $(call sources,slurm-sys spank-plugin prologd/job) | need-headers $(tools)
 	$(need_rust)
 	SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' $(cargo_build) -p spank-plugin
 	install -D $(cargo_out)/libgpu_mode.so $@
 
 $(out)/prologd: $(call sources,$(filter-out prologd/tests,$(wildcard prologd/*))) | $(tools)
 	$(need_rust)
-	$(cargo_build) -p prologd -p gpu-mode-helper
+	$(cargo_build) -p prologd -p gpu-mode-hooks
 	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/gpu-mode-helper $(cargo_out)/prologd
 
 $(zig)/bin/cargo-zigbuild:

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use gpu_mode_common::text::printable;
+use gpu_mode_job::text::printable;
 
 use gpu_mode_admin::{self as admin, Output};
 
@@ -46,7 +46,7 @@ enum Command {
     MpsEnv(admin::mps_env::MpsEnv),
     // For `Prolog=` and `Epilog=` scripts, and for `helper=`.
     #[command(flatten)]
-    Helper(gpu_mode_helper::Command),
+    Helper(gpu_mode_hooks::Command),
     #[command(hide = true)]
     SelftestMpsDaemon { gpus: String },
     #[command(hide = true)]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
-use gpu_mode_shared::config::{KEYS, RULE_KEYS};
+use gpu_mode_core::config::{KEYS, RULE_KEYS};
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)

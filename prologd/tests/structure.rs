@@ -99,10 +99,10 @@ fn no_modules_import_each_other() {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
     for name in [
         "admin",
-        "common",
+        "job",
         "daemon",
-        "helper",
-        "shared",
+        "hooks",
+        "core",
         "slurm",
         "../spank-plugin",
         "../spank-plugin/node",
@@ -115,9 +115,9 @@ fn no_modules_import_each_other() {
 fn the_daemon_cannot_run_slurms_programs() {
     for manifest in [
         include_str!("../daemon/Cargo.toml"),
-        include_str!("../shared/Cargo.toml"),
+        include_str!("../core/Cargo.toml"),
     ] {
-        for name in ["gpu-mode-slurm", "gpu-mode-helper", "gpu-mode-admin"] {
+        for name in ["gpu-mode-slurm", "gpu-mode-hooks", "gpu-mode-admin"] {
             assert!(!manifest.contains(name), "{manifest}");
         }
     }

@@ -5,12 +5,12 @@ use std::io;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::device_check::Access;
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::mps;
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::{BATCH_STEP_ID, EXTERN_STEP_ID};
+use gpu_mode_job::device_check::Access;
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::mps;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::stopping::{BATCH_STEP_ID, EXTERN_STEP_ID};
 use gpu_mode_node::task::{self, BatchJob, Task};
 use gpu_mode_node::{Failed, HookResult, Host, ProgramEnd};
 
@@ -32,7 +32,7 @@ impl Host for RealHost {
     }
 
     fn variable(&self, name: &str) -> Option<String> {
-        gpu_mode_common::variable(name)
+        gpu_mode_job::variable(name)
     }
 
     fn process_id(&self) -> u32 {

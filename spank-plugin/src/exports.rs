@@ -5,7 +5,7 @@
 use std::ffi::{c_char, c_int};
 use std::panic::{self, AssertUnwindSafe};
 
-use gpu_mode_common::plugin_args::Args;
+use gpu_mode_job::plugin_args::Args;
 use gpu_mode_node::{Failed, HookResult, epilog, prolog, slurmd};
 use slurm_sys as sys;
 

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use gpu_mode_common::variable;
+use gpu_mode_job::variable;
 
 use crate::host;
 

@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::mps;
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::variable;
-use gpu_mode_common::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::mps;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::variable;
+use gpu_mode_job::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Context, OptionCallback, Spank};

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
-use gpu_mode_shared::policy::{Policy, Rule};
+use gpu_mode_core::config::{self, CONFIG_PATH, Config};
+use gpu_mode_core::policy::{Policy, Rule};
+use gpu_mode_job::mode::JobMode;
 use serde_json::json;
 
 use crate::rules::{self, Shown};

@@ -12,8 +12,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::CommandResult;
-use gpu_mode_shared::gpu::Uuid;
-use gpu_mode_shared::protocol::{self, Channel};
+use gpu_mode_core::gpu::Uuid;
+use gpu_mode_core::protocol::{self, Channel};
 
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -119,6 +119,6 @@ impl Probe {
 impl Drop for Probe {
     fn drop(&mut self) {
         let _ = self.child.kill();
-        gpu_mode_shared::util::exits_within(&mut self.child, PROBE_LIMIT);
+        gpu_mode_core::util::exits_within(&mut self.child, PROBE_LIMIT);
     }
 }

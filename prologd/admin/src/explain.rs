@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
-use gpu_mode_helper::{Surroundings, ThisNode};
-use gpu_mode_shared::groups;
-use gpu_mode_shared::policy::{Candidate, Count, Fact, Grant, JobFacts, Policy, Source};
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::accounts;
-use gpu_mode_slurm::commands::TimeLimits;
+use gpu_mode_core::groups;
+use gpu_mode_core::policy::{Candidate, Count, Fact, Grant, JobFacts, Policy, Source};
+use gpu_mode_core::util::join;
+use gpu_mode_hooks::{Surroundings, ThisNode};
+use gpu_mode_slurm::controller::accounts;
+use gpu_mode_slurm::controller::commands::TimeLimits;
 use nix::unistd::{Uid, User};
 use serde_json::json;
 

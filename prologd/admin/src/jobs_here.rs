@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use gpu_mode_common::verdict::Known;
-use gpu_mode_helper::{NodeFor, Surroundings};
-use gpu_mode_shared::allocation::Allocation;
-use gpu_mode_shared::gpu::Position;
-use gpu_mode_slurm::commands::{Commands, TimeLimits};
-use gpu_mode_slurm::job_gres::JobGres;
+use gpu_mode_core::allocation::Allocation;
+use gpu_mode_core::gpu::Position;
+use gpu_mode_hooks::{NodeFor, Surroundings};
+use gpu_mode_job::verdict::Known;
+use gpu_mode_slurm::controller::commands::{Commands, TimeLimits};
+use gpu_mode_slurm::controller::job_gres::JobGres;
+use gpu_mode_slurm::controller::queries;
 use gpu_mode_slurm::node::Node;
-use gpu_mode_slurm::queries;
 
 fn stored_node(on: &dyn Surroundings) -> io::Result<Node> {
     on.stored_node().ok_or_else(|| {

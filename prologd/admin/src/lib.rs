@@ -19,9 +19,9 @@ mod table;
 use std::io::{self, Write};
 use std::path::Path;
 
-use gpu_mode_common::text::{printable, printable_json};
-use gpu_mode_common::{RUN_DIR, variable};
-use gpu_mode_shared::devices;
+use gpu_mode_core::devices;
+use gpu_mode_job::text::{printable, printable_json};
+use gpu_mode_job::{RUN_DIR, variable};
 use gpu_mode_slurm::node::{Node, running_slurmd};
 
 use nix::unistd::{Uid, User, geteuid};
@@ -83,7 +83,7 @@ fn admin_name() -> Result<String, &'static str> {
 
 /// Whether `name`, as an admin types it, is this GPU: its minor number, device file, PCI id, or the
 /// start of its UUID.
-fn names_gpu(name: &str, gpu: &gpu_mode_shared::gpu::GpuId) -> bool {
+fn names_gpu(name: &str, gpu: &gpu_mode_core::gpu::GpuId) -> bool {
     let name = name.to_ascii_lowercase();
     name.trim_start_matches("/dev/nvidia") == gpu.minor.to_string()
         || (name.starts_with("gpu-") && gpu.uuid.0.to_ascii_lowercase().starts_with(&name))

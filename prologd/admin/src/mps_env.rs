@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 
 use std::time::Duration;
 
-use gpu_mode_common::{mps, variable};
-use gpu_mode_helper::mps::program::{self, Answer};
-use gpu_mode_shared::util::join;
+use gpu_mode_core::util::join;
+use gpu_mode_hooks::mps::program::{self, Answer};
+use gpu_mode_job::{mps, variable};
 use nix::unistd::getuid;
 
 use crate::{CommandResult, job_number, say};

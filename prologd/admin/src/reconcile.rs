@@ -3,14 +3,14 @@
 
 use std::io;
 
-use gpu_mode_common::consequence::{Asker, Consequence, consequence};
-use gpu_mode_helper::{NodeFor, Surroundings, ThisNode, late_refusal, tell_slurm};
-use gpu_mode_shared::allocation::Allocation;
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::owner::RunId;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::{Reconcile, Request};
-use gpu_mode_slurm::stop::Action;
+use gpu_mode_core::allocation::Allocation;
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::owner::RunId;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::{Reconcile, Request};
+use gpu_mode_hooks::{NodeFor, Surroundings, ThisNode, late_refusal, tell_slurm};
+use gpu_mode_job::consequence::{Asker, Consequence, consequence};
+use gpu_mode_slurm::controller::stop_job::Action;
 
 use crate::repairs::Repairs;
 use crate::{CommandResult, Output, admin_name, jobs_here};

@@ -1,7 +1,7 @@
 //! What `restore` and `reconcile` have done, and how that is shown.
 
-use gpu_mode_shared::audit::{Outcome, Record};
-use gpu_mode_shared::protocol::Report;
+use gpu_mode_core::audit::{Outcome, Record};
+use gpu_mode_core::protocol::Report;
 
 use crate::audit::Printer;
 use crate::{CommandResult, Output, say, warn};

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use gpu_mode_helper::{Surroundings, ThisNode};
-use gpu_mode_shared::ledger::Holding;
-use gpu_mode_shared::owner::NO_JOB;
-use gpu_mode_shared::protocol::Request;
+use gpu_mode_core::ledger::Holding;
+use gpu_mode_core::owner::NO_JOB;
+use gpu_mode_core::protocol::Request;
+use gpu_mode_hooks::{Surroundings, ThisNode};
 
 use crate::repairs::Repairs;
 use crate::{CommandResult, Output, admin_name, job_number, jobs_here};

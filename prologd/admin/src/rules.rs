@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::config::{self, CONFIG_PATH, Config, ConfigError};
-use gpu_mode_shared::policy::{Count, Fact, Policy, Rule};
-use gpu_mode_shared::util::join;
+use gpu_mode_core::config::{self, CONFIG_PATH, Config, ConfigError};
+use gpu_mode_core::policy::{Count, Fact, Policy, Rule};
+use gpu_mode_core::util::join;
+use gpu_mode_job::mode::JobMode;
 use serde::Serialize;
 
 use crate::is_gpu_node;

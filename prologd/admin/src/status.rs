@@ -3,10 +3,10 @@
 use crate::table::{self, Style, or_dash};
 use crate::{CommandResult, Output, is_gpu_node, print_json, say};
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_shared::client;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::GpuStatus;
+use gpu_mode_core::client;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::GpuStatus;
+use gpu_mode_job::cause::Cause;
 
 fn mode_name(gpu: &GpuStatus) -> String {
     match gpu.job_mode {

@@ -2,8 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use gpu_mode_common::text::printable;
-use gpu_mode_common::variable;
+use gpu_mode_job::text::printable;
+use gpu_mode_job::variable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Style {

@@ -1,15 +1,9 @@
-//! `prologd`: start-up, signals and systemd. The sockets are served by `control` and `public`,
-//! which hand requests to the [`engine`].
+//! `prologd`: start-up, signals and systemd. The sockets are in `serve`, which hands requests to the [`engine`].
 
-mod audit_writer;
-mod control;
 pub mod engine;
-mod metrics;
 pub mod nvml;
-mod public;
-mod run_dir;
-mod sockets;
-mod workers;
+pub mod report;
+mod serve;
 
 use std::error::Error;
 use std::io;
@@ -20,20 +14,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use gpu_mode_common::RUN_DIR;
-use gpu_mode_shared::config::{Config, deadlines};
-use gpu_mode_shared::logging;
+use gpu_mode_core::config::{Config, deadlines};
+use gpu_mode_core::logging;
+use gpu_mode_job::RUN_DIR;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
 
-use crate::audit_writer::Logs;
 use crate::engine::{Engine, Parts};
-use crate::nvml::{child, session::Children};
-use crate::run_dir::RunDir;
-use crate::sockets::Sockets;
-use crate::workers::Workers;
+use crate::nvml::child;
+use crate::nvml::session::Children;
+use crate::report::audit_writer::Logs;
+use crate::serve::run_dir::RunDir;
+use crate::serve::sockets::Sockets;
+use crate::serve::workers::Workers;
+use crate::serve::{control, public};
 
 /// More than a node has GPUs.
 const OWNERS_AT_ONCE: usize = 64;

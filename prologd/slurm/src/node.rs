@@ -1,23 +1,23 @@
-//! What the running slurmd knows of this node, as [`capture`](crate::capture) stores it in
+//! What the running slurmd knows of this node, as [`capture`](crate::slurmd::setup) stores it in
 //! `node.json`.
 
 use std::path::{Path, PathBuf};
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::OnNodeFault;
-use gpu_mode_common::device_check::DeviceCheck;
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::verdict::Gpus;
-use gpu_mode_common::{NODE_FILE, RUN_DIR, files};
+use gpu_mode_core::allocation::{Allocation, Layout, uncertain};
+use gpu_mode_core::gpu::Minor;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::util::run_path;
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::consequence::OnNodeFault;
+use gpu_mode_job::device_check::DeviceCheck;
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::verdict::Gpus;
+use gpu_mode_job::{NODE_FILE, RUN_DIR, files};
 use serde::{Deserialize, Serialize};
 
-use crate::gres_list::GresList;
 use crate::release::Release;
-use crate::slurmd::{Process, ProcessId, Slurmd};
-use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
-use gpu_mode_shared::gpu::Minor;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::util::run_path;
+use crate::slurmd::gres_list::GresList;
+use crate::slurmd::process::{Process, ProcessId, Slurmd};
 
 /// The fields with a default are absent from what the first release stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,10 +7,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::commands::Finished;
-use gpu_mode_common::files;
+use gpu_mode_job::files;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::controller::commands::Finished;
 
 const OUTPUT_LIMIT: usize = 16 << 20;
 

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use gpu_mode_admin::restore::Restore;
 use gpu_mode_admin::{Output, reconcile, restore};
-use gpu_mode_common::mode::{ComputeMode, JobMode};
+use gpu_mode_core::protocol::{Request, Trial};
 use gpu_mode_daemon::engine::{Engine, Parts};
-use gpu_mode_shared::protocol::{Request, Trial};
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use crate::driver::{NodeDriver, gpu_id};
 use crate::processes::{Process, in_daemon, send};
 use crate::world::{Controller, Fault, LAST_GPU, NODES, Party, World, unless_killed};
-use crate::{checks, slurmd};
+use crate::{checks, job_life};
 
 type Action = fn(&World, usize);
 
@@ -20,15 +20,15 @@ type Action = fn(&World, usize);
 const ACTIONS: [(Action, u32); 23] = [
     (launch_job, 12),
     (finish_job, 8),
-    (slurmd::submit, 10),
-    (slurmd::prolog, 22),
-    (slurmd::second_prolog, 2),
-    (slurmd::start_job, 12),
-    (slurmd::hold, 3),
-    (slurmd::step, 14),
-    (slurmd::end_steps, 3),
-    (slurmd::end_job, 5),
-    (slurmd::epilog, 16),
+    (job_life::submit, 10),
+    (job_life::prolog, 22),
+    (job_life::second_prolog, 2),
+    (job_life::start_job, 12),
+    (job_life::hold, 3),
+    (job_life::step, 14),
+    (job_life::end_steps, 3),
+    (job_life::end_job, 5),
+    (job_life::epilog, 16),
     (run_reconcile, 6),
     (run_restore, 3),
     (run_selftest, 1),
@@ -100,7 +100,7 @@ pub fn wind_up(world: &World) {
         start_daemon(world, node);
         recover(world, node);
     }
-    slurmd::end_all_jobs(world);
+    job_life::end_all_jobs(world);
     for node in 0..NODES {
         run_reconcile(world, node);
     }
@@ -109,31 +109,31 @@ pub fn wind_up(world: &World) {
 /// Takes a job through Slurm's steps in their order, which single actions seldom do before some
 /// harm has ended the job.
 fn launch_job(world: &World, node: usize) {
-    slurmd::submit(world, node);
+    job_life::submit(world, node);
     if world.one_in(4) {
         break_mps(world, node);
     }
-    slurmd::prolog(world, node);
+    job_life::prolog(world, node);
     if world.one_in(4) {
-        slurmd::hold(world, node);
+        job_life::hold(world, node);
     }
-    slurmd::start_job(world, node);
+    job_life::start_job(world, node);
     for other in 0..NODES {
-        slurmd::prolog(world, other);
+        job_life::prolog(world, other);
     }
-    slurmd::start_job(world, node);
-    slurmd::step(world, node);
-    slurmd::step(world, node);
+    job_life::start_job(world, node);
+    job_life::step(world, node);
+    job_life::step(world, node);
 }
 
 /// Harm can come between the job's end and its epilogs, and the timer right after them.
 fn finish_job(world: &World, node: usize) {
-    slurmd::end_job(world, node);
+    job_life::end_job(world, node);
     if world.one_in(3) {
         break_node(world, node);
     }
     for other in 0..NODES {
-        slurmd::epilog(world, other);
+        job_life::epilog(world, other);
     }
     reconcile_perhaps(world, node);
 }
@@ -217,7 +217,7 @@ fn run_restore(world: &World, node: usize) {
 }
 
 fn run_selftest(world: &World, node: usize) {
-    let idle = slurmd::free_gpus(&world.state(), node);
+    let idle = job_life::free_gpus(&world.state(), node);
     let Some(gpu) = world.pick(idle).filter(|gpu| *gpu != LAST_GPU) else {
         return;
     };

@@ -1,15 +1,15 @@
 //! The promises, as they can be seen from outside.
 
 use gpu_mode_admin::audit::open_changes::OpenChanges;
-use gpu_mode_common::consequence::OnNodeFault;
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::mps;
-use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_core::audit::{Event, Outcome};
+use gpu_mode_core::ledger::{Holding, Ledger};
+use gpu_mode_core::owner::OwnerId;
+use gpu_mode_core::util::join;
+use gpu_mode_job::consequence::OnNodeFault;
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::mps;
+use gpu_mode_job::verdict::{Owed, Verdict};
 use gpu_mode_node::task::{Admission, Decision, Task, decide};
-use gpu_mode_shared::audit::{Event, Outcome};
-use gpu_mode_shared::ledger::{Holding, Ledger};
-use gpu_mode_shared::owner::OwnerId;
-use gpu_mode_shared::util::join;
 
 use crate::driver::gpu_id;
 use crate::world::{Controller, Fault, Hold, Hook, Job, JobState, NODES, State, World, is_mig};

@@ -3,11 +3,11 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::verdict::Facts;
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::commands::{Commands, Finished};
+use gpu_mode_core::util::join;
+use gpu_mode_job::verdict::Facts;
+use gpu_mode_slurm::controller::commands::{Commands, Finished};
 
-use crate::slurmd;
+use crate::job_life;
 use crate::world::{Controller, Hold, Hook, Job, JobState, NODES, Party, State, World, name_of};
 
 pub struct ModelCommands {
@@ -232,11 +232,11 @@ impl Commands for ModelCommands {
         assert_eq!(program, "srun");
         self.world.count("a script asked its nodes");
         let is_up = self.world.state().controller == Controller::Up;
-        if !is_up || !slurmd::finish_prologs(&self.world, job.job_id) {
+        if !is_up || !job_life::finish_prologs(&self.world, job.job_id) {
             return Err(io::ErrorKind::TimedOut.into());
         }
         Ok(Finished {
-            succeeded: slurmd::empty_step(&self.world, job.job_id),
+            succeeded: job_life::empty_step(&self.world, job.job_id),
             output: String::new(),
         })
     }
@@ -248,7 +248,7 @@ impl Commands for ModelCommands {
         // A prolog that this step has overtaken cannot go on first.
         if self
             .script_of
-            .is_some_and(|job_id| !slurmd::finish_prologs(&self.world, job_id))
+            .is_some_and(|job_id| !job_life::finish_prologs(&self.world, job_id))
         {
             self.world.state().clock += Duration::from_secs(2000);
         }

@@ -1,12 +1,12 @@
 //! One node's driver and audit log, in memory. The daemon can be killed or overtaken before and
 //! after each call.
 
-use gpu_mode_daemon::engine::Sink;
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
 use gpu_mode_daemon::nvml::{
     Answer, Call, Driver, DriverError, Reading, Scan, Session, Terms, View,
 };
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
+use gpu_mode_daemon::report::Sink;
 
 use crate::world::{Fault, Party, World, is_mig};
 
@@ -148,7 +148,7 @@ impl Session for OpenSession {
 impl Sink for NodeDriver {
     fn write(&self, record: &Record, _: &str) {
         // The record of a start is written before the daemon counts as running.
-        if record.event == gpu_mode_shared::audit::Event::Start {
+        if record.event == gpu_mode_core::audit::Event::Start {
             return;
         }
         self.point();

@@ -11,8 +11,8 @@ mod actions;
 mod checks;
 mod controller;
 mod driver;
+mod job_life;
 mod processes;
-mod slurmd;
 mod world;
 
 use std::collections::BTreeMap;

@@ -7,15 +7,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use gpu_mode_common::NODE_FILE;
-use gpu_mode_common::consequence::OnNodeFault;
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::mode::{ComputeMode, JobMode};
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::config::Config;
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::protocol::Request;
 use gpu_mode_daemon::engine::Engine;
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::config::Config;
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::protocol::Request;
+use gpu_mode_job::NODE_FILE;
+use gpu_mode_job::consequence::OnNodeFault;
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -69,7 +69,7 @@ pub struct Node {
     pub nvml_loads: bool,
     pub has_helper: bool,
     /// The jobs that have an MPS folder, each with the GPUs of its daemon if that is running.
-    pub mps: BTreeMap<u32, Option<Vec<gpu_mode_shared::gpu::Uuid>>>,
+    pub mps: BTreeMap<u32, Option<Vec<gpu_mode_core::gpu::Uuid>>>,
     pub mps_starts: bool,
     pub drain_reason: Option<String>,
     /// Something has happened here that may drain the node.
@@ -284,7 +284,7 @@ impl World {
         for node in 0..NODES {
             world.jobs(node).prepare().unwrap();
             let capture = capture_of(node, on_node_fault);
-            gpu_mode_common::files::replace(
+            gpu_mode_job::files::replace(
                 &world.run_dir(node).join(NODE_FILE),
                 capture.as_bytes(),
                 0o644,

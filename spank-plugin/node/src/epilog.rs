@@ -1,9 +1,9 @@
 //! The SPANK epilog: revokes the job's verdict, and has the helper see to its GPUs. It runs under
 //! `disabled=yes` too, for the jobs that started before.
 
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::Caller;
-use gpu_mode_common::verdict::Owed;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::stopping::Caller;
+use gpu_mode_job::verdict::Owed;
 
 use crate::helper::{self, HelperResult};
 use crate::{HookResult, Host, node_fault, report, stopping};

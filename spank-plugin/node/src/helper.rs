@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpu_mode_common::plugin_args::{Args, HELPER_PROGRAM};
-use gpu_mode_common::verdict::PROLOG_VARIABLES;
-use gpu_mode_common::{EXIT_NODE_FAULT, STEP_HOLDS_STAGE};
+use gpu_mode_job::plugin_args::{Args, HELPER_PROGRAM};
+use gpu_mode_job::verdict::PROLOG_VARIABLES;
+use gpu_mode_job::{EXIT_NODE_FAULT, STEP_HOLDS_STAGE};
 
 use crate::{Host, ProgramEnd};
 

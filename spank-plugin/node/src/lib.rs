@@ -17,8 +17,8 @@ pub mod task;
 use std::io;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::device_check::Access;
-use gpu_mode_common::jobs::Jobs;
+use gpu_mode_job::device_check::Access;
+use gpu_mode_job::jobs::Jobs;
 
 /// A hook failed, and has already said why.
 #[derive(Debug, PartialEq, Eq)]

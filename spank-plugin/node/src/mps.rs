@@ -1,13 +1,13 @@
 //! Has the helper see to the MPS daemon of a job that has one. No other job gets further than its
 //! verdict.
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::consequence::Asker;
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::mps;
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::{Caller, EXTERN_STEP_ID};
-use gpu_mode_common::verdict::{Owed, Verdict};
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::consequence::Asker;
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::mps;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::stopping::{Caller, EXTERN_STEP_ID};
+use gpu_mode_job::verdict::{Owed, Verdict};
 
 use crate::helper::{self, HelperResult};
 use crate::{Host, report, stopping};

@@ -1,7 +1,7 @@
 //! The SPANK prolog: begins the job's verdict, and has the helper settle it.
 
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::verdict::{Owed, State, Verdict, requested_mode};
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::verdict::{Owed, State, Verdict, requested_mode};
 
 use crate::helper::{self, HelperResult};
 use crate::{HookResult, Host, node_fault, report};

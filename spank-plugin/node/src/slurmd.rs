@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::{NODE_FILE, RUN_DIR};
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::{NODE_FILE, RUN_DIR};
 
 use crate::Host;
 use crate::helper::{self, HelperResult};

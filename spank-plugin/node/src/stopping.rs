@@ -1,10 +1,10 @@
 //! When a refusal needs the controller. The plugin runs none of Slurm's programs: that is the
 //! helper's work.
 
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::{Caller, Question, STILL_WAITING, Wait};
-use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::stopping::{Caller, Question, STILL_WAITING, Wait};
+use gpu_mode_job::text::message;
+use gpu_mode_job::verdict::Verdict;
 
 use crate::helper::{self, HelperResult};
 use crate::{Host, report};
@@ -93,8 +93,8 @@ pub fn check_batch_job(
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::mode::JobMode;
-    use gpu_mode_common::verdict::Facts;
+    use gpu_mode_job::mode::JobMode;
+    use gpu_mode_job::verdict::Facts;
 
     use super::*;
 

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::time::Duration;
 
-use gpu_mode_common::device_check::unset_gpu_cause;
-use gpu_mode_common::lock::{self, Attempt, LockKind};
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::plugin_args::Args;
-use gpu_mode_common::stopping::Caller;
-use gpu_mode_common::text::message;
-use gpu_mode_common::verdict::{Known, Verdict};
+use gpu_mode_job::device_check::unset_gpu_cause;
+use gpu_mode_job::lock::{self, Attempt, LockKind};
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::plugin_args::Args;
+use gpu_mode_job::stopping::Caller;
+use gpu_mode_job::text::message;
+use gpu_mode_job::verdict::{Known, Verdict};
 
 use crate::helper::{self, HelperResult};
 pub use crate::stopping::BatchJob;
@@ -379,7 +379,7 @@ pub fn start(host: &dyn Host, args: &Args, task: &Task) -> Result<Admission, Fai
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::verdict::{Facts, Gpus, Granted, Owed};
+    use gpu_mode_job::verdict::{Facts, Gpus, Granted, Owed};
 
     use super::Decision::{AskHelper, Refuse, Run};
     use super::*;

@@ -8,8 +8,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 
-use gpu_mode_common::device_check::{self, Access};
-use gpu_mode_common::text::printable;
+use gpu_mode_job::device_check::{self, Access};
+use gpu_mode_job::text::printable;
 use gpu_mode_node::task::Task;
 use slurm_sys as sys;
 

@@ -9,7 +9,7 @@ use e2e::{
     Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged, wait_until,
 };
 
-use gpu_mode_shared::audit::Record;
+use gpu_mode_core::audit::Record;
 
 /// Some rows, and the word that chooses them on the command line.
 type Part = (&'static str, fn(Release));

@@ -3,9 +3,9 @@
 
 use e2e::{Release, Spec};
 use fastrand::Rng;
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::config::Config;
-use gpu_mode_shared::policy::{Count, Decision, Fact, Grant, JobFacts, Policy, Source};
+use gpu_mode_core::config::Config;
+use gpu_mode_core::policy::{Count, Decision, Fact, Grant, JobFacts, Policy, Source};
+use gpu_mode_job::mode::JobMode;
 
 scenarios![
     one_release: [

@@ -42,7 +42,7 @@ fn the_plugin_exports_only_its_hooks(release: Release) {
          sort -u | xargs",
     )
     .ok()
-    .is("gpu-mode-common gpu-mode-node libc slurm-sys spank-plugin");
+    .is("gpu-mode-job gpu-mode-node libc slurm-sys spank-plugin");
 }
 
 fn every_command_offers_the_option_and_refuses_a_typo(release: Release) {

@@ -2,7 +2,7 @@
 //! text.
 
 use e2e::{Cluster, Release, Spec};
-use gpu_mode_shared::hostlist;
+use gpu_mode_core::hostlist;
 use serde_json::Value;
 
 use crate::doctor::finds;

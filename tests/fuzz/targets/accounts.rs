@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use gpu_mode_slurm::accounts::parse_parents;
+use gpu_mode_slurm::controller::accounts::parse_parents;
 
 libfuzzer_sys::fuzz_target!(|comment: &str| {
     let line = |account: &str| {

@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Err(mistakes) = gpu_mode_shared::config::Config::parse(bytes) {
+    if let Err(mistakes) = gpu_mode_core::config::Config::parse(bytes) {
         assert!(!mistakes.is_empty());
         assert!(
             mistakes

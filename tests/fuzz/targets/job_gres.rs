@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use gpu_mode_shared::gpu::Position;
-use gpu_mode_slurm::job_gres::{count_all, parse};
+use gpu_mode_core::gpu::Position;
+use gpu_mode_slurm::controller::job_gres::{count_all, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, 7, "n1");

@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use gpu_mode_shared::gpu::Uuid;
-use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_core::gpu::Uuid;
+use gpu_mode_core::ledger::Ledger;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(read) = Ledger::parse(bytes) else {

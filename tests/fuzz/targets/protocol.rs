@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use gpu_mode_shared::protocol::{Reply, Request, decode, encode};
+use gpu_mode_core::protocol::{Reply, Request, decode, encode};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode::<Reply>(bytes);

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use gpu_mode_common::verdict::Verdict;
+use gpu_mode_job::verdict::Verdict;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(verdict) = Verdict::parse(bytes) {

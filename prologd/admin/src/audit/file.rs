@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::logging::RECORD_MARK;
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::logging::RECORD_MARK;
 
 /// A longer line is no record of ours.
 const LINE_LIMIT: u64 = 1 << 20;

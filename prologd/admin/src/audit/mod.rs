@@ -9,11 +9,11 @@ mod search;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gpu_mode_common::{RUN_DIR, files};
-use gpu_mode_shared::audit::{self, GpuChange, Record};
-use gpu_mode_shared::config::Config;
-use gpu_mode_shared::gpu::GpuId;
-use gpu_mode_shared::ledger::Ledger;
+use gpu_mode_core::audit::{self, GpuChange, Record};
+use gpu_mode_core::config::Config;
+use gpu_mode_core::gpu::GpuId;
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_job::{RUN_DIR, files};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, ZonedDateTime};

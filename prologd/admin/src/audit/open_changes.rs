@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use gpu_mode_shared::audit::{Boot, Event, GpuChange, Outcome, Record};
-use gpu_mode_shared::gpu::Uuid;
+use gpu_mode_core::audit::{Boot, Event, GpuChange, Outcome, Record};
+use gpu_mode_core::gpu::Uuid;
 
 #[derive(Default)]
 pub struct OpenChanges {

@@ -2,10 +2,10 @@
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_common::text::printable_json;
-use gpu_mode_shared::audit::{GpuChange, Record};
-use gpu_mode_shared::util::{join, name_of};
+use gpu_mode_core::audit::{GpuChange, Record};
+use gpu_mode_core::util::{join, name_of};
+use gpu_mode_job::mode::ComputeMode;
+use gpu_mode_job::text::printable_json;
 use jiff::tz::TimeZone;
 
 use crate::Output;

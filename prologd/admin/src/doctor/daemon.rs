@@ -3,20 +3,20 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::{RUN_DIR, files};
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::{RUN_DIR, files};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::FsFlags;
 
 use super::Report;
 use super::site::unit_state;
 use crate::jobs_here;
-use gpu_mode_helper::ThisNode;
-use gpu_mode_shared::client::{self, Control};
-use gpu_mode_shared::config::{self, CONFIG_PATH, Config};
-use gpu_mode_shared::ledger::{Holding, Ledger};
-use gpu_mode_shared::protocol::Status;
-use gpu_mode_shared::troubles::Troubles;
+use gpu_mode_core::client::{self, Control};
+use gpu_mode_core::config::{self, CONFIG_PATH, Config};
+use gpu_mode_core::ledger::{Holding, Ledger};
+use gpu_mode_core::protocol::Status;
+use gpu_mode_core::troubles::Troubles;
+use gpu_mode_hooks::ThisNode;
 use gpu_mode_slurm::node::Node;
 
 /// How long an epilog may take to reach the daemon, and how often that is looked for.

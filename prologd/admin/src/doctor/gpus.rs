@@ -7,10 +7,10 @@ use serde::Serialize;
 use super::Report;
 use crate::say;
 use crate::table::{self, Style, or_dash};
-use gpu_mode_common::cause::Cause;
-use gpu_mode_shared::gpu::{Minor, NvmlIndex, Position, Uuid};
-use gpu_mode_shared::protocol::{GpuStatus, Status};
-use gpu_mode_shared::util::join;
+use gpu_mode_core::gpu::{Minor, NvmlIndex, Position, Uuid};
+use gpu_mode_core::protocol::{GpuStatus, Status};
+use gpu_mode_core::util::join;
+use gpu_mode_job::cause::Cause;
 use gpu_mode_slurm::node::Node;
 
 /// What a job with only this position would have changed.

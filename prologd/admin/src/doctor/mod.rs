@@ -16,8 +16,8 @@ mod slurmd;
 
 use std::io::{self, Write};
 
-use gpu_mode_common::text::printable;
-use gpu_mode_slurm::commands::Commands;
+use gpu_mode_job::text::printable;
+use gpu_mode_slurm::controller::commands::Commands;
 use serde::Serialize;
 
 use super::table::Style;

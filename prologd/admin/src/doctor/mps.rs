@@ -1,8 +1,8 @@
 //! Could a job have the `mps` that a rule allows?
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_helper::mps::program;
-use gpu_mode_shared::policy::Policy;
+use gpu_mode_core::policy::Policy;
+use gpu_mode_hooks::mps::program;
+use gpu_mode_job::mode::JobMode;
 use gpu_mode_slurm::node::Node;
 
 use super::Report;

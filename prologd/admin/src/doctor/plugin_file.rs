@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use elf::{ElfBytes, endian::AnyEndian, symbol::Symbol};
-use gpu_mode_common::plugin_args::HELPER_PROGRAM;
+use elf::ElfBytes;
+use elf::endian::AnyEndian;
+use elf::symbol::Symbol;
+use gpu_mode_core::util::join;
+use gpu_mode_job::plugin_args::HELPER_PROGRAM;
+use gpu_mode_slurm::program;
+use gpu_mode_slurm::release::Release;
+use gpu_mode_slurm::slurmd::plugstack::{self, PLUGIN_FILE};
 
 use super::Report;
 use super::site::Site;
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::plugstack::{self, PLUGIN_FILE};
-use gpu_mode_slurm::program;
-use gpu_mode_slurm::release::Release;
 
 /// The name of these findings. While one is an error, slurmd cannot start with the plugin switched
 /// on.

@@ -4,10 +4,11 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use gpu_mode_core::util::join;
+use gpu_mode_slurm::slurmd::plugstack::{Entry, LineFault, PLUGIN_FILE};
+
 use super::site::{self, Site, installed, to_edit};
 use super::{Report, plugin_file};
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::plugstack::{Entry, LineFault, PLUGIN_FILE};
 
 const CHECK: &str = "plugin";
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use gpu_mode_shared::config::CONFIG_PATH;
-use gpu_mode_shared::policy::{Fact, Policy};
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::accounts::{self, Parents};
-use gpu_mode_slurm::commands::Commands;
-use gpu_mode_slurm::queries;
+use gpu_mode_core::config::CONFIG_PATH;
+use gpu_mode_core::policy::{Fact, Policy};
+use gpu_mode_core::util::join;
+use gpu_mode_slurm::controller::accounts::{self, Parents};
+use gpu_mode_slurm::controller::commands::Commands;
+use gpu_mode_slurm::controller::queries;
 use nix::unistd::{Group, User};
 
 use super::Report;

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpu_mode_core::util::join;
+use gpu_mode_slurm::slurmd::conf;
+
 use super::search::{self, Found, Search, matching};
 use super::site::{Site, installed, to_edit};
 use super::{Report, plugin_file};
-use gpu_mode_shared::util::join;
-use gpu_mode_slurm::conf;
 
 /// Searches the scripts of one of slurm.conf's keys.
 fn search_scripts(site: &Site, key: &str) -> Search {

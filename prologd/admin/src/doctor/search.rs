@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gpu_mode_slurm::plugstack;
+use gpu_mode_slurm::slurmd::plugstack;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 const FILES_LIMIT: usize = 500;
@@ -152,7 +152,7 @@ impl Search {
             return Err(io::Error::other("there are too many scripts"));
         }
         let is_small = metadata.is_file() && metadata.len() <= SIZE_LIMIT;
-        let text = is_small.then(|| gpu_mode_slurm::conf::read_text(path));
+        let text = is_small.then(|| gpu_mode_slurm::slurmd::conf::read_text(path));
         text.transpose()?
             .filter(|text| !text.contains('\0'))
             .ok_or_else(|| io::Error::other("it is not a script"))

@@ -5,16 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gpu_mode_common::variable;
-
-use gpu_mode_shared::config::Config;
-use gpu_mode_slurm::conf::Conf;
+use gpu_mode_core::config::Config;
+use gpu_mode_job::variable;
 use gpu_mode_slurm::controller::Controller;
 use gpu_mode_slurm::node::{Node, running_slurmd};
-use gpu_mode_slurm::plugstack::Stack;
 use gpu_mode_slurm::program;
 use gpu_mode_slurm::release::Release;
-use gpu_mode_slurm::slurmd::Process;
+use gpu_mode_slurm::slurmd::conf::Conf;
+use gpu_mode_slurm::slurmd::plugstack::Stack;
+use gpu_mode_slurm::slurmd::process::Process;
 
 /// Where Slurm keeps its configuration unless told otherwise. The last is a configless node's.
 const USUAL_CONFS: [&str; 3] = [

@@ -1,23 +1,24 @@
 //! Has the running slurmd loaded the plugin, and is what was captured of it still what its files
 //! say?
 
+use gpu_mode_core::problem::Problem;
+use gpu_mode_slurm::controller::{Controller, queries};
+use gpu_mode_slurm::node::Node;
+use gpu_mode_slurm::program;
+use gpu_mode_slurm::release::Release;
+use gpu_mode_slurm::slurmd::plugstack::PLUGIN_FILE;
+use gpu_mode_slurm::slurmd::process::{Loaded, Process, Slurmd};
+use gpu_mode_slurm::slurmd::setup;
+
 use super::Report;
 use super::site::{Site, to_edit};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_slurm::controller::Controller;
-use gpu_mode_slurm::node::Node;
-use gpu_mode_slurm::plugstack::PLUGIN_FILE;
-use gpu_mode_slurm::queries;
-use gpu_mode_slurm::release::Release;
-use gpu_mode_slurm::slurmd::{Loaded, Process, Slurmd};
-use gpu_mode_slurm::{capture, program};
 
 const CHECK: &str = "slurmd";
 
 /// The node as it would be after a restart of slurmd.
 fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
     if !slurmd.slurmd.options().has("F") {
-        return capture::read(slurmd, &site.slurm_conf, None);
+        return setup::read(slurmd, &site.slurm_conf, None);
     }
     let name = match site.node.as_ref().and_then(Node::known_name) {
         Some(name) => name.to_owned(),
@@ -26,13 +27,13 @@ fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
             Some(&site.slurm_conf),
         )?)?,
     };
-    capture::read(slurmd, &site.slurm_conf, Some(&name))
+    setup::read(slurmd, &site.slurm_conf, Some(&name))
 }
 
 fn was_edited(captured: &Node, now: &Node) -> bool {
     match captured.known_name() {
         Some(_) => captured.in_doubt || !captured.same_setup(now),
-        None => capture::files_changed(captured),
+        None => setup::files_changed(captured),
     }
 }
 

@@ -4,10 +4,10 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::config;
-use gpu_mode_shared::policy::{Count, Policy, Rule};
-use gpu_mode_shared::util::join;
+use gpu_mode_core::config;
+use gpu_mode_core::policy::{Count, Policy, Rule};
+use gpu_mode_core::util::join;
+use gpu_mode_job::mode::JobMode;
 
 use crate::{CommandResult, rules, warn};
 

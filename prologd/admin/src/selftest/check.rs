@@ -1,10 +1,10 @@
 //! One line of a selftest's report, and the checks that both selftests make.
 
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_shared::client::{self, Control};
-use gpu_mode_shared::gpu::Gpu;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::Request;
+use gpu_mode_core::client::{self, Control};
+use gpu_mode_core::gpu::Gpu;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::Request;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use serde::Serialize;
 
 use crate::cuda::{Admission, Probe};

@@ -9,22 +9,22 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use gpu_mode_common::RUN_DIR;
+use gpu_mode_job::RUN_DIR;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::table::{self, Style, or_dash};
 use crate::{CommandResult, Output, admin_name, jobs_here, names_gpu, print_json, say};
 use check::{Check, have_done, read_back};
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_helper::ThisNode;
-use gpu_mode_shared::client::{self, Control};
-use gpu_mode_shared::config::Config;
-use gpu_mode_shared::config::Sees;
-use gpu_mode_shared::gpu::{Gpu, Minor};
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::owner::NO_JOB;
-use gpu_mode_shared::protocol::{GpuStatus, Request, Status, Trial};
+use gpu_mode_core::client::{self, Control};
+use gpu_mode_core::config::Config;
+use gpu_mode_core::config::Sees;
+use gpu_mode_core::gpu::{Gpu, Minor};
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::owner::NO_JOB;
+use gpu_mode_core::protocol::{GpuStatus, Request, Status, Trial};
+use gpu_mode_hooks::ThisNode;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use gpu_mode_slurm::node::Node;
 
 const NONE_IDLE: &str = "no whole GPU is idle; drain the node and wait for its jobs to end";

@@ -1,15 +1,15 @@
 //! A job's or a step's request for a mode: plan it, and carry out the plan. Asked again for the
 //! same run, it checks the GPUs and mends them.
 
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::gpu::Uuid;
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::owner::{Owner, OwnerId};
-use gpu_mode_shared::policy::Grant;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::{Applied, Apply};
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::gpu::Uuid;
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::owner::{Owner, OwnerId};
+use gpu_mode_core::policy::Grant;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::{Applied, Apply};
+use gpu_mode_core::util::lock;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use super::claims::Key;
 use super::locate::Located;

@@ -5,9 +5,9 @@
 //! it has what CUDA opens, and CUDA counts: so every GPU that comes before the job's matters too.
 
 use crate::nvml::{Scan, View};
-use gpu_mode_shared::allocation::{Allocation, Layout, uncertain};
-use gpu_mode_shared::gpu::{Gpu, GpuId, Inventory, Minor};
-use gpu_mode_shared::problem::Problem;
+use gpu_mode_core::allocation::{Allocation, Layout, uncertain};
+use gpu_mode_core::gpu::{Gpu, GpuId, Inventory, Minor};
+use gpu_mode_core::problem::Problem;
 
 /// A job's GPUs in device order, and the inventory in which they were found.
 #[derive(Debug, PartialEq, Eq)]
@@ -188,9 +188,9 @@ pub fn choose(
 mod tests {
     use super::*;
     use crate::nvml::DriverError;
-    use gpu_mode_common::cause::Cause;
-    use gpu_mode_shared::examples::{inventory, job};
-    use gpu_mode_shared::gpu::NvmlIndex;
+    use gpu_mode_core::examples::{inventory, job};
+    use gpu_mode_core::gpu::NvmlIndex;
+    use gpu_mode_job::cause::Cause;
 
     const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
     const STRAIGHT: [u32; 4] = [0, 1, 2, 3];

@@ -2,12 +2,12 @@
 
 use super::work::Work;
 use crate::nvml::{Answer, Call, Detail, DriverError, Reading};
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::audit::GpuChange;
-use gpu_mode_shared::gpu::GpuId;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::audit::GpuChange;
+use gpu_mode_core::gpu::GpuId;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::util::lock;
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::mode::ComputeMode;
 
 /// What became of one GPU.
 pub struct Move {

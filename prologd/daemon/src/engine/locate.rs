@@ -1,17 +1,17 @@
 //! Finds GPUs in the driver. The last whole inventory is kept, so that NVML need not see every GPU
 //! for each job, but it is never trusted: each use checks it against what the driver says then.
 
-use gpu_mode_common::files;
+use gpu_mode_job::files;
 
 use super::Engine;
 use super::choose::{self, Chosen};
 use super::claims::{Claim, Key};
 use super::work::Work;
 use crate::nvml::{Answer, Call, Detail, DriverError, Reading, View};
-use gpu_mode_shared::allocation::{Allocation, uncertain};
-use gpu_mode_shared::gpu::{GpuId, INVENTORY_FILE, Inventory};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::allocation::{Allocation, uncertain};
+use gpu_mode_core::gpu::{GpuId, INVENTORY_FILE, Inventory};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::util::lock;
 
 impl Engine {
     pub(super) fn inventory(&self) -> Option<Inventory> {

@@ -3,11 +3,11 @@
 
 use std::io;
 
-use gpu_mode_common::verdict::{Facts, Granted, Verdict};
-use gpu_mode_shared::ledger::{Holding, LEDGER_FILE};
-use gpu_mode_shared::owner::{Job, OwnerId};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::ledger::{Holding, LEDGER_FILE};
+use gpu_mode_core::owner::{Job, OwnerId};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::util::lock;
+use gpu_mode_job::verdict::{Facts, Granted, Verdict};
 
 use super::Engine;
 use super::work::Work;

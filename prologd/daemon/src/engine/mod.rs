@@ -27,38 +27,35 @@ mod work;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::files;
-use gpu_mode_common::jobs::Jobs;
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_common::verdict::new_run;
-use gpu_mode_shared::audit::{Boot, Event, Record};
-use gpu_mode_shared::config::{self, Config};
-use gpu_mode_shared::gpu::Inventory;
-use gpu_mode_shared::ledger::{Holding, LEDGER_FILE, Ledger, SET_ASIDE};
-use gpu_mode_shared::node::node_name;
-use gpu_mode_shared::owner::{Admin, Owner, OwnerId};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::troubles::Troubles;
-use gpu_mode_shared::unanswered;
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::audit::{Boot, Event, Record};
+use gpu_mode_core::config::{self, Config};
+use gpu_mode_core::gpu::Inventory;
+use gpu_mode_core::ledger::{Holding, LEDGER_FILE, Ledger, SET_ASIDE};
+use gpu_mode_core::node::node_name;
+use gpu_mode_core::owner::{Admin, Owner, OwnerId};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::troubles::Troubles;
+use gpu_mode_core::unanswered;
+use gpu_mode_core::util::lock;
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::files;
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::verdict::new_run;
 
-use crate::metrics::{About, Metrics};
 use crate::nvml::Driver;
+use crate::report::Sink;
+use crate::report::metrics::{About, Metrics};
 use claims::{Claims, Key};
+
 pub use snapshot::Snapshot;
 
 const METRICS_TURN_LIMIT: Duration = Duration::from_secs(1);
-
-/// Where the engine's records go.
-pub trait Sink: Send + Sync {
-    /// Never fails and never waits long: a log must not stand in the way of a restore.
-    fn write(&self, record: &Record, audit_path: &str);
-}
 
 /// What an engine works with.
 pub struct Parts {

@@ -1,8 +1,8 @@
 //! What a job that gets its mode is warned of. These are pure functions.
 
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_shared::policy::Source;
-use gpu_mode_shared::util::join;
+use gpu_mode_core::policy::Source;
+use gpu_mode_core::util::join;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use super::plan::SetRequest;
 use crate::nvml::Reading;

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_shared::allocation::Part;
-use gpu_mode_shared::gpu::Uuid;
-use gpu_mode_shared::ledger::{HeldGpu, Holding, Ledger};
-use gpu_mode_shared::owner::Owner;
-use gpu_mode_shared::policy::{Decision, Fact, Grant, Policy, Source};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::Apply;
-use gpu_mode_shared::util::join;
+use gpu_mode_core::allocation::Part;
+use gpu_mode_core::gpu::Uuid;
+use gpu_mode_core::ledger::{HeldGpu, Holding, Ledger};
+use gpu_mode_core::owner::Owner;
+use gpu_mode_core::policy::{Decision, Fact, Grant, Policy, Source};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::Apply;
+use gpu_mode_core::util::join;
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use crate::nvml::Reading;
 
@@ -293,10 +293,10 @@ pub fn holding(
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::mode::JobMode::{Exclusive, P2p};
-    use gpu_mode_shared::allocation::Allocation;
-    use gpu_mode_shared::examples::inventory;
-    use gpu_mode_shared::owner::{Job, RunId};
+    use gpu_mode_core::allocation::Allocation;
+    use gpu_mode_core::examples::inventory;
+    use gpu_mode_core::owner::{Job, RunId};
+    use gpu_mode_job::mode::JobMode::{Exclusive, P2p};
 
     use super::*;
 

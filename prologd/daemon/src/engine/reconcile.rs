@@ -1,14 +1,14 @@
 //! The daemon's part of `reconcile`: reclaims from jobs that are over, mends running jobs' GPUs,
 //! and sets idle ones to the baseline.
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::gpu::GpuId;
-use gpu_mode_shared::ledger::{HeldGpu, Holding};
-use gpu_mode_shared::owner::OwnerId;
-use gpu_mode_shared::policy::{Grant, Source};
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::{Reconcile, Report};
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::gpu::GpuId;
+use gpu_mode_core::ledger::{HeldGpu, Holding};
+use gpu_mode_core::owner::OwnerId;
+use gpu_mode_core::policy::{Grant, Source};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::{Reconcile, Report};
+use gpu_mode_job::mode::JobMode;
 
 use super::Engine;
 use super::claims::Key;

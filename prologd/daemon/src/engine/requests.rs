@@ -1,10 +1,10 @@
 //! Hands each request of a connection to the part of the engine that carries it out.
 
-use gpu_mode_common::mode::JobMode;
-use gpu_mode_shared::owner::{NO_JOB, Owner, OwnerId};
-use gpu_mode_shared::policy::Fact;
-use gpu_mode_shared::protocol::{Greeting, Reply, Report, Request};
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::owner::{NO_JOB, Owner, OwnerId};
+use gpu_mode_core::policy::Fact;
+use gpu_mode_core::protocol::{Greeting, Reply, Report, Request};
+use gpu_mode_core::util::lock;
+use gpu_mode_job::mode::JobMode;
 
 use super::{Engine, plan};
 

@@ -1,9 +1,9 @@
 //! Ends owners' holds on their GPUs: at an epilog, for an admin, or after a crash.
 
-use gpu_mode_shared::ledger::Holding;
-use gpu_mode_shared::owner::OwnerId;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::Report;
+use gpu_mode_core::ledger::Holding;
+use gpu_mode_core::owner::OwnerId;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::Report;
 
 use super::Engine;
 use super::claims::Key;

@@ -1,8 +1,8 @@
 //! The one way to a mode: write the ledger, set, read back, audit, and on any failure undo.
 
-use gpu_mode_shared::audit::{Boot, Event, Record};
-use gpu_mode_shared::ledger::Holding;
-use gpu_mode_shared::problem::Problem;
+use gpu_mode_core::audit::{Boot, Event, Record};
+use gpu_mode_core::ledger::Holding;
+use gpu_mode_core::problem::Problem;
 
 use super::drive::{self, Move};
 use super::plan::{self, SetRequest};

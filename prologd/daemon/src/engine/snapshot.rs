@@ -8,11 +8,11 @@ use super::{Engine, choose};
 use crate::nvml::{
     Answer, Call, Detail, DriverError, Purpose, Reading, Scan, Session, Terms, View,
 };
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::gpu::{Gpu, GpuId, Inventory, Minor};
-use gpu_mode_shared::node::StoredNode;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::gpu::{Gpu, GpuId, Inventory, Minor};
+use gpu_mode_core::node::StoredNode;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::util::lock;
+use gpu_mode_job::mode::ComputeMode;
 
 /// A snapshot gives up on a GPU sooner than a change does, since nothing depends on it.
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(10);

@@ -3,13 +3,13 @@
 use super::Engine;
 use super::snapshot::{Seen, Snapshot};
 use crate::nvml::DriverError;
-use gpu_mode_common::mode::{ComputeMode, JobMode};
-use gpu_mode_common::verdict::Known;
-use gpu_mode_shared::gpu::{Inventory, NvmlIndex, Uuid};
-use gpu_mode_shared::ledger::Ledger;
-use gpu_mode_shared::node::{StoredNode, node_name};
-use gpu_mode_shared::owner::Owner;
-use gpu_mode_shared::protocol::{GpuStatus, Status};
+use gpu_mode_core::gpu::{Inventory, NvmlIndex, Uuid};
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::node::{StoredNode, node_name};
+use gpu_mode_core::owner::Owner;
+use gpu_mode_core::protocol::{GpuStatus, Status};
+use gpu_mode_job::mode::{ComputeMode, JobMode};
+use gpu_mode_job::verdict::Known;
 
 /// What is wrong with a GPU that was not read.
 fn fault_of(seen: &Seen) -> Option<String> {

@@ -4,8 +4,8 @@
 
 use std::path::PathBuf;
 
-use gpu_mode_common::files;
-use gpu_mode_common::mode::{ComputeMode, JobMode};
+use gpu_mode_job::files;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use super::work::Work;
 

@@ -1,14 +1,14 @@
 //! The one way back, from the ledger alone: revoke the verdict, set, read back, audit, and let go.
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::jobs::ChangeError;
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::audit::{Event, GpuChange, Record};
-use gpu_mode_shared::gpu::{GpuId, Uuid};
-use gpu_mode_shared::ledger::{HeldGpu, Holding};
-use gpu_mode_shared::owner::{Owner, OwnerId};
-use gpu_mode_shared::policy::Source;
-use gpu_mode_shared::problem::{PUT_BACK, Problem};
+use gpu_mode_core::audit::{Event, GpuChange, Record};
+use gpu_mode_core::gpu::{GpuId, Uuid};
+use gpu_mode_core::ledger::{HeldGpu, Holding};
+use gpu_mode_core::owner::{Owner, OwnerId};
+use gpu_mode_core::policy::Source;
+use gpu_mode_core::problem::{PUT_BACK, Problem};
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::jobs::ChangeError;
+use gpu_mode_job::mode::ComputeMode;
 
 use super::Engine;
 use super::drive::Move;
@@ -317,8 +317,8 @@ impl Work<'_> {
 
 #[cfg(test)]
 mod tests {
-    use gpu_mode_common::mode::ComputeMode::{Default, ExclusiveProcess};
-    use gpu_mode_shared::examples::inventory;
+    use gpu_mode_core::examples::inventory;
+    use gpu_mode_job::mode::ComputeMode::{Default, ExclusiveProcess};
 
     use super::*;
 

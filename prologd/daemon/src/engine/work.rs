@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpu_mode_shared::audit::Record;
-use gpu_mode_shared::config::{Config, Sees};
-use gpu_mode_shared::ledger::Holding;
-use gpu_mode_shared::owner::OwnerId;
-use gpu_mode_shared::problem::Problem;
-use gpu_mode_shared::protocol::Report;
+use gpu_mode_core::audit::Record;
+use gpu_mode_core::config::{Config, Sees};
+use gpu_mode_core::ledger::Holding;
+use gpu_mode_core::owner::OwnerId;
+use gpu_mode_core::problem::Problem;
+use gpu_mode_core::protocol::Report;
 
 use super::Engine;
 use super::claims::{Claim, Key};

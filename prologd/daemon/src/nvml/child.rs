@@ -17,9 +17,9 @@ use nix::sys::{prctl, signal::Signal};
 use super::hide::hide;
 use super::library::{self, Library};
 use super::{Answer, Call, DriverError, Purpose, Scan};
-use gpu_mode_shared::gpu::Minor;
-use gpu_mode_shared::protocol::{self, Channel};
-use gpu_mode_shared::util::{lock, run_path, try_lock_file};
+use gpu_mode_core::gpu::Minor;
+use gpu_mode_core::protocol::{self, Channel};
+use gpu_mode_core::util::{lock, run_path, try_lock_file};
 
 /// Holds one lock file for each GPU and purpose.
 pub const BUSY_DIR: &str = "busy";

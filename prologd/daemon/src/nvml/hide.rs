@@ -7,11 +7,11 @@
 
 use std::collections::BTreeSet;
 
-use gpu_mode_common::device_check::device_file;
+use gpu_mode_job::device_check::device_file;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
-use gpu_mode_shared::gpu::Minor;
+use gpu_mode_core::gpu::Minor;
 
 const NONE: Option<&str> = None;
 

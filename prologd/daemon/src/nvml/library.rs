@@ -7,7 +7,7 @@ use std::panic::resume_unwind;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
-use gpu_mode_common::device_check::device_file;
+use gpu_mode_job::device_check::device_file;
 use nix::errno::Errno;
 use nvml_wrapper::enum_wrappers::device::{
     ComputeMode as NvmlMode, P2pCapabilitiesIndex, P2pStatus,
@@ -16,10 +16,10 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::{Answer, Call, Detail, DriverError, Process, Reading, Scan};
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::devices;
-use gpu_mode_shared::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
-use gpu_mode_shared::util::lock;
+use gpu_mode_core::devices;
+use gpu_mode_core::gpu::{Gpu, GpuId, Minor, NvmlIndex, Pci, Uuid};
+use gpu_mode_core::util::lock;
+use gpu_mode_job::mode::ComputeMode;
 
 /// A lost GPU often answers UNKNOWN, but so does a kernel that timed out or was short of memory for
 /// a moment.

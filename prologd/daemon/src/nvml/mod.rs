@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use gpu_mode_common::cause::Cause;
-use gpu_mode_common::mode::ComputeMode;
-use gpu_mode_shared::by_name;
-pub use gpu_mode_shared::config::Sees;
-use gpu_mode_shared::gpu::{GpuId, Minor, Pci};
-use gpu_mode_shared::problem::Problem;
+use gpu_mode_core::by_name;
+pub use gpu_mode_core::config::Sees;
+use gpu_mode_core::gpu::{GpuId, Minor, Pci};
+use gpu_mode_core::problem::Problem;
+use gpu_mode_job::cause::Cause;
+use gpu_mode_job::mode::ComputeMode;
 pub use scan::{Scan, View};
 
 /// Whom a session works for. Each purpose has its own locks, so a snapshot never stands in the way

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::DriverError;
-use gpu_mode_shared::gpu::{Gpu, Inventory, Minor, NvmlIndex, Pci};
+use gpu_mode_core::gpu::{Gpu, Inventory, Minor, NvmlIndex, Pci};
 
 /// The GPUs that a request needs. A child may see more: where the site says so, or where it cannot
 /// be kept from them.

@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Answer, Call, Driver, DriverError, Purpose, Scan, Sees, Session, Terms, View};
-use gpu_mode_shared::devices;
-use gpu_mode_shared::gpu::Minor;
-use gpu_mode_shared::protocol::Channel;
-use gpu_mode_shared::util::{exits_within, lock};
+use gpu_mode_core::devices;
+use gpu_mode_core::gpu::Minor;
+use gpu_mode_core::protocol::Channel;
+use gpu_mode_core::util::{exits_within, lock};
 
 /// How many children of one purpose may be stuck on the same GPUs, outside any GPU's call, before
 /// no more are started on them. Those stuck in a GPU's call are bounded by that GPU's lock.

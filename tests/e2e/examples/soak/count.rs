@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use e2e::{Cluster, Node};
-use gpu_mode_shared::audit::{Event, Outcome, Record};
-use gpu_mode_shared::hostlist;
-use gpu_mode_shared::policy::Source;
+use gpu_mode_core::audit::{Event, Outcome, Record};
+use gpu_mode_core::hostlist;
+use gpu_mode_core::policy::Source;
 
 pub struct Count {
     pub name: &'static str,

@@ -1,0 +1,127 @@
+//! What a batch step asks the controller before its script starts.
+
+use std::io;
+use std::time::Duration;
+
+use gpu_mode_job::text::message;
+use gpu_mode_job::verdict::Facts;
+
+use crate::controller::commands::{Commands, is_controller_away, persist};
+use crate::controller::listing::{Listing, Prologs, QueuedJob};
+
+/// A pause is a fifth of the wait so far, within these limits. So the script starts soon after the
+/// last prolog, and a long one costs the controller few calls.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+fn pause_after(waited: Duration) -> Duration {
+    (waited / 5).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+}
+
+/// Whether any component of a heterogeneous job has asked for GPUs or other GRES.
+pub fn has_gres(slurm: &dyn Commands, job: &Facts) -> io::Result<bool> {
+    let listing = persist(slurm, &|| Listing::fetch(slurm, job))?;
+    Ok(listing.components.iter().any(|job| job.asks_for_gres))
+}
+
+/// The job once the controller shows no prolog as running. One that has refused the job may be about
+/// to requeue it, so the script's step must not fail any sooner.
+fn wait_for_controller(slurm: &dyn Commands, job: &Facts) -> io::Result<Listing> {
+    let mut waited = Duration::ZERO;
+    loop {
+        let listing = Listing::fetch(slurm, job)?;
+        if !listing.leader.is_running || listing.prologs() != Prologs::Running {
+            return Ok(listing);
+        }
+        slurm.pause(pause_after(waited))?;
+        waited += pause_after(waited);
+    }
+}
+
+/// Asks each node itself. slurmd starts a step only after the job's prolog, and our task hook fails
+/// one whose job was refused there.
+fn run_empty_steps(slurm: &dyn Commands, job: &Facts, listing: &Listing) -> io::Result<()> {
+    for component in &listing.components {
+        let words = [
+            &format!("--jobid={}", component.id),
+            &format!("--nodes={}", component.nodes),
+            &format!("--ntasks={}", component.nodes),
+            "--ntasks-per-node=1",
+            "--overlap",
+            "--gres=none",
+            "--mpi=none",
+            "--chdir=/",
+            "--job-name=gpu-mode",
+            "/bin/true",
+        ];
+        slurm.run_as(job, "srun", &words)?.into_output()?;
+    }
+    Ok(())
+}
+
+fn is_stopped(job: &QueuedJob) -> bool {
+    !job.is_running || job.comment.line_of(job.run).is_some()
+}
+
+/// The job once all its prologs have ended. One that has lasted `long_prolog` may have refused the
+/// job without being able to tell the controller.
+pub fn after_all_prologs(
+    slurm: &dyn Commands,
+    job: &Facts,
+    long_prolog: Duration,
+) -> io::Result<QueuedJob> {
+    // srun times out on a prolog that takes more than about 20 seconds, and is then run again.
+    persist(slurm, &|| {
+        let listing = wait_for_controller(slurm, job)?;
+        let leader = &listing.leader;
+        let is_sure = listing.prologs() == Prologs::Ended
+            && (leader.time_used < long_prolog || is_stopped(leader));
+        if is_sure || !leader.is_running {
+            return Ok(listing.leader);
+        }
+        let nodes_answer = run_empty_steps(slurm, job, &listing);
+        let leader = wait_for_controller(slurm, job)?.leader;
+        match nodes_answer {
+            Err(error) if is_controller_away(&error) || !is_stopped(&leader) => Err(error),
+            Ok(()) | Err(_) => Ok(leader),
+        }
+    })
+}
+
+/// The job as it is now.
+pub fn without_waiting(slurm: &dyn Commands, job: &Facts) -> io::Result<QueuedJob> {
+    Ok(Listing::fetch(slurm, job)?.leader)
+}
+
+/// The line with which the batch step fails, if the job has been stopped. Otherwise an earlier run's
+/// reason is taken out of its comment.
+pub fn refusal_of(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> Option<String> {
+    match &job.comment.ours {
+        // A job that no longer runs may have been requeued since this step was launched.
+        Some(line) if is_stopped(job) => Some(line.message.clone()),
+        None if !job.is_running => Some(message(
+            node,
+            "the job was stopped before its script started",
+        )),
+        Some(_) if job.run > 1 => {
+            let _ = job.update(slurm, "AdminComment", &job.comment.sites_text);
+            None
+        }
+        Some(_) | None => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_starts_soon_after_its_last_prolog() {
+        let next_look = |waited: &Duration| Some(*waited + pause_after(*waited));
+        for prolog in [1, 4, 10, 600].map(Duration::from_secs) {
+            let mut looks = std::iter::successors(Some(Duration::ZERO), next_look);
+            let start = looks.find(|look| *look > prolog).unwrap();
+            assert!(start <= prolog * 5 / 4, "{start:?} after {prolog:?}");
+        }
+    }
+}
