@@ -1,4 +1,4 @@
-# The lints, the tests and the demo; docs/testing.md says what each target does. Those that need the throwaway cluster
+# The lints, the tests and the demo; CONTRIBUTING.md introduces them. Those that need the throwaway cluster
 # run it as root, through sudo if need be.
 
 export GPU_MODE_TEST_CACHE ?= /var/cache/gpu-mode-test
@@ -38,9 +38,11 @@ test-unit:
 	SLURM_INCLUDE_DIR=$(SLURM_INCLUDE_DIR) $(CARGO) test --workspace --exclude e2e --locked
 	$(CARGO) test -p e2e --lib --locked
 
+# Puts faults back into a copy of the source, one at a time, and fails unless the property test finds each.
 test-faults:
 	prologd/tests/promises/put-faults-back.sh
 
+# Runs each parser under libFuzzer, for ARGS seconds. It needs a C++ compiler.
 fuzz:
 	tests/fuzz/run.sh $(ARGS)
 
@@ -90,6 +92,7 @@ test-e2e: $(for_core) $(for_extra)
 	$(scenarios) $(ONLY)
 
 # The cgroup v2 tests on an emulated aarch64 machine. All that is for that machine is in folders named aarch64.
+# It needs `rustup target add aarch64-unknown-linux-gnu`, or else micromamba on PATH.
 test-aarch64: fetch-for-aarch64
 	tests/cluster/with-aarch64-rust.sh $(CARGO_TARGET_DIR)/aarch64-rust $(MAKE) stage-24.11 simulator guest-program \
 		GLIBC=$(OLDEST_GLIBC) triple=aarch64-unknown-linux-gnu multiarch=aarch64-linux-gnu zig=$(zig) \
@@ -102,6 +105,8 @@ guest-program: | $(tools)
 	cp "$$(sed -n 's/.*"executable":"\([^"]*scenarios-[^"]*\)".*/\1/p' $(CARGO_TARGET_DIR)/built.json)" \
 		$(CARGO_TARGET_DIR)/scenarios
 
+# Both need a host with cgroup v1. The soak runs many jobs under random harm, and takes ARGS="JOBS SEED". The benchmarks
+# take the parts to measure: ARGS="free slow jobs slurm mps audit".
 bench soak: fetch-for-bench stage-$(SLURM) simulator
 	@$(CARGO) run $(as_root) --quiet -p e2e --locked --example $@ -- $(SLURM) $(ARGS)
 

@@ -41,8 +41,8 @@ printf '%s\n' /etc/gpu-mode/prologd.toml /etc/logrotate.d/gpu-mode >"$top/progra
 # shellcheck disable=SC2016
 {
     script "$top/programs/DEBIAN/postinst" '[ "$1" != configure ] || after_install' packaging/scriptlets/systemd.sh
-    script "$top/programs/DEBIAN/prerm" '[ "$1" != remove ] || { refuse_if_needed programs && before_removal; }' \
-        packaging/scriptlets/{slurm-conf,guard,systemd}.sh
+    script "$top/programs/DEBIAN/prerm" '[ "$1" != remove ] || { refuse_if_needed /usr/bin/gpu-mode && before_removal; }' \
+        packaging/scriptlets/{guard,systemd}.sh
     script "$top/programs/DEBIAN/postrm" '[ ! -d /run/systemd/system ] || systemctl daemon-reload || :'
 }
 # The plugin and the programs work together only in one version. Neither depends on the other, because a login node has
@@ -70,10 +70,11 @@ else
     depends+=", libslurm${api:?libslurm.so was not found} | libslurm${api}t64 | slurm-smd (>= $slurm)"
     breaks+=", slurm-smd (>= $slurm.999), slurm-wlm-basic-plugins (>= $slurm.999), slurm-wlm-basic-plugins (<< $slurm)"
 fi
-script "$top/plugin/DEBIAN/prerm" "[ \"\$1\" != remove ] || refuse_if_needed plugin '$SLURM_PREFIX'" \
-    packaging/scriptlets/{slurm-conf,guard}.sh
+script "$top/plugin/DEBIAN/prerm" \
+    "[ \"\$1\" != remove ] || refuse_if_needed '$SLURM_PLUGIN_DIR/gpu-mode-helper' '$SLURM_PREFIX'" \
+    packaging/scriptlets/guard.sh
 script "$top/plugin/DEBIAN/preinst" "[ \"\$1\" = abort-upgrade ] || refuse_if_misplaced '$SLURM_PLUGIN_DIR'" \
-    packaging/scriptlets/{slurm-conf,placement}.sh
+    packaging/scriptlets/placement.sh
 package "$top/plugin" "$name" "$version+slurm$slurm" \
     "GPL-2.0-or-later, as it is compiled with Slurm's headers. Its source is MIT OR Apache-2.0." <<END
 Depends: $depends

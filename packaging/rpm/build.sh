@@ -11,7 +11,7 @@ sed "s/^%global upstream_version .*/%global upstream_version $version/
      s/^%global package_release .*/%global package_release $RELEASE/" packaging/rpm/gpu-mode.spec >"$top/gpu-mode.spec"
 tar -czf "$top/SOURCES/gpu-mode-$version.tar.gz" --owner=0 --group=0 --transform "s,^,gpu-mode-$version/,S" \
     --exclude=target --exclude=corpus --exclude=artifacts \
-    Cargo.{toml,lock} clippy.toml Makefile README.md CHANGELOG.md LICENSE-* config docs packaging prologd slurm-sys spank-plugin tests
+    Cargo.{toml,lock} clippy.toml Makefile README.md CHANGELOG.md CONTRIBUTING.md LICENSE-* config docs packaging prologd slurm-sys spank-plugin tests
 
 # Fetching the crates takes a while, so it is done once for each Cargo.lock.
 vendored=$CARGO_TARGET_DIR/vendor-$(cksum <Cargo.lock | cut -d' ' -f1).tar.gz

@@ -80,16 +80,16 @@ mkdir -p target/scriptlets
 plugin=$(cd %{buildroot} && find . -name gpu_mode.so | cut -c 2-)
 printf '%%%%attr(755, root, root) %%s\n' "$plugin" "$(dirname "$plugin")/gpu-mode-helper" >target/scriptlets/spank-files
 {
-    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/placement.sh
+    cat packaging/scriptlets/placement.sh
     echo "refuse_if_misplaced '$(dirname "$plugin")'"
 } >target/scriptlets/spank-pre
 {
-    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/guard.sh
-    echo '[ "$1" != 0 ] || refuse_if_needed plugin "%{?slurm_prefix}"'
+    cat packaging/scriptlets/guard.sh
+    echo "[ \"\$1\" != 0 ] || refuse_if_needed '$(dirname "$plugin")/gpu-mode-helper' '%{?slurm_prefix}'"
 } >target/scriptlets/spank-preun
 {
-    cat packaging/scriptlets/slurm-conf.sh packaging/scriptlets/guard.sh packaging/scriptlets/systemd.sh
-    echo '[ "$1" != 0 ] || { refuse_if_needed programs && before_removal; }'
+    cat packaging/scriptlets/guard.sh packaging/scriptlets/systemd.sh
+    echo '[ "$1" != 0 ] || { refuse_if_needed /usr/bin/gpu-mode && before_removal; }'
 } >target/scriptlets/preun
 {
     cat packaging/scriptlets/systemd.sh

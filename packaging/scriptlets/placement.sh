@@ -1,15 +1,15 @@
 # shellcheck shell=sh
-# Part of the plugin package's install script, after slurm-conf.sh. Debian's Slurm, SchedMD's debs and the RPMs satisfy
+# Part of the plugin package's install script. Debian's Slurm, SchedMD's debs and the RPMs satisfy
 # the same dependency but keep their plugins in different folders, and a plugin in the wrong one stops Slurm.
 
 holds_slurms_plugins() {
     ls "$1"/auth_*.so >/dev/null 2>&1
 }
 
+# No program of ours is installed yet to read slurm.conf, so any PluginDir line near it counts.
 is_in_plugin_dir() {
-    for conf in $(slurm_confs); do
-        slurm_settings "$conf" | sed -n 's/^plugindir=//p' | tr : '\n' | sed 's,/*$,,'
-    done | grep -qxF "$1"
+    grep -Rqsi "^[^#]*PluginDir *=\(.*[\": ]\)\?$1/*\([\":[:space:]]\|\$\)" \
+        "$(dirname "${SLURM_CONF:-/etc/slurm/slurm.conf}")" /usr/local/etc /run/slurm/conf
 }
 
 # refuse_if_misplaced FOLDER: fails if the package was built for another of those kinds of Slurm than is installed.

@@ -46,16 +46,19 @@ enum Command {
     MpsEnv(admin::mps_env::MpsEnv),
     // For `Prolog=` and `Epilog=` scripts, and for `helper=`.
     #[command(flatten)]
-    Helper(gpu_mode_hooks::Command),
+    Helper(gpu_mode_hooks::HelperCommand),
     #[command(hide = true)]
     SelftestMpsDaemon { gpus: String },
     #[command(hide = true)]
     CudaProbe,
+    #[command(hide = true)]
+    CheckRemoval,
 }
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Helper(command) => return command.run(),
+        Command::CheckRemoval => return admin::removal::run(),
         Command::Status(output) => admin::status::run(output),
         Command::Doctor(doctor) => admin::doctor::run(&doctor),
         Command::Audit(query) => admin::audit::run(&query),

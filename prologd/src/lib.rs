@@ -1,5 +1,4 @@
 //! The command line of `gpu-mode`. The work is done in the crates beside this one, which depend on
-//! each other in one direction: `admin` → `helper` → `slurm` → `shared` → `common`, and `daemon` →
-//! `shared`.
+//! each other in one direction: `admin` → `hooks` → `slurm` → `core` → `job`, and `daemon` → `core`.
 
 pub mod cli;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
-use gpu_mode_core::config::{KEYS, RULE_KEYS};
+use gpu_mode_core::config::{KEYS, rule_keys};
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -87,7 +87,7 @@ fn the_commands_page_is_current() {
 
 #[test]
 fn the_daemons_page_is_current() {
-    let man = Man::new(gpu_mode_daemon::Cli::command()).section("8");
+    let man = Man::new(gpu_mode_daemon::DaemonCli::command()).section("8");
     let parts = [
         Man::render_title,
         Man::render_name_section,
@@ -140,7 +140,11 @@ fn every_key_is_in_the_configurations_page_and_the_reference() {
         read("packaging/man/prologd.toml.5"),
         read("docs/reference.md"),
     );
-    for key in KEYS.iter().chain(&RULE_KEYS).filter(|key| **key != "rule") {
+    for key in KEYS
+        .iter()
+        .chain(&rule_keys())
+        .filter(|key| **key != "rule")
+    {
         assert!(
             page.lines()
                 .any(|line| line.starts_with(".B") && line.contains(key)),

@@ -5,6 +5,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+const CRATES: [&str; 8] = [
+    "admin",
+    "job",
+    "daemon",
+    "hooks",
+    "core",
+    "slurm",
+    "../spank-plugin",
+    "../spank-plugin/node",
+];
+
 /// Each module of a folder, with the siblings that it imports.
 type Imports = BTreeMap<String, BTreeSet<String>>;
 
@@ -97,18 +108,15 @@ fn a_cycle_is_noticed() {
 #[test]
 fn no_modules_import_each_other() {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    for name in [
-        "admin",
-        "job",
-        "daemon",
-        "hooks",
-        "core",
-        "slurm",
-        "../spank-plugin",
-        "../spank-plugin/node",
-    ] {
+    for name in CRATES {
         assert!(check_folder(&here.join(name).join("src"), "crate::") > 3);
     }
+}
+
+#[test]
+fn the_helper_links_nothing_of_the_admin_commands() {
+    let manifest = include_str!("../hooks/Cargo.toml");
+    assert!(manifest.contains("gpu-mode-slurm") && !manifest.contains("gpu-mode-admin"));
 }
 
 #[test]
@@ -121,4 +129,19 @@ fn the_daemon_cannot_run_slurms_programs() {
             assert!(!manifest.contains(name), "{manifest}");
         }
     }
+}
+
+#[test]
+fn no_two_types_have_one_name() {
+    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut names = BTreeSet::new();
+    for folder in CRATES {
+        let code = code_in(&here.join(folder).join("src"));
+        for keyword in ["pub struct ", "pub enum ", "pub trait "] {
+            for name in first_words(&code, keyword) {
+                assert!(names.insert(name.clone()), "{name} is also in {folder}");
+            }
+        }
+    }
+    assert!(names.contains("Verdict"));
 }

@@ -6,11 +6,12 @@ use std::ffi::{c_char, c_int};
 use std::panic::{self, AssertUnwindSafe};
 
 use gpu_mode_job::plugin_args::Args;
-use gpu_mode_node::{Failed, HookResult, epilog, prolog, slurmd};
+use gpu_mode_node::{Failed, HookResult, epilog, prolog, slurmd_start};
 use slurm_sys as sys;
 
-use crate::compute_node::{self, RealHost};
 use crate::host::{self, Context, Spank};
+use crate::real_host::RealHost;
+use crate::step;
 use crate::submit;
 
 #[unsafe(no_mangle)]
@@ -57,11 +58,11 @@ macro_rules! hook {
     };
 }
 
-// A failure in the first five stops slurmd, drains the node or holds a job. One in the last three
+// A failure in the first five stops slurmd, drains the node or holds a job. One in the last two
 // fails a single job.
 hook!(slurm_spank_init, init, Ok(()));
-hook!(slurm_spank_task_post_fork, compute_node::after_fork, Ok(()));
-hook!(slurm_spank_exit, compute_node::end_step, Ok(()));
+hook!(slurm_spank_task_post_fork, step::decide, Ok(()));
+hook!(slurm_spank_exit, step::end, Ok(()));
 hook!(
     slurm_spank_job_prolog,
     |_, args| prolog::run(&RealHost, args),
@@ -77,17 +78,7 @@ hook!(
     after_options,
     fail_unless_on_node()
 );
-hook!(
-    slurm_spank_task_init_privileged,
-    compute_node::start_task,
-    Err(Failed)
-);
-
-hook!(
-    slurm_spank_task_init,
-    compute_node::name_tasks_gpus,
-    Err(Failed)
-);
+hook!(slurm_spank_task_init, step::start_task, Err(Failed));
 
 fn fail_unless_on_node() -> HookResult {
     match host::context() {
@@ -98,7 +89,7 @@ fn fail_unless_on_node() -> HookResult {
 
 fn init(spank: &Spank, args: &Args) -> HookResult {
     match host::context() {
-        Context::Slurmd => slurmd::starts(&RealHost, args),
+        Context::Slurmd => slurmd_start::starts(&RealHost, args),
         Context::Node => submit::offer_options(spank, args, option_given),
         Context::Allocator | Context::Srun => submit::command_starts(spank, args, option_given),
     }
@@ -108,8 +99,7 @@ fn init(spank: &Spank, args: &Args) -> HookResult {
 fn after_options(spank: &Spank, args: &Args) -> HookResult {
     match host::context() {
         Context::Allocator | Context::Srun => return submit::after_options(spank, args),
-        // A step that gets no lock is refused when its tasks start, where that drains nothing.
-        Context::Node => drop(compute_node::start_step(spank)),
+        Context::Node => drop(step::prepare(spank)),
         Context::Slurmd => {}
     }
     Ok(())

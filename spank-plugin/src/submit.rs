@@ -1,7 +1,7 @@
 //! In `sbatch`, `salloc` and `srun`: checks the option and hands it to Slurm.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::mps;
@@ -11,7 +11,7 @@ use gpu_mode_job::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Context, OptionCallback, Spank};
-use crate::listing;
+use crate::listed_twice;
 
 /// The job's mode in its own environment. Slurm derives the name from [`JOB_CONTROL_NAME`].
 pub const JOB_VARIABLE: &str = "SLURM_SPANK_GPU_MODE";
@@ -23,33 +23,25 @@ pub const IN_FORCE_VARIABLE: &str = "SLURM_JOB_GPU_MODE";
 const GPU_MODE: c_int = 0;
 const GPU_CMODE: c_int = 1;
 
-/// A mode kept between hooks without a lock.
-struct Slot(AtomicU8);
-
-impl Slot {
-    const fn empty() -> Slot {
-        Slot(AtomicU8::new(u8::MAX))
-    }
-
-    fn get(&self) -> Option<JobMode> {
-        JobMode::ALL
-            .into_iter()
-            .find(|mode| *mode as u8 == self.0.load(Relaxed))
-    }
-
-    fn replace(&self, mode: Option<JobMode>) -> Option<JobMode> {
-        let old = self.get();
-        self.0
-            .store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
-        old
-    }
+/// What is kept from one hook to the next. Slurm reads a heterogeneous job one component at a time.
+struct ModesSoFar {
+    /// The option of the component that is being read.
+    option: Option<JobMode>,
+    from_variable: Option<JobMode>,
+    /// What each component of this `srun` has named so far.
+    step_modes: Vec<Option<JobMode>>,
 }
 
-/// The option of the component being read. Slurm reads a heterogeneous job one component at a time.
-static OPTION: Slot = Slot::empty();
-static FROM_VARIABLE: Slot = Slot::empty();
-/// One bit for each mode that a component of this `srun` has named so far, and one for none.
-static STEP_MODES: AtomicU8 = AtomicU8::new(0);
+/// Only the command's main thread touches this.
+static SEEN: Mutex<ModesSoFar> = Mutex::new(ModesSoFar {
+    option: None,
+    from_variable: None,
+    step_modes: Vec::new(),
+});
+
+fn seen() -> MutexGuard<'static, ModesSoFar> {
+    SEEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn fail(text: &str) -> Failed {
     host::log_error(&format!("gpu-mode: {text}"));
@@ -79,7 +71,7 @@ pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
 }
 
 pub fn command_starts(spank: &Spank, args: &Args, callback: OptionCallback) {
-    if listing::is_first_to_start() {
+    if listed_twice::is_first_to_start() {
         offer_options(spank, args, callback);
     }
 }
@@ -96,7 +88,7 @@ pub fn option_given(option: c_int, value: &str) -> HookResult {
     } else {
         value
     };
-    OPTION.replace(Some(value.parse().map_err(|bad| fail(&format!("{bad}")))?));
+    seen().option = Some(value.parse().map_err(|bad| fail(&format!("{bad}")))?);
     Ok(())
 }
 
@@ -108,16 +100,16 @@ fn chosen_mode(context: Context) -> Result<Option<JobMode>, Failed> {
         _ if program_is("salloc") => "SALLOC_GPU_MODE",
         _ => "SBATCH_GPU_MODE",
     };
-    let option = OPTION.replace(None);
+    let option = seen().option.take();
     if let Some(value) = variable(name) {
         host::set_own_variable(name, None);
         match value.parse() {
-            Ok(mode) => drop(FROM_VARIABLE.replace(Some(mode))),
+            Ok(mode) => seen().from_variable = Some(mode),
             Err(bad) if option.is_none() => return Err(fail(&format!("{name}: {bad}"))),
             Err(_) => {}
         }
     }
-    Ok(option.or(FROM_VARIABLE.get()))
+    Ok(option.or(seen().from_variable))
 }
 
 /// Slurm's own copies of an option would reach later components and nested jobs, and beat their
@@ -135,24 +127,30 @@ fn forget_slurms_copies(spank: &Spank) {
 
 /// The components of one `srun` share an environment, so it carries a mode only if they all name
 /// the same.
-fn name_step_mode(mode: Option<JobMode>, in_job: bool) -> HookResult {
-    let bit = mode.map_or(1, |mode| 2 << mode as u8);
-    let mixed = STEP_MODES.fetch_or(bit, Relaxed) & !bit != 0;
-    if mixed
-        && (in_job
-            || std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--jobid")))
-    {
+fn name_step_mode(mode: Option<JobMode>, is_step_of_job: bool) -> HookResult {
+    let named = &mut seen().step_modes;
+    named.push(mode);
+    if named.iter().all(|other| *other == mode) {
+        host::set_own_variable(STEP_VARIABLE, mode.map(JobMode::name));
+        return Ok(());
+    }
+    if is_step_of_job {
         return Err(fail(
             "the components of one step cannot differ in --gpu-mode; name the modes on the job",
         ));
     }
-    host::set_own_variable(STEP_VARIABLE, mode.filter(|_| !mixed).map(JobMode::name));
+    // This srun makes a job of its own, whose components each get their mode from their prolog.
+    host::set_own_variable(STEP_VARIABLE, None);
     Ok(())
+}
+
+fn has_jobid_option() -> bool {
+    std::env::args_os().any(|word| word.as_encoded_bytes().starts_with(b"--jobid"))
 }
 
 pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     let context = host::context();
-    if !listing::is_first_after_options() {
+    if !listed_twice::is_first_after_options() {
         return Ok(());
     }
     forget_slurms_copies(spank);
@@ -169,7 +167,10 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
         && variable("SLURM_JOB_ID")
             .or(variable("SLURM_JOBID"))
             .is_some();
-    name_step_mode(mode.filter(|_| context == Context::Srun), in_job)?;
+    name_step_mode(
+        mode.filter(|_| context == Context::Srun),
+        in_job || has_jobid_option(),
+    )?;
     // Without PrologFlags=Alloc, a step's launch is what starts the prolog on a new node, and must
     // bring the job's mode.
     let job_mode = if in_job {

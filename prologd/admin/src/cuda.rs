@@ -38,7 +38,7 @@ impl fmt::Display for Admission {
 }
 
 /// How a probe fared, and the GPU that CUDA gave it.
-type Finding = (Admission, Option<Uuid>);
+type ProbeResult = (Admission, Option<Uuid>);
 
 /// As NVML writes it.
 fn uuid_of(bytes: [u8; 16]) -> Uuid {
@@ -48,7 +48,7 @@ fn uuid_of(bytes: [u8; 16]) -> Uuid {
 }
 
 #[allow(unsafe_code)]
-fn open_gpu() -> Result<Finding, libloading::Error> {
+fn open_gpu() -> Result<ProbeResult, libloading::Error> {
     let (mut device, mut context, mut uuid) = (0, std::ptr::null_mut(), [0; 16]);
     // SAFETY: these are the signatures of CUDA's driver API, and the library is never unloaded.
     unsafe {

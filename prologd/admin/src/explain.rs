@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use gpu_mode_core::groups;
 use gpu_mode_core::policy::{Candidate, Count, Fact, Grant, JobFacts, Policy, Source};
 use gpu_mode_core::util::join;
-use gpu_mode_hooks::{Surroundings, ThisNode};
+use gpu_mode_hooks::{RealSystem, System};
 use gpu_mode_slurm::controller::accounts;
 use gpu_mode_slurm::controller::commands::TimeLimits;
 use nix::unistd::{Uid, User};
@@ -58,7 +58,7 @@ fn add_user(job: &mut JobFacts, name: &str) {
 }
 
 fn add_parent_accounts(job: &mut JobFacts, account: &str) {
-    let node = ThisNode::default();
+    let node = RealSystem::default();
     let parents = node
         .slurm(None, TimeLimits::NO_WAITING)
         .and_then(|slurm| accounts::above(&*slurm, account));

@@ -5,40 +5,40 @@ use std::io;
 
 use gpu_mode_core::allocation::Allocation;
 use gpu_mode_core::gpu::Position;
-use gpu_mode_hooks::{NodeFor, Surroundings};
+use gpu_mode_core::node::Node;
+use gpu_mode_hooks::System;
 use gpu_mode_job::verdict::Known;
 use gpu_mode_slurm::controller::commands::{Commands, TimeLimits};
 use gpu_mode_slurm::controller::job_gres::JobGres;
 use gpu_mode_slurm::controller::queries;
-use gpu_mode_slurm::node::Node;
+use gpu_mode_slurm::slurmd::setup;
 
-fn stored_node(on: &dyn Surroundings) -> io::Result<Node> {
-    on.stored_node().ok_or_else(|| {
+fn stored_node(system: &dyn System) -> io::Result<Node> {
+    system.stored_node().ok_or_else(|| {
         io::Error::other("slurmd has not started with the plugin; run `gpu-mode doctor`")
     })
 }
 
 /// The stored node, with Slurm's name for it.
-pub fn named_node(on: &dyn Surroundings) -> io::Result<Node> {
-    on.current_node(NodeFor::Name(&stored_node(on)?))
-        .map_err(io::Error::other)
+pub fn named_node(system: &dyn System) -> io::Result<Node> {
+    setup::completed(&stored_node(system)?).map_err(io::Error::other)
 }
 
 /// The jobs that are on this node, by their processes or by the controller.
-pub fn running(on: &dyn Surroundings) -> io::Result<BTreeSet<u32>> {
-    let node = named_node(on)?;
-    queries::jobs_on(&*on.slurm(None, TimeLimits::NO_WAITING)?, &node.name)
+pub fn running(system: &dyn System) -> io::Result<BTreeSet<u32>> {
+    let node = named_node(system)?;
+    queries::jobs_on(&*system.slurm(None, TimeLimits::NO_WAITING)?, &node.name)
 }
 
 /// `None` if the job may be on any GPU: it has a share, is just starting or ending, or its text
 /// hides its GPUs.
 fn positions_of(
-    on: &dyn Surroundings,
+    system: &dyn System,
     slurm: &dyn Commands,
     node: &Node,
     job_id: u32,
 ) -> io::Result<Option<Vec<Position>>> {
-    let verdict = on.jobs().read(job_id);
+    let verdict = system.jobs().read(job_id);
     if let Some(verdict) = verdict {
         let is_known = match verdict.gpus().known {
             Known::Exactly => true,
@@ -61,11 +61,10 @@ fn positions_of(
 }
 
 /// The whole GPUs that no job has, even in part.
-pub fn idle_gpus(on: &dyn Surroundings) -> io::Result<Allocation> {
-    let node = on
-        .current_node(NodeFor::Admin(&stored_node(on)?))
-        .map_err(io::Error::other)?;
-    let slurm = on.slurm(None, TimeLimits::NO_WAITING)?;
+pub fn idle_gpus(system: &dyn System) -> io::Result<Allocation> {
+    let node =
+        setup::for_admin(system.run_dir(), &stored_node(system)?).map_err(io::Error::other)?;
+    let slurm = system.slurm(None, TimeLimits::NO_WAITING)?;
     // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no
     // positions.
     let jobs = queries::jobs_on(&*slurm, &node.name)?;
@@ -74,7 +73,7 @@ pub fn idle_gpus(on: &dyn Surroundings) -> io::Result<Allocation> {
     }
     let mut positions = node.layout.whole_positions();
     for job_id in jobs {
-        let Some(taken) = positions_of(on, &*slurm, &node, job_id)? else {
+        let Some(taken) = positions_of(system, &*slurm, &node, job_id)? else {
             return Ok(Allocation::default());
         };
         positions.retain(|position| !taken.contains(position));

@@ -9,9 +9,11 @@ pub mod job_submit;
 mod jobs_here;
 pub mod mps_env;
 pub mod reconcile;
+pub mod removal;
 pub mod repairs;
 pub mod restore;
 mod rules;
+mod script_search;
 pub mod selftest;
 pub mod status;
 mod table;
@@ -20,10 +22,10 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use gpu_mode_core::devices;
+use gpu_mode_core::node::Node;
 use gpu_mode_job::text::{printable, printable_json};
 use gpu_mode_job::{RUN_DIR, variable};
-use gpu_mode_slurm::node::{Node, running_slurmd};
-
+use gpu_mode_slurm::slurmd::process::RunningSlurmd;
 use nix::unistd::{Uid, User, geteuid};
 
 /// Whether all is well, which decides between exit codes 0 and 1.
@@ -58,7 +60,7 @@ fn is_gpu_node() -> bool {
     match Node::stored() {
         Some(node) => node.has_nvidia() || node.known_name().is_none(),
         None => {
-            let has_daemons = Path::new(RUN_DIR).exists() || running_slurmd().is_some();
+            let has_daemons = Path::new(RUN_DIR).exists() || RunningSlurmd::find().is_some();
             has_daemons && !devices::present().is_empty()
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpu_mode_core::util::join;
-use gpu_mode_hooks::mps::program::{self, Answer};
+use gpu_mode_hooks::mps::program::{self, MpsAnswer};
 use gpu_mode_job::{mps, variable};
 use nix::unistd::getuid;
 
@@ -59,7 +59,7 @@ pub fn run(options: &MpsEnv) -> CommandResult {
         return Ok(true);
     };
     let answer = program::ask(&job_id, LOGIN_LIMIT)?;
-    if answer != Answer::Yes {
+    if answer != MpsAnswer::Yes {
         return Err(format!(
             "the MPS daemon of job {job_id} does not answer; any step on this node wakes it or \
              starts a new one"

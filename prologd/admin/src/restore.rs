@@ -6,7 +6,7 @@ use std::io;
 use gpu_mode_core::ledger::Holding;
 use gpu_mode_core::owner::NO_JOB;
 use gpu_mode_core::protocol::Request;
-use gpu_mode_hooks::{Surroundings, ThisNode};
+use gpu_mode_hooks::{RealSystem, System};
 
 use crate::repairs::Repairs;
 use crate::{CommandResult, Output, admin_name, job_number, jobs_here};
@@ -44,16 +44,16 @@ fn objection(job_id: u32, running: &io::Result<BTreeSet<u32>>) -> Option<String>
     }
 }
 
-pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Result<Repairs> {
-    let mut holdings = on.ledger()?.holdings;
+pub fn restore(system: &dyn System, admin: &str, which: &Restore) -> io::Result<Repairs> {
+    let mut holdings = system.ledger()?.holdings;
     holdings.retain(|holding| which.all || which.job == Some(job_id_of(holding)));
     let running = if which.force || holdings.is_empty() {
         Ok(BTreeSet::new())
     } else {
-        jobs_here::running(on)
+        jobs_here::running(system)
     };
 
-    let (jobs, mut repairs) = (on.jobs(), Repairs::default());
+    let (jobs, mut repairs) = (system.jobs(), Repairs::default());
     for job_id in holdings.iter().map(job_id_of).collect::<BTreeSet<u32>>() {
         let mut runs = holdings
             .iter()
@@ -61,7 +61,7 @@ pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Resul
         let is_over = runs.all(|holding| holding.is_over(&jobs));
         match objection(job_id, &running).filter(|_| !is_over) {
             Some(objection) => repairs.failures.push(objection),
-            None => repairs.add(on.have_done(&Request::Restore {
+            None => repairs.add(system.have_done(&Request::Restore {
                 job_id,
                 admin: Some(admin.to_owned()),
             })),
@@ -71,6 +71,6 @@ pub fn restore(on: &dyn Surroundings, admin: &str, which: &Restore) -> io::Resul
 }
 
 pub fn run(which: &Restore) -> CommandResult {
-    let repairs = restore(&ThisNode::default(), &admin_name()?, which)?;
+    let repairs = restore(&RealSystem::default(), &admin_name()?, which)?;
     repairs.print(which.output, "nothing was restored")
 }

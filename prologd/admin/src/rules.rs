@@ -7,6 +7,7 @@ use std::path::Path;
 use gpu_mode_core::config::{self, CONFIG_PATH, Config, ConfigError};
 use gpu_mode_core::policy::{Count, Fact, Policy, Rule};
 use gpu_mode_core::util::join;
+use gpu_mode_job::files;
 use gpu_mode_job::mode::JobMode;
 use serde::Serialize;
 
@@ -15,7 +16,7 @@ use crate::is_gpu_node;
 /// The named file, or else the node's, which need not exist.
 pub fn read_file(named: Option<&Path>) -> io::Result<Vec<u8>> {
     let path = named.unwrap_or(Path::new(CONFIG_PATH));
-    match config::file::open(path) {
+    match files::open_regular(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Ok(Vec::new()),
         opened => config::file::read(opened?, path),
     }
@@ -68,7 +69,9 @@ impl Shown<'_> {
     pub fn of(number: u32, rule: &Rule) -> Shown<'_> {
         Shown {
             number,
-            names: Fact::NAMED.map(|fact| (fact, rule.names.get(&fact))).into(),
+            names: Fact::named()
+                .map(|fact| (fact, rule.names.get(&fact)))
+                .collect(),
             min_gpus: lower_limit(rule.gpus),
             max_gpus: upper_limit(rule.gpus),
             min_job_gpus: lower_limit(rule.job_gpus),

@@ -1,12 +1,12 @@
 //! `gpu-mode status`.
 
-use crate::table::{self, Style, or_dash};
-use crate::{CommandResult, Output, is_gpu_node, print_json, say};
-
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::client;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::GpuStatus;
-use gpu_mode_job::cause::Cause;
+
+use crate::table::{self, Style, or_dash};
+use crate::{CommandResult, Output, is_gpu_node, print_json, say};
 
 fn mode_name(gpu: &GpuStatus) -> String {
     match gpu.job_mode {

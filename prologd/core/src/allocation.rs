@@ -4,10 +4,10 @@
 use gpu_mode_job::verdict::Gpus;
 use serde::{Deserialize, Serialize};
 
+use crate::cause::Cause;
 use crate::gpu::{Gpu, Inventory, Minor, Position, Uuid};
 use crate::hostlist;
 use crate::problem::Problem;
-use gpu_mode_job::cause::Cause;
 
 const CONSTRAIN_DEVICES: &str =
     "an admin must set ConstrainDevices=yes in cgroup.conf, with TaskPlugin=task/cgroup";

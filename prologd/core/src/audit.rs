@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use gpu_mode_job::text::printable_json;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::by_name;
+use crate::cause::Cause;
 use crate::gpu::{GpuId, Minor, Pci, Uuid};
 use crate::owner::Owner;
 use crate::policy::{Grant, Source};
 use crate::problem::Problem;
-use gpu_mode_job::cause::Cause;
-use gpu_mode_job::mode::{ComputeMode, JobMode};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Event {
     Apply,
     Restore,
@@ -25,8 +27,11 @@ pub enum Event {
     Start,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
     Ok,
     Refused,
@@ -82,22 +87,14 @@ pub struct Record {
     pub account: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<String>,
-    #[serde(
-        default,
-        with = "by_name::optional",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<JobMode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
     /// Who ran `restore`, `reconcile` or `selftest`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admin: Option<String>,
-    #[serde(
-        default,
-        with = "by_name::optional",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,

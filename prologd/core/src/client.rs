@@ -6,17 +6,16 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use gpu_mode_job::files;
-use nix::sys::socket::{
-    self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt::PeerCredentials,
-};
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
+use crate::cause::Cause;
 use crate::config::deadlines;
 use crate::problem::Problem;
 use crate::protocol::{
-    CONTROL_SOCKET, Channel, Greeting, Reply, Report, Request, STATUS_SOCKET, Status, VERSION,
+    CONTROL_SOCKET, Channel, Greeting, NodeStatus, Reply, Report, Request, STATUS_SOCKET, VERSION,
 };
 use crate::util::run_path;
-use gpu_mode_job::cause::Cause;
 
 /// The daemon greets before it does anything else, so this much silence means that it is stopped or
 /// stuck.
@@ -125,7 +124,7 @@ pub fn report_in(reply: Result<Reply, Problem>) -> Report {
 }
 
 /// Root asks on the control socket, where no user can be in the way.
-pub fn status() -> Result<Status, Problem> {
+pub fn status() -> Result<NodeStatus, Problem> {
     let reply = if nix::unistd::geteuid().is_root() {
         Control::open()?.ask(&Request::Status)?
     } else {

@@ -1,17 +1,11 @@
-//! What the kernel shows of the node's NVIDIA GPUs without the driver: their device files and their
-//! PCI addresses.
+//! What the kernel shows of the node's NVIDIA GPUs without the driver: their device files.
 
-use gpu_mode_job::device_check::device_file;
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
+use gpu_mode_job::device_check::{Access, access_to_gpu};
 
-use crate::gpu::{Minor, Pci};
+use crate::gpu::Minor;
 
 /// Minors from here on are control devices.
 pub const FIRST_CONTROL_MINOR: u32 = 254;
-const NVIDIA_VENDOR: &str = "0x10de";
-const DISPLAY_CLASS: &str = "0x03";
-const PCI_ADDRESS_WIDTH: usize = "00000000:00:00.0".len();
 
 /// The N of each `/dev/nvidiaN`.
 pub fn present() -> Vec<Minor> {
@@ -34,32 +28,6 @@ pub fn present() -> Vec<Minor> {
 
 /// The GPUs that this process may not open. Nothing is opened, so the driver is not touched.
 pub fn denied() -> Vec<Minor> {
-    let is_denied = |minor: &Minor| {
-        access(
-            device_file(minor.0).as_str(),
-            AccessFlags::R_OK | AccessFlags::W_OK,
-        ) == Err(Errno::EPERM)
-    };
+    let is_denied = |minor: &Minor| access_to_gpu(minor.0) == Access::Denied;
     present().into_iter().filter(is_denied).collect()
-}
-
-/// The PCI addresses of NVIDIA's GPUs in NVML's spelling and order, from the kernel's own list. No
-/// GPU is touched.
-pub fn pci_addresses() -> Vec<Pci> {
-    let mut addresses = Vec::new();
-    for entry in std::fs::read_dir("/sys/bus/pci/devices")
-        .into_iter()
-        .flatten()
-        .flatten()
-    {
-        let attribute = |name| std::fs::read_to_string(entry.path().join(name)).unwrap_or_default();
-        let is_gpu = attribute("vendor").trim() == NVIDIA_VENDOR
-            && attribute("class").starts_with(DISPLAY_CLASS);
-        if is_gpu {
-            let address = entry.file_name().to_string_lossy().to_ascii_uppercase();
-            addresses.push(Pci(format!("{address:0>PCI_ADDRESS_WIDTH$}")));
-        }
-    }
-    addresses.sort();
-    addresses
 }

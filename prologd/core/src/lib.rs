@@ -5,9 +5,10 @@
 
 pub mod allocation;
 pub mod audit;
-pub mod by_name;
+pub mod cause;
 pub mod client;
 pub mod config;
+pub mod consequence;
 pub mod devices;
 #[cfg(any(test, feature = "examples"))]
 pub mod examples;
@@ -21,6 +22,5 @@ pub mod owner;
 pub mod policy;
 pub mod problem;
 pub mod protocol;
-pub mod troubles;
 pub mod unanswered;
 pub mod util;

@@ -2,17 +2,15 @@
 
 use std::fmt;
 
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::jobs::ChangeError;
-use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::mode::{BadMode, JobMode};
 use serde::{Deserialize, Serialize};
 
-use crate::by_name;
+use crate::cause::Cause;
 use crate::gpu::Minor;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
-    #[serde(with = "by_name")]
     pub cause: Cause,
     pub what_happened: String,
     pub what_to_do: Option<String>,
@@ -90,13 +88,19 @@ impl From<std::io::Error> for Problem {
     }
 }
 
+impl From<BadMode> for Problem {
+    fn from(junk: BadMode) -> Problem {
+        Problem::new(Cause::BadValue, junk.to_string())
+    }
+}
+
 impl From<ChangeError> for Problem {
     fn from(error: ChangeError) -> Problem {
         match error {
             ChangeError::RunIsOver => Problem::overtaken(),
             ChangeError::Locked => Problem::new(
                 Cause::Internal,
-                "a stopped process of the job has locked its verdict",
+                "a stopped process has locked the job's verdict",
             )
             .advise("try again"),
             ChangeError::Unwritable(error) => error.into(),

@@ -5,40 +5,32 @@
 //! each request. On the public socket it writes the status and hangs up, so a user gives it nothing
 //! to parse or to wait for.
 
-use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::Allocation;
 use crate::audit::Record;
-use crate::by_name;
 use crate::config::Sees;
 use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
 use crate::owner::{Job, RunId};
-use crate::policy::{Count, Fact, Grant, JobFacts};
+use crate::policy::{Decision, Grant, JobFacts, Policy};
 use crate::problem::Problem;
-use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 pub const CONTROL_SOCKET: &str = "control.sock";
 pub const STATUS_SOCKET: &str = "status.sock";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-pub const MAX_MESSAGE: usize = 256 * 1024;
+/// Enough for the rules of the largest configuration.
+pub const MAX_MESSAGE: usize = 16 << 20;
 const WRITE_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
     pub nvml_timeout_secs: u32,
-    pub has_default: bool,
-    pub has_baseline: bool,
-    pub needs_groups: bool,
-    /// A rule has a condition that the controller may have to be asked about.
-    pub may_need_controller: bool,
-    /// Whether any rule allows `mps`.
-    pub allows_mps: bool,
     /// Why the last reload was turned down.
     pub reload_error: Option<String>,
     /// Of the configuration file that is loaded.
@@ -48,54 +40,26 @@ pub struct Greeting {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Apply {
     pub job: Job,
-    pub groups: Vec<String>,
     pub asked: Option<Grant>,
     pub allocation: Allocation,
     /// The request's number in the job's verdict.
     pub request: u32,
-    pub more: MoreFacts,
-}
-
-/// What the helper has learned for the rules, beyond what every prolog is told.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MoreFacts {
-    /// Empty for a job that has none.
-    pub qos: Option<String>,
-    pub parent_accounts: Option<Vec<String>>,
-    pub job_gpus: Option<u32>,
-    /// The name service has not told all of the user's groups, or was not asked.
-    pub has_more_groups: bool,
+    /// What the helper has learned of the job for the rules.
+    pub facts: JobFacts,
+    /// Why a fact could not be learned.
+    pub failure: Option<String>,
     /// Whether the node could run an MPS daemon. The helper looks only if a rule allows one.
     pub mps: Option<Result<(), Problem>>,
-    /// Why something could not be learned.
-    pub failure: Option<String>,
 }
 
 impl Apply {
-    pub fn facts(&self) -> JobFacts {
-        let (job, more) = (&self.job, &self.more);
-        let mut facts = JobFacts::default();
-        facts.add_all(Fact::Partition, &[&job.partition]);
-        facts.add_all(Fact::User, &[&job.user, &job.uid.to_string()]);
-        facts.add_account(&job.account);
-        if more.has_more_groups {
-            facts.add_some(Fact::Group, &self.groups);
-        } else {
-            facts.add_all(Fact::Group, &self.groups);
+    /// What the rules and the baseline make of this request.
+    pub fn decision(&self, policy: &Policy) -> Decision {
+        // A default is not for a job that could change nothing.
+        if self.asked.is_none() && self.allocation.part.is_some() {
+            return Decision::Give(None);
         }
-        if let Some(parents) = &more.parent_accounts {
-            facts.add_all(Fact::AccountTree, parents);
-        }
-        if let Some(qos) = &more.qos {
-            facts.add_all(Fact::Qos, &[qos]);
-        }
-        // The controller's count leaves out shares of a GPU.
-        let here = self.allocation.positions.len() as u32;
-        facts.gpus = Count::exactly(here);
-        facts.job_gpus = more
-            .job_gpus
-            .map_or(Count::at_least(here), |all| Count::exactly(all.max(here)));
-        facts
+        policy.decide(&self.facts, self.asked)
     }
 }
 
@@ -113,7 +77,6 @@ pub struct Reconcile {
 pub struct Trial {
     pub admin: String,
     pub gpu: Uuid,
-    #[serde(with = "by_name")]
     pub mode: JobMode,
     /// The way to try, if not the one that the site has chosen.
     pub sees: Option<Sees>,
@@ -123,8 +86,8 @@ pub struct Trial {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Apply(Apply),
-    /// Asks what the rules would have to know beyond this, to decide it.
-    MissingFacts(Apply),
+    /// The rules that the daemon has loaded, which need not be those on disk.
+    Policy,
     /// From the epilog, or from the named admin. [`NO_JOB`](crate::owner::NO_JOB) stands for what
     /// admins' commands hold.
     Restore {
@@ -188,16 +151,13 @@ pub struct GpuStatus {
     pub uuid: Option<Uuid>,
     pub pci: Option<Pci>,
     pub model: Option<String>,
-    #[serde(with = "by_name::optional")]
     pub mode: Option<ComputeMode>,
     /// The mode that the owner was given, which tells `mps` from `exclusive`.
-    #[serde(with = "by_name::optional")]
     pub job_mode: Option<JobMode>,
     pub in_use: bool,
     pub yours: bool,
     pub job_id: Option<u32>,
     pub user: Option<String>,
-    #[serde(with = "by_name::optional")]
     pub returns_to: Option<ComputeMode>,
     pub mig: Option<bool>,
     pub persistence: Option<bool>,
@@ -208,7 +168,7 @@ pub struct GpuStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Status {
+pub struct NodeStatus {
     pub node: String,
     pub version: String,
     pub driver: Option<String>,
@@ -241,7 +201,7 @@ impl GpuStatus {
     }
 }
 
-impl Status {
+impl NodeStatus {
     pub fn inventory(&self) -> Inventory {
         Inventory(self.gpus.iter().map(GpuStatus::gpu).collect())
     }
@@ -252,9 +212,9 @@ impl Status {
 pub enum Reply {
     Greeting(Greeting),
     Applied(Applied),
-    MissingFacts(BTreeSet<Fact>),
+    Policy(Policy),
     Report(Report),
-    Status(Status),
+    Status(NodeStatus),
     Error(Problem),
 }
 

@@ -42,7 +42,10 @@ pub fn add_one(run_dir: &Path) -> io::Result<()> {
     };
     let path = config::for_node(&template, &node_name(run_dir));
     // The folder may be node_exporter's, so only a file of root's is passed on.
-    let old = config::file::read_trusted(&path).unwrap_or_default();
+    let old = files::read_trusted(&path)
+        .ok()
+        .flatten()
+        .unwrap_or_default();
     let old = String::from_utf8_lossy(&old);
     let others = old
         .split_inclusive('\n')

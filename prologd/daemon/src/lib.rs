@@ -18,6 +18,7 @@ use gpu_mode_core::config::{Config, deadlines};
 use gpu_mode_core::logging;
 use gpu_mode_job::RUN_DIR;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::inotify::Inotify;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
@@ -26,16 +27,14 @@ use crate::engine::{Engine, Parts};
 use crate::nvml::child;
 use crate::nvml::session::Children;
 use crate::report::audit_writer::Logs;
-use crate::serve::run_dir::RunDir;
 use crate::serve::sockets::Sockets;
 use crate::serve::workers::Workers;
-use crate::serve::{control, public};
+use crate::serve::{control, public, run_dir};
 
 /// More than a node has GPUs.
 const OWNERS_AT_ONCE: usize = 64;
-/// For whatever is emptying `/run/gpu-mode` to finish, and then between attempts to fill it again.
-const BEFORE_REPAIR: Duration = Duration::from_millis(50);
-const BETWEEN_REPAIRS: Duration = Duration::from_secs(5);
+/// For whatever is emptying `/run/gpu-mode` to finish.
+const BEFORE_RESCUE: Duration = Duration::from_millis(500);
 
 /// No new request is answered during a stop, so only work that is nearly done is waited for. The next
 /// daemon finishes the rest from the ledger, and hooks ask it again.
@@ -48,7 +47,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(1);
 /// second; running jobs keep their modes, and the next prologd finishes what was in hand.
 #[derive(Parser)]
 #[command(name = "prologd", version)]
-pub struct Cli {
+pub struct DaemonCli {
     #[arg(long, hide = true, value_name = "DAEMON_PID")]
     nvml_child: Option<u32>,
 }
@@ -56,13 +55,11 @@ pub struct Cli {
 struct Daemon {
     engine: Arc<Engine>,
     workers: Arc<Workers>,
-    run_dir: RunDir,
+    removals: Option<Inotify>,
     sockets: Sockets,
     signals: SignalFd,
     /// When systemd's watchdog is to hear from us next, if it is on.
     next_beat: Option<Instant>,
-    /// When to make again what is missing from `/run/gpu-mode`.
-    next_repair: Option<Instant>,
 }
 
 fn notify(states: &[NotifyState<'_>]) {
@@ -71,10 +68,6 @@ fn notify(states: &[NotifyState<'_>]) {
 
 fn time_of_next_beat() -> Option<Instant> {
     sd_notify::watchdog_enabled().map(|period| Instant::now() + period / 2)
-}
-
-fn is_due(time: Option<Instant>) -> bool {
-    time.is_some_and(|time| time <= Instant::now())
 }
 
 impl Daemon {
@@ -86,7 +79,7 @@ impl Daemon {
             SignalFd::with_flags(&wanted, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
 
         let config = Config::load()?;
-        let run_dir = RunDir::open()?;
+        run_dir::make()?;
         let sockets = Sockets::open()?;
         let parts = Parts {
             driver: Box::<Children>::default(),
@@ -101,11 +94,10 @@ impl Daemon {
         Ok(Daemon {
             engine,
             workers,
-            run_dir,
+            removals: run_dir::watch_for_removals(),
             sockets,
             signals,
             next_beat: time_of_next_beat(),
-            next_repair: None,
         })
     }
 
@@ -124,16 +116,16 @@ impl Daemon {
         let _ = self.workers.start(|_| {});
     }
 
-    /// Waits for a connection, a signal, a removed file or the next thing that is due.
+    /// Waits for a connection, a signal, a removed file or the watchdog's next beat.
     fn wait(&self) {
-        let next = self.next_beat.into_iter().chain(self.next_repair).min();
-        let left = next
+        let left = self
+            .next_beat
             .map(|time| time.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
         let timeout = left.and_then(|left| PollTimeout::try_from(left).ok());
         let sources = [
             Some(self.sockets.control.as_fd()),
             Some(self.signals.as_fd()),
-            self.run_dir.descriptor(),
+            self.removals.as_ref().map(Inotify::as_fd),
         ];
         let mut watched: Vec<PollFd<'_>> = sources
             .into_iter()
@@ -151,48 +143,31 @@ impl Daemon {
         self.next_beat = time_of_next_beat();
     }
 
-    fn watch_run_dir(&mut self) {
-        let has_lost_files = self.run_dir.take_removals()
-            && (!self.run_dir.is_whole() || self.engine.has_lost_ledger());
-        if has_lost_files {
-            self.next_repair = Some(Instant::now() + BEFORE_REPAIR);
+    /// Fails if files were removed from under the daemon. It then saves its ledger and stops, and the
+    /// next daemon starts from that.
+    fn check_run_dir(&self) -> io::Result<()> {
+        let has_removals = self
+            .removals
+            .as_ref()
+            .is_some_and(|watcher| watcher.read_events().is_ok());
+        if !has_removals || (run_dir::is_whole() && !self.engine.has_lost_ledger()) {
+            return Ok(());
         }
-        if !is_due(self.next_repair) {
-            return;
-        }
-        match self.repair_run_dir() {
-            Ok(()) => {
-                tracing::warn!(
-                    "files were removed from {RUN_DIR}, and prologd has made its own again; run \
-                     `gpu-mode doctor`"
-                );
-                self.next_repair = None;
-            }
-            Err(error) => {
-                tracing::error!(
-                    "files were removed from {RUN_DIR}, and cannot be made again yet: {error}"
-                );
-                self.next_repair = Some(Instant::now() + BETWEEN_REPAIRS);
-            }
-        }
-    }
-
-    fn repair_run_dir(&mut self) -> io::Result<()> {
-        self.run_dir.make()?;
-        self.sockets
-            .replace_missing(|listener| public::start(self.engine.clone(), listener))?;
+        std::thread::sleep(BEFORE_RESCUE);
         self.engine.write_ledger_again()?;
-        self.workers.start(Engine::write_verdicts_again)
+        Err(io::Error::other(format!(
+            "files were removed from {RUN_DIR}, so prologd has saved its ledger and must be started again; then run `gpu-mode doctor`"
+        )))
     }
 
     /// Returns when a signal tells the daemon to stop.
-    fn serve(&mut self) -> nix::Result<()> {
+    fn serve(&mut self) -> io::Result<()> {
         loop {
             self.wait();
-            if is_due(self.next_beat) {
+            if self.next_beat.is_some_and(|time| time <= Instant::now()) {
                 self.beat();
             }
-            self.watch_run_dir();
+            self.check_run_dir()?;
             match self.signals.read_signal()? {
                 Some(signal) if signal.ssi_signo == Signal::SIGHUP as u32 => self.reload(),
                 Some(_) => return Ok(()),
@@ -215,7 +190,7 @@ fn run() -> Result<(), Box<dyn Error>> {
 }
 
 pub fn main() -> ExitCode {
-    if let Some(daemon_pid) = Cli::parse().nvml_child {
+    if let Some(daemon_pid) = DaemonCli::parse().nvml_child {
         return if child::serve(daemon_pid).is_ok() {
             ExitCode::SUCCESS
         } else {

@@ -1,59 +1,47 @@
-//! The helper: the work of Slurm's hooks, for the plugin or for a `Prolog=` or `Epilog=` script.
+//! The work of Slurm's hooks, for the plugin or for a `Prolog=` or `Epilog=` script.
 //!
-//! A prolog goes in a straight line: `find_gpus`, then `give_mode`, which asks the daemon and
-//! stores the verdict, then `tell_slurm`. Everything outside the folder of verdicts is reached
-//! through [`Surroundings`].
+//! `prolog`, `step` and `epilog` are the three ways in. The first two get a job its mode through
+//! `grant`, and have it stopped through `refusal`.
 
 #![forbid(unsafe_code)]
 
-mod batch_step;
 mod due;
 mod epilog;
-mod exit;
 mod find_gpus;
-mod give_mode;
-pub mod late_refusal;
-mod left_cgroups;
+mod grant;
 pub mod mps;
-mod mps_hooks;
+mod other_nodes;
 mod prolog;
+pub mod refusal;
+pub mod removal;
 mod rule_facts;
+mod start_mps;
 mod step;
-mod surroundings;
-pub mod tell_slurm;
-mod this_node;
-mod unset_gpu;
+mod system;
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::process::ExitCode;
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::problem::Problem;
-use gpu_mode_job::cause::Cause;
-use gpu_mode_job::consequence::OnNodeFault;
-use gpu_mode_job::stopping::{Caller, Question, Wait};
-use gpu_mode_slurm::slurmd::process::Process;
+use gpu_mode_job::exit::Exit;
+use gpu_mode_job::plugin_args::OnNodeFault;
+use gpu_mode_job::step::Step;
+use gpu_mode_job::text::printable;
+use gpu_mode_slurm::slurmd::process::RunningSlurmd;
 use gpu_mode_slurm::slurmd::setup;
+use nix::sys::signal::SigSet;
 
-pub use exit::Exit;
-pub use surroundings::{NodeFor, Surroundings};
-pub use this_node::ThisNode;
+pub use system::{RealSystem, System};
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum HelperCommand {
     #[command(flatten)]
     Hook(Hook),
     #[command(hide = true)]
     MpsEnter(mps::Enter),
-}
-
-impl Command {
-    pub fn run(&self) -> ExitCode {
-        match self {
-            Command::Hook(hook) => hook.run_fenced(&ThisNode::default()).print(),
-            Command::MpsEnter(enter) => enter.run(),
-        }
-    }
 }
 
 #[derive(clap::Subcommand)]
@@ -67,98 +55,83 @@ pub enum Hook {
     /// Slurm's epilog hook
     Epilog,
     #[command(hide = true)]
-    Capture,
+    RecordNode,
     #[command(hide = true)]
-    Step(step::Step),
+    Step { words: Vec<String> },
     #[command(hide = true)]
-    UnsetGpu(unset_gpu::UnsetGpu),
-    #[command(hide = true)]
-    UntoldGpus { job_id: u32, step_id: u32 },
-    #[command(hide = true)]
-    MpsStep(mps_hooks::MpsStep),
-    #[command(hide = true)]
-    StopJob {
-        job_id: u32,
-        #[arg(value_parser = Caller::named)]
-        caller: Caller,
-    },
-    #[command(hide = true)]
-    BatchStep {
-        job_id: u32,
-        #[arg(value_parser = Question::named)]
-        question: Question,
-        #[arg(value_parser = Wait::named)]
-        wait: Wait,
-    },
+    StartMps { job_id: u32 },
     #[command(hide = true)]
     FailedProlog { on_node_fault: String, why: String },
 }
 
-impl Hook {
-    pub fn run(&self, node: &dyn Surroundings) -> Exit {
+impl HelperCommand {
+    pub fn run(&self) -> ExitCode {
+        // Slurm's daemons block signals, and what we start would inherit that.
+        let _ = SigSet::empty().thread_set_mask();
         match self {
-            Hook::Prolog { on_node_fault } => {
-                prolog::run(node, on_node_fault.as_deref().and_then(OnNodeFault::named))
-            }
-            Hook::Epilog => epilog::run(node),
-            Hook::Capture => capture_node(node),
-            Hook::Step(step) => step::run(node, step),
-            Hook::UnsetGpu(found) => unset_gpu::run(node, found),
-            Hook::UntoldGpus { job_id, step_id } => unset_gpu::untold_gpus(node, *job_id, *step_id),
-            Hook::MpsStep(step) => mps_hooks::run(node, step),
-            Hook::StopJob { job_id, caller } => stop_job(node, *job_id, *caller),
-            Hook::BatchStep {
-                job_id,
-                question,
-                wait,
-            } => batch_step::run(node, *job_id, *question, *wait),
-            Hook::FailedProlog { on_node_fault, why } => {
-                let setting = OnNodeFault::named(on_node_fault).unwrap_or_default();
-                prolog::after_failure(node, &Problem::new(Cause::Internal, why), setting)
-            }
+            HelperCommand::Hook(hook) => print(&hook.run_fenced(&RealSystem::default())),
+            HelperCommand::MpsEnter(enter) => enter.run(),
         }
-    }
-
-    /// As [`Hook::run`], but a panic is a failure of our own, which stops one job at most and never
-    /// fails the hook.
-    fn run_fenced(&self, node: &dyn Surroundings) -> Exit {
-        if matches!(self, Hook::Epilog) && !nix::unistd::geteuid().is_root() {
-            return epilog::without_root(node);
-        }
-        let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
-        let result = catch_unwind(AssertUnwindSafe(|| self.run(node)));
-        let result = match (result, self) {
-            (Err(_), Hook::Prolog { on_node_fault }) => catch_unwind(AssertUnwindSafe(|| {
-                let from_plugin = on_node_fault.as_deref().and_then(OnNodeFault::named);
-                let setting = from_plugin.or_else(|| Some(node.stored_node()?.on_node_fault()));
-                prolog::after_failure(node, &crashed, setting.unwrap_or_default())
-            })),
-            (result, _) => result,
-        };
-        result.unwrap_or_else(|_| Exit::Tell(crashed.to_string()))
     }
 }
 
-/// A failure is in the system log, and the verdict still says what Slurm has to be told.
-fn stop_job(node: &dyn Surroundings, job_id: u32, caller: Caller) -> Exit {
-    if let Some(verdict) = node.jobs().read(job_id) {
-        let _ = match caller {
-            // This is the extern step, which Slurm counts as part of the prolog, and which cannot fail.
-            Caller::Prolog => tell_slurm::keep_trying_to_stop_job(node, &verdict),
-            Caller::BatchStep | Caller::Step | Caller::Other => {
-                tell_slurm::stop_job(node, &verdict, caller)
-            }
-        };
+fn print(exit: &Exit) -> ExitCode {
+    let (code, line) = exit.code_and_line();
+    if *exit == Exit::NoJob {
+        eprintln!(
+            "gpu-mode: this command is for Slurm's prolog and epilog; SLURM_JOB_ID or SLURM_JOB_UID is not set"
+        );
+    } else if !line.is_empty() {
+        let _ = writeln!(std::io::stdout(), "{}", printable(line));
     }
-    Exit::Done
+    code.into()
+}
+
+impl Hook {
+    pub fn run(&self, system: &dyn System) -> Exit {
+        match self {
+            Hook::Prolog { on_node_fault } => prolog::run(
+                system,
+                on_node_fault.as_deref().and_then(OnNodeFault::named),
+            ),
+            Hook::Epilog => epilog::run(system),
+            Hook::RecordNode => record_node(system),
+            Hook::Step { words } => {
+                Step::from_words(words).map_or(Exit::NoJob, |step| step::run(system, &step))
+            }
+            Hook::StartMps { job_id } => start_mps::in_extern_step(system, *job_id),
+            Hook::FailedProlog { on_node_fault, why } => prolog::after_failure(
+                system,
+                Problem::new(Cause::Internal, why),
+                OnNodeFault::named(on_node_fault),
+            ),
+        }
+    }
+
+    /// As [`Hook::run`], but a panic in a prolog or an epilog is a failure of our own, which stops
+    /// one job at most and never fails the hook. After any other, the plugin decides.
+    fn run_fenced(&self, system: &dyn System) -> Exit {
+        let crashed = Problem::new(Cause::Internal, "the helper crashed").advise("tell your admin");
+        let fenced = |work: &dyn Fn() -> Exit| catch_unwind(AssertUnwindSafe(work)).ok();
+        let exit = match self {
+            Hook::Epilog if !nix::unistd::geteuid().is_root() => Some(epilog::without_root(system)),
+            Hook::Epilog => fenced(&|| self.run(system)),
+            Hook::Prolog { on_node_fault } => fenced(&|| self.run(system)).or_else(|| {
+                let setting = on_node_fault.as_deref().and_then(OnNodeFault::named);
+                fenced(&|| prolog::after_failure(system, crashed.clone(), setting))
+            }),
+            _ => Some(self.run(system)),
+        };
+        exit.unwrap_or_else(|| Exit::Tell(crashed.to_string()))
+    }
 }
 
 /// Records what the slurmd that is starting knows of this node.
-fn capture_node(node: &dyn Surroundings) -> Exit {
+fn record_node(system: &dyn System) -> Exit {
     // `helper=` may name a script, which is then the parent.
-    let slurmd = Process::ancestor().or_else(Process::parent);
-    let (Some(slurmd), Some(slurm_conf)) = (slurmd, node.variable("SLURM_CONF")) else {
-        return Exit::Tell("the GRES list is captured by slurmd itself, when it starts".to_owned());
+    let slurmd = RunningSlurmd::ancestor().or_else(RunningSlurmd::parent);
+    let (Some(slurmd), Some(slurm_conf)) = (slurmd, system.variable("SLURM_CONF")) else {
+        return Exit::Tell("the GRES list is recorded by slurmd itself, when it starts".to_owned());
     };
     match setup::at_start(&slurmd, Path::new(&slurm_conf)) {
         Ok(node) => node.unprotected.map_or(Exit::Done, Exit::Tell),

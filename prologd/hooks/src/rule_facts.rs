@@ -1,100 +1,83 @@
 //! Learns what the site's rules need to know of a job. The controller is asked only for what
 //! decides this job's case.
 
-use std::collections::BTreeSet;
 use std::io;
 
-use gpu_mode_core::client;
-use gpu_mode_core::policy::Fact;
-use gpu_mode_core::problem::Problem;
-use gpu_mode_core::protocol::{Apply, Greeting, MoreFacts, Reply, Request};
-use gpu_mode_job::verdict::Verdict;
-use gpu_mode_slurm::controller::commands::{TimeLimits, persist};
+use gpu_mode_core::groups;
+use gpu_mode_core::policy::{Count, Decision, Fact, JobFacts, Policy};
+use gpu_mode_core::protocol::Apply;
+use gpu_mode_job::verdict::{Facts, Verdict};
+use gpu_mode_slurm::controller::commands::{Commands, TimeLimits, persist};
 use gpu_mode_slurm::controller::{accounts, queries};
 
-use crate::surroundings::Surroundings;
+use crate::system::System;
 
-/// Adds the facts to a request. What cannot be learned is left for the daemon to judge.
-pub fn add(on: &dyn Surroundings, greeting: &Greeting, verdict: &Verdict, apply: &mut Apply) {
-    // The daemon may have loaded a rule for a group since its greeting. Groups that were not looked
-    // up must not pass for none.
-    apply.more.has_more_groups = true;
-    if greeting.needs_groups {
-        add_groups(on, verdict, apply);
+/// What the verdict and the name service say. `gpu_count` is for this node.
+pub fn known_on_node(policy: &Policy, job: &Facts, gpu_count: Option<u32>) -> JobFacts {
+    let mut facts = JobFacts::default();
+    facts.add_all(Fact::Partition, &[&job.partition]);
+    facts.add_all(Fact::User, &[&job.user, &job.uid.to_string()]);
+    facts.add_account(&job.account);
+    if policy.has_condition(Fact::Group) {
+        facts.add_groups(&groups::of(&job.user, job.gid));
     }
-    if !greeting.may_need_controller {
-        return;
-    }
-    add_from_environment(on, verdict, apply);
-    let learned = match missing(on, apply) {
-        Ok(facts) => {
-            ask_controller(on, verdict, &facts, &mut apply.more).map_err(|error| error.to_string())
-        }
-        Err(problem) => Err(problem.what_happened),
-    };
-    if let Err(why) = learned {
-        apply.more.failure = Some(why);
-    }
-}
-
-fn add_groups(on: &dyn Surroundings, verdict: &Verdict, apply: &mut Apply) {
-    let groups = on.groups_of(verdict.facts());
-    apply.groups = groups.known;
-    apply.more.has_more_groups = !groups.are_all;
-    if !groups.are_all {
-        apply.more.failure =
-            Some("the node's name service does not tell the user's groups".to_owned());
-    }
+    facts.gpus = gpu_count.map_or(Count::at_least(1), Count::exactly);
+    facts.job_gpus = Count::at_least(facts.gpus.min);
+    facts
 }
 
 /// A prolog is told the QOS from Slurm 26.05. A step's helper is told nothing.
-fn add_from_environment(on: &dyn Surroundings, verdict: &Verdict, apply: &mut Apply) {
-    apply.more.qos = on.variable("SLURM_JOB_QOS");
+fn add_from_environment(system: &dyn System, verdict: &Verdict, facts: &mut JobFacts) {
+    if let Some(qos) = system.variable("SLURM_JOB_QOS") {
+        facts.add_all(Fact::Qos, &[qos]);
+    }
     // Without `PrologFlags=Alloc` the list may be a step's.
     let job = verdict.facts();
-    let nodes = on
-        .variable("SLURM_JOB_NODELIST")
-        .filter(|_| !verdict.gpus().without_alloc && job.het_leader.is_none());
-    if nodes.as_ref() == Some(&job.node) {
-        apply.more.job_gpus = Some(apply.allocation.positions.len() as u32);
+    let is_whole_job = !verdict.gpus().without_alloc && job.het_leader.is_none();
+    if is_whole_job && system.variable("SLURM_JOB_NODELIST").as_ref() == Some(&job.node) {
+        facts.job_gpus = facts.gpus;
     }
 }
 
-fn missing(on: &dyn Surroundings, apply: &Apply) -> Result<BTreeSet<Fact>, Problem> {
-    match on.ask_daemon(&Request::MissingFacts(apply.clone()))? {
-        Reply::MissingFacts(facts) => Ok(facts),
-        _ => Err(client::unexpected()),
-    }
-}
-
-fn ask_controller(
-    on: &dyn Surroundings,
-    verdict: &Verdict,
-    facts: &BTreeSet<Fact>,
-    more: &mut MoreFacts,
+fn add_from_controller(
+    slurm: &dyn Commands,
+    job: &Facts,
+    fact: Fact,
+    facts: &mut JobFacts,
 ) -> io::Result<()> {
-    if facts.is_empty() {
-        return Ok(());
-    }
-    let (slurm, job) = (
-        on.slurm(None, TimeLimits::THROUGH_A_RESTART)?,
-        verdict.facts(),
-    );
-    let slurm = &*slurm;
-    for fact in facts {
-        match fact {
-            Fact::Qos => {
-                more.qos = Some(persist(slurm, &|| queries::listed(slurm, job.job_id))?.qos)
-            }
-            Fact::AccountTree => {
-                more.parent_accounts =
-                    Some(persist(slurm, &|| accounts::above(slurm, &job.account))?)
-            }
-            Fact::JobGpus => {
-                more.job_gpus = Some(persist(slurm, &|| queries::job_gpus(slurm, job))?)
-            }
-            Fact::Partition | Fact::Account | Fact::User | Fact::Group | Fact::Gpus => {}
+    match fact {
+        Fact::Qos => facts.add_all(fact, &[queries::qos(slurm, job.job_id)?]),
+        Fact::AccountTree => facts.add_all(fact, &accounts::above(slurm, &job.account)?),
+        // The controller's count leaves out shares of a GPU.
+        Fact::JobGpus => {
+            facts.job_gpus = Count::exactly(queries::job_gpus(slurm, job)?.max(facts.gpus.min))
         }
+        Fact::Partition | Fact::Account | Fact::User | Fact::Group | Fact::Gpus => {}
+    }
+    Ok(())
+}
+
+/// Adds what the rules still depend on. An error says why something could not be learned, which is
+/// left for the daemon to judge.
+pub fn complete(
+    system: &dyn System,
+    policy: &Policy,
+    verdict: &Verdict,
+    apply: &mut Apply,
+) -> Result<(), String> {
+    add_from_environment(system, verdict, &mut apply.facts);
+    let Decision::DependsOn(missing) = apply.decision(policy) else {
+        return Ok(());
+    };
+    let slurm = system
+        .slurm(None, TimeLimits::THROUGH_A_RESTART)
+        .map_err(|error| error.to_string())?;
+    for fact in &missing {
+        let add = || add_from_controller(&*slurm, verdict.facts(), *fact, &mut apply.facts);
+        persist(&*slurm, add).map_err(|error| error.to_string())?;
+    }
+    if missing.contains(&Fact::Group) {
+        return Err("the node's name service does not tell the user's groups".to_owned());
     }
     Ok(())
 }

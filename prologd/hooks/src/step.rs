@@ -1,142 +1,138 @@
-//! `gpu-mode step`: the task hook runs this when the verdict does not settle whether a task may
-//! start.
-//!
-//! It runs inside the job, where the user can stop or starve it. It only changes the verdict: the
-//! task hook tells the user, and then has Slurm told whatever is owed.
+//! `step`: slurmstepd runs this when the verdict alone does not let a step start. [`admit`] has the
+//! checks in their order. Nothing here drains a node.
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::time::Duration;
 
+use gpu_mode_core::allocation::uncertain;
+use gpu_mode_core::cause::Cause;
+use gpu_mode_core::consequence::Caller;
+use gpu_mode_core::groups;
 use gpu_mode_core::node::node_name;
 use gpu_mode_core::policy::{Grant, Source};
 use gpu_mode_core::problem::Problem;
-use gpu_mode_job::cause::Cause;
+use gpu_mode_core::protocol::Request;
+use gpu_mode_job::device_check::unset_gpu_cause;
+use gpu_mode_job::exit::Exit;
+use gpu_mode_job::lock;
 use gpu_mode_job::mode::JobMode;
-use gpu_mode_job::stopping::BATCH_STEP_ID;
+use gpu_mode_job::plugin_args::OnNodeFault;
+use gpu_mode_job::step::Step;
+use gpu_mode_job::text::message;
 use gpu_mode_job::verdict::{Facts, Known, Verdict, new_run};
 
-use crate::due;
-use crate::exit::Exit;
-use crate::give_mode::{self, Denial, ModeRequest};
-use crate::late_refusal;
-use crate::surroundings::Surroundings;
+use crate::grant::{Denial, ModeRequest};
+use crate::system::System;
+use crate::{due, other_nodes, refusal, start_mps};
 
 /// `srun` returns when its tasks have ended, which is a moment before slurmstepd is done with them.
 const STAGE_GRACE: Duration = Duration::from_secs(3);
-const STAGE_RETRY: Duration = Duration::from_millis(10);
+const MODE_LOCK_LIMIT: Duration = Duration::from_secs(30);
+const LOCK_PAUSE: Duration = Duration::from_millis(5);
 
-/// The ids are Slurm's. The modes come from the task's environment, and so from the user; empty is
-/// none.
-#[derive(clap::Args)]
-pub struct Step {
-    job_id: u32,
-    step_id: u32,
-    uid: u32,
-    job_mode: String,
-    step_mode: String,
+pub fn run(system: &dyn System, step: &Step) -> Exit {
+    match system.jobs().read(step.job_id) {
+        Some(verdict) => admit(system, step, verdict).unwrap_or_else(|exit| exit),
+        None => without_verdict(system, step),
+    }
 }
 
-pub fn run(on: &dyn Surroundings, step: &Step) -> Exit {
-    let Some(verdict) = on.jobs().read(step.job_id) else {
-        return without_verdict(on, step);
-    };
-    let verdict = late_refusal::excuse_if_due_nothing(on, verdict);
-    if verdict.awaits_mode() {
-        let problem = match verdict.gpus().known {
-            Known::NotAtAll => prolog_skipped(on),
-            Known::FromProlog | Known::Exactly => late_refusal::prolog_cut_short(),
-        };
-        late_refusal::refuse_for_task(on, &verdict, step.step_id, &problem);
-        return Exit::Tell(problem.to_string());
+/// An error is how the helper ends if the step may not start now.
+fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exit> {
+    let mut verdict = refusal::settle_without_prolog(system, verdict, caller(step));
+    check_not_refused(system, step, &verdict)?;
+    if let Some(question) = step.question(&verdict) {
+        other_nodes::check(system, &verdict, question)?;
+        verdict = read_again(system, step, &verdict)?;
     }
-    if step.step_mode.is_empty() {
-        return Exit::Done;
+    if step.has_unmet_mode(&verdict) {
+        let _lock = mode_lock(system, step)
+            .map_err(|problem| refuse_step(system, &verdict, None, problem.into()))?;
+        verdict = read_again(system, step, &verdict)?;
+        if let Some(value) = step.unmet_job_mode(&verdict) {
+            verdict = give_mode(system, verdict, value, Lasting::WholeJob)?;
+        }
+        if let Some(value) = step.unmet_step_mode(&verdict) {
+            check_stage_lock(system, step, &verdict, value)?;
+            verdict = give_mode(system, verdict, value, Lasting::Stage)?;
+        }
     }
-    let mode = match step.step_mode.parse::<JobMode>() {
-        Ok(mode) => mode,
-        Err(junk) => {
-            return refuse_step(
-                on,
+    check_prolog_knew_gpus(system, step, &verdict)?;
+    check_devices(system, step, &verdict)?;
+    if verdict.status().in_force != Some(JobMode::Mps) {
+        return Ok(Exit::Done);
+    }
+    start_mps::serve(system, &verdict)
+        .map(Exit::Tell)
+        .map_err(|problem| {
+            refuse_step(
+                system,
                 &verdict,
-                step.step_id,
-                None,
-                &Problem::new(Cause::BadValue, junk.to_string()).into(),
-            );
-        }
-    };
-    let asked = Some(Grant {
-        mode,
-        source: Source::Step,
-    });
-    let has_mps = verdict.status().in_force == Some(JobMode::Mps);
-    let result = match verdict.status().named {
-        // MPS holds for the whole job, even as a default. A request that got no answer would leave
-        // later tasks without it.
-        _ if has_mps && mode != JobMode::Mps => {
-            Err(Problem::step_conflict(JobMode::Mps, mode).into())
-        }
-        Some(has) if has != mode => match end_stage(on, &verdict, has, mode) {
-            Ok(ended) => ModeRequest::new(on, ended, asked).run(),
-            Err(problem) => Err(problem.into()),
-        },
-        _ if verdict.gpus().known == Known::NotAtAll => Err(prolog_skipped(on).into()),
-        _ => ModeRequest::new(on, verdict.clone(), asked).run(),
-    };
-    match result {
-        Ok(()) => Exit::Done,
-        Err(denial) => refuse_step(on, &verdict, step.step_id, asked, &denial),
+                refusal::grant_of(system, &verdict),
+                problem.into(),
+            )
+        })
+}
+
+fn caller(step: &Step) -> Caller {
+    if step.is_script() {
+        Caller::BatchStep
+    } else {
+        Caller::Step
     }
 }
 
-/// Frees the job of the mode that earlier steps have named, once they have all ended here.
-fn end_stage(
-    on: &dyn Surroundings,
+/// The job goes on.
+fn refuse_step(
+    system: &dyn System,
     verdict: &Verdict,
-    has: JobMode,
-    asked: JobMode,
-) -> Result<Verdict, Problem> {
-    if !verdict.status().is_stage {
-        return Err(Problem::step_conflict(has, asked));
-    }
-    let (jobs, job) = (on.jobs(), verdict.facts());
-    let deadline = on.now() + STAGE_GRACE;
-    loop {
-        let closed = jobs.close_stage(job.job_id, has);
-        if closed.is_some() {
-            let (ended, ()) = jobs.change(job.job_id, job.run, Verdict::end_stage)?;
-            return Ok(ended);
-        }
-        if on.now() >= deadline {
-            return Err(Problem::stage_not_over(has, asked));
-        }
-        on.sleep(STAGE_RETRY);
-    }
+    asked: Option<Grant>,
+    denial: Denial,
+) -> Exit {
+    let problem = refusal::put_on_record(system, verdict.facts(), asked, &denial);
+    Exit::StepRefused(message(&verdict.facts().node, &problem.to_string()))
 }
 
-fn prolog_skipped(on: &dyn Surroundings) -> Problem {
-    let runs_in_job = on.stored_node().is_some_and(|node| node.run_in_job);
-    if runs_in_job {
-        return Problem::new(
-            Cause::PrologSkipped,
-            "PrologFlags=RunInJob skips gpu-mode's prolog",
-        )
-        .advise("an admin must add its Prolog= and Epilog= lines");
-    }
-    Problem::new(
-        Cause::PrologSkipped,
-        "gpu-mode's prolog did not run for this job",
+fn refuse_job(system: &dyn System, step: &Step, verdict: &Verdict, problem: Problem) -> Verdict {
+    refusal::refuse_job(
+        system,
+        verdict,
+        &problem.into(),
+        caller(step),
+        OnNodeFault::default(),
     )
-    .advise("an admin must run `gpu-mode doctor` on this node")
 }
 
-/// Refuses the job, or only this step if it alone has named a mode. A verdict is stored so that the
-/// other tasks find that out.
-fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
-    let is_script = step.step_id == BATCH_STEP_ID;
-    let may_have_default = due::site_has_default(on) && !on.present_gpus().is_empty();
-    if is_script && step.job_mode.is_empty() && !may_have_default {
+/// Whoever refused the job may not have reached the controller, so it is told again.
+fn check_not_refused(system: &dyn System, step: &Step, verdict: &Verdict) -> Result<(), Exit> {
+    let Some(refused) = verdict.status().refusal() else {
+        return Ok(());
+    };
+    let _ = refusal::tell_slurm(system, verdict, caller(step));
+    Err(Exit::StepRefused(message(
+        &verdict.facts().node,
+        &refused.text,
+    )))
+}
+
+/// For after a wait.
+fn read_again(system: &dyn System, step: &Step, before: &Verdict) -> Result<Verdict, Exit> {
+    let verdict = system.jobs().read_run(step.job_id, before.facts().run);
+    let verdict =
+        verdict.ok_or_else(|| refuse_step(system, before, None, Problem::overtaken().into()))?;
+    check_not_refused(system, step, &verdict)?;
+    Ok(verdict)
+}
+
+/// Refuses the job, or only this step if it alone has named a mode. A verdict is stored so that
+/// later steps and `reconcile` find that out.
+fn without_verdict(system: &dyn System, step: &Step) -> Exit {
+    let may_have_default = due::site_has_default(system) && !system.present_gpus().is_empty();
+    if step.is_script() && step.job_mode.is_none() && !may_have_default {
         return Exit::Done;
     }
-    let slurm_conf = on
+    let slurm_conf = system
         .stored_node()
         .map(|node| node.slurm_conf)
         .unwrap_or_default();
@@ -144,50 +140,191 @@ fn without_verdict(on: &dyn Surroundings, step: &Step) -> Exit {
         job_id: step.job_id,
         run: new_run(),
         uid: step.uid,
-        user: on.user_name(step.uid),
+        user: groups::user_name(step.uid).unwrap_or_default(),
         slurm_conf: slurm_conf.to_string_lossy().into_owned(),
-        node: node_name(on.run_dir()),
+        node: node_name(system.run_dir()),
         ..Facts::default()
     };
-    let mut verdict = Verdict::without_prolog(facts, step.job_mode.parse().ok());
+    let named = step.job_mode.as_ref().and_then(|value| value.parse().ok());
+    let mut verdict = Verdict::without_prolog(facts, named);
     // The verdict may have been taken away, and a mark left in its place.
-    if on.jobs().is_marked(step.job_id) {
+    if system.jobs().is_marked(step.job_id) {
         verdict.inherit_holding();
     }
     // What keeps a verdict from being written now is most likely why the prolog left none.
-    let problem = match on.jobs().create(&verdict) {
-        Ok(()) => prolog_skipped(on),
-        Err(error) => error.into(),
+    let problem = match system.jobs().create(&verdict) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => error.into(),
+        Ok(()) | Err(_) => refusal::prolog_skipped(system),
     };
-    if !is_script && verdict.status().named.is_none() {
-        return refuse_step(on, &verdict, step.step_id, None, &problem.into());
+    if !step.is_script() && named.is_none() {
+        return refuse_step(system, &verdict, None, problem.into());
     }
-    late_refusal::refuse_for_task(on, &verdict, step.step_id, &problem);
-    Exit::Tell(problem.to_string())
+    let refused = refuse_job(system, step, &verdict, problem);
+    check_not_refused(system, step, &refused)
+        .err()
+        .unwrap_or(Exit::Done)
 }
 
-/// `before` is the verdict as it was before the step's request.
-fn refuse_step(
-    on: &dyn Surroundings,
-    before: &Verdict,
-    step_id: u32,
-    asked: Option<Grant>,
-    denial: &Denial,
-) -> Exit {
-    let problem = denial.problem();
-    if let Denial::Helpers(_) = denial {
-        give_mode::put_on_record(on, before, asked, problem);
-    }
-    on.jobs().change_or_assume(before, &|verdict| {
-        if let Denial::Daemons {
-            request,
-            gpus_are_unchanged: true,
-            ..
-        } = denial
-        {
-            verdict.keep_mode(*request, before);
-        }
-        verdict.refuse_step(step_id, &problem.to_string());
+/// Steps that start side by side change the mode one at a time, or each request would overtake the
+/// one before it.
+fn mode_lock(system: &dyn System, step: &Step) -> Result<File, Problem> {
+    let mut taken = Err(lock::BUSY.into());
+    let has_answer = system.wait_until(MODE_LOCK_LIMIT, LOCK_PAUSE, &mut || {
+        taken = system.jobs().mode_lock(step.job_id);
+        !taken
+            .as_ref()
+            .is_err_and(|error| error.kind() == lock::BUSY)
     });
-    Exit::Tell(problem.to_string())
+    if !has_answer {
+        return Err(Problem::new(
+            Cause::Internal,
+            "another step of this job is still waiting for its mode",
+        )
+        .advise("try again"));
+    }
+    Ok(taken?)
+}
+
+/// Without its lock, another step could take the mode away under this one.
+fn check_stage_lock(
+    system: &dyn System,
+    step: &Step,
+    verdict: &Verdict,
+    value: &str,
+) -> Result<(), Exit> {
+    if step.holds_stage_lock || value.parse::<JobMode>().is_err() {
+        return Ok(());
+    }
+    let problem = Problem::new(
+        Cause::Internal,
+        "this step cannot be kept in its mode, since it has no lock on it",
+    );
+    Err(refuse_step(
+        system,
+        verdict,
+        None,
+        problem.advise("try again, or tell your admin").into(),
+    ))
+}
+
+/// How long a mode that a step has brought stays binding.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lasting {
+    WholeJob,
+    /// Until all steps that name it have ended on this node.
+    Stage,
+}
+
+/// Returns the verdict with that mode.
+fn give_mode(
+    system: &dyn System,
+    before: Verdict,
+    value: &str,
+    lasting: Lasting,
+) -> Result<Verdict, Exit> {
+    let mode = value
+        .parse::<JobMode>()
+        .map_err(|junk| refuse_step(system, &before, None, junk.into()))?;
+    let asked = Some(Grant {
+        mode,
+        source: Source::Step,
+    });
+    let result = make_room_for(system, &before, mode)
+        .map_err(Denial::from)
+        .and_then(|verdict| {
+            let is_stage = lasting == Lasting::Stage;
+            let mut request = ModeRequest {
+                system,
+                verdict,
+                asked,
+                is_stage,
+                allocation: None,
+            };
+            request.run().map(|()| request.verdict)
+        });
+    result.map_err(|denial| {
+        system.jobs().change_or_assume(&before, &|verdict| {
+            if let Denial::ByDaemon {
+                gpus_are_unchanged: true,
+                ..
+            } = denial
+            {
+                verdict.keep_mode(&before);
+            }
+            verdict.overtake_requests();
+        });
+        refuse_step(system, &before, asked, denial)
+    })
+}
+
+/// Fails unless the job can have this mode now. One that earlier steps have named ends here, if they
+/// have all ended.
+fn make_room_for(
+    system: &dyn System,
+    verdict: &Verdict,
+    asked: JobMode,
+) -> Result<Verdict, Problem> {
+    let (jobs, job, status) = (system.jobs(), verdict.facts(), verdict.status());
+    // MPS holds for the whole job, even as a default.
+    if status.in_force == Some(JobMode::Mps) && asked != JobMode::Mps {
+        return Err(Problem::step_conflict(JobMode::Mps, asked));
+    }
+    let has = match status.named {
+        Some(has) if has != asked => has,
+        _ if verdict.gpus().known == Known::NotAtAll => {
+            return Err(refusal::prolog_skipped(system));
+        }
+        _ => return Ok(verdict.clone()),
+    };
+    if !status.is_stage {
+        return Err(Problem::step_conflict(has, asked));
+    }
+    let mut closed = None;
+    system.wait_until(STAGE_GRACE, LOCK_PAUSE, &mut || {
+        closed = jobs.close_stage(job.job_id, has);
+        closed.is_some()
+    });
+    let _closed = closed.ok_or_else(|| Problem::stage_not_over(has, asked))?;
+    Ok(jobs.change(job.job_id, job.run, Verdict::end_stage)?.0)
+}
+
+/// If the prolog was told of no GPU, the controller does not know which they are either.
+fn check_prolog_knew_gpus(system: &dyn System, step: &Step, verdict: &Verdict) -> Result<(), Exit> {
+    let is_in_doubt = step.has_gpus_unknown_to_prolog(verdict)
+        && system.stored_node().is_some_and(|node| node.has_nvidia())
+        && (verdict.status().is_due_mode() || due::may_have_default(system, verdict, None));
+    if !is_in_doubt {
+        return Ok(());
+    }
+    let problem = uncertain(
+        "Slurm told the prolog of none, as it can just after a restart of the controller",
+    )
+    .advise("submit it again");
+    if verdict.status().is_stage {
+        return Err(refuse_step(system, verdict, None, problem.into()));
+    }
+    check_not_refused(system, step, &refuse_job(system, step, verdict, problem))
+}
+
+/// If the step can open a GPU that was not set, those that were set are not known to be the job's.
+/// So they go back at once.
+fn check_devices(system: &dyn System, step: &Step, verdict: &Verdict) -> Result<(), Exit> {
+    let Some(minor) = verdict.unset_gpu(|minor| system.access_to_gpu(minor)) else {
+        return Ok(());
+    };
+    let problem = Problem::new(Cause::Uncertain, unset_gpu_cause(minor));
+    let grant = refusal::grant_of(system, verdict);
+    // If this fails, the epilog tries again.
+    let release = || system.have_done(&Request::Release(verdict.facts().into()));
+    if grant.is_some_and(|grant| grant.source == Source::Step) && !verdict.status().has_default {
+        system
+            .jobs()
+            .change_or_assume(verdict, &Verdict::take_back_steps_mode);
+        let exit = refuse_step(system, verdict, grant, problem.into());
+        release();
+        return Err(exit);
+    }
+    let refused = refuse_job(system, step, verdict, problem);
+    release();
+    check_not_refused(system, step, &refused)
 }

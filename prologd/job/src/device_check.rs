@@ -1,8 +1,9 @@
-//! The last line of defence: a task compares the GPUs that were set for its job with those that its
-//! device cgroup admits. The kernel answers, so this holds even where Slurm's configuration was
+//! The last line of defence: slurmstepd compares the GPUs that were set for a job with those that
+//! its device cgroup admits. The kernel answers, so this holds even where Slurm's configuration was
 //! misread.
 
-use std::fmt;
+use std::ffi::CString;
+use std::{fmt, io};
 
 /// What the kernel says to opening a GPU's device file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +87,19 @@ impl DeviceCheck {
         let is_confined = first(&self.set, Access::Denied).is_some()
             || first(&self.others, Access::Denied).is_some();
         other.filter(|_| is_confined || self.needs_cgroup)
+    }
+}
+
+/// Asks the kernel, and so the device cgroup, without opening the file. The driver is not touched.
+#[allow(unsafe_code)]
+pub fn access_to_gpu(minor: u32) -> Access {
+    let file = CString::new(device_file(minor)).unwrap_or_default();
+    // SAFETY: the C string outlives the call.
+    let result = unsafe { libc::access(file.as_ptr(), libc::R_OK | libc::W_OK) };
+    match (result, io::Error::last_os_error().raw_os_error()) {
+        (0, _) => Access::Open,
+        (_, Some(libc::EPERM)) => Access::Denied,
+        _ => Access::Unknown,
     }
 }
 

@@ -38,13 +38,34 @@ pub fn ensure_dir(path: &Path, mode: u32) -> io::Result<()> {
     }
 }
 
-/// Reads a file after checking the open descriptor. A missing file is `None`.
-pub fn read_trusted(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let mut file = match File::open(path) {
+/// Opens a regular file. A named pipe in its place does not make this wait for a writer.
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let opened = OpenOptions::new().read(true).custom_flags(flags).open(path);
+    let file = opened.map_err(at(path))?;
+    if !file.metadata().map_err(at(path))?.is_file() {
+        return Err(io::Error::other(format!(
+            "{} is not a regular file",
+            path.display()
+        )));
+    }
+    Ok(file)
+}
+
+/// Opens a file, and then checks it by its descriptor. A missing file is `None`.
+pub fn open_trusted(path: &Path) -> io::Result<Option<File>> {
+    let file = match open_regular(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(at(path))?,
+        other => other?,
     };
     check_trusted(path, &file.metadata().map_err(at(path))?)?;
+    Ok(Some(file))
+}
+
+pub fn read_trusted(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let Some(mut file) = open_trusted(path)? else {
+        return Ok(None);
+    };
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).map_err(at(path))?;
     Ok(Some(bytes))
@@ -90,14 +111,4 @@ pub fn create(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
         fs::hard_link(draft, path)?;
         fs::remove_file(draft)
     })
-}
-
-/// Opens a file for `flock`. Whoever can open a file can lock it, so only the owner may.
-pub fn lock_file(path: &Path) -> io::Result<File> {
-    OpenOptions::new()
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(path)
-        .map_err(at(path))
 }

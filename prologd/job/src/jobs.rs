@@ -2,23 +2,22 @@
 //!
 //! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, which revokes it and marks
 //! the job as over for the daemon, in one step that works on a full disk. `ID.told` says that the
-//! notices were shown, and `ID.lock` makes steps take turns. Each step that names a mode has a lock
-//! on `ID.MODE` for as long as it runs.
+//! notices were shown. Each step that names a mode has a shared lock on `ID.MODE` for as long as it
+//! runs, and the one that is changing the mode has `ID.lock`.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::files;
-use crate::lock::{self, Attempt, LockKind};
+use crate::lock::{self, LockKind};
 use crate::mode::JobMode;
 use crate::verdict::Verdict;
 
-/// A lock is held for microseconds, unless its holder is a step's helper that the user has stopped.
+/// These locks are held for microseconds, unless their holder has been stopped.
 const LOCK_LIMIT: Duration = Duration::from_secs(5);
-const LOCK_RETRY: Duration = Duration::from_millis(1);
 
 /// The verdicts of this node.
 #[derive(Clone, Debug)]
@@ -38,27 +37,16 @@ pub enum ChangeError {
 
 impl From<io::Error> for ChangeError {
     fn from(error: io::Error) -> ChangeError {
-        ChangeError::Unwritable(error)
+        match error.kind() {
+            lock::BUSY => ChangeError::Locked,
+            _ => ChangeError::Unwritable(error),
+        }
     }
 }
 
 impl Default for Jobs {
     fn default() -> Self {
         Jobs::under(Path::new(crate::RUN_DIR))
-    }
-}
-
-/// Waits for a lock until the deadline.
-fn wait_for(file: &File, kind: LockKind, deadline: Instant) -> Result<(), ChangeError> {
-    loop {
-        let attempt = lock::try_lock(file, kind)?;
-        if attempt == Attempt::Taken {
-            return Ok(());
-        }
-        if Instant::now() >= deadline {
-            return Err(ChangeError::Locked);
-        }
-        std::thread::sleep(LOCK_RETRY);
     }
 }
 
@@ -100,16 +88,14 @@ impl Jobs {
     /// file, so a lock counts only if it is still on the current one.
     fn lock(&self, job_id: u32) -> Result<File, ChangeError> {
         let path = self.path(job_id, "");
-        let deadline = Instant::now() + LOCK_LIMIT;
         loop {
-            let opened = File::open(&path);
-            let file = match opened {
+            let file = match File::open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     return Err(ChangeError::RunIsOver);
                 }
                 other => other.map_err(files::at(&path))?,
             };
-            wait_for(&file, LockKind::Exclusive, deadline)?;
+            let file = lock::take(file, LockKind::Exclusive, LOCK_LIMIT)?;
             let locked = file.metadata()?.ino();
             let current = fs::metadata(&path).map(|metadata| metadata.ino());
             if current.ok() == Some(locked) {
@@ -232,7 +218,7 @@ impl Jobs {
         let _ = fs::remove_file(self.path(job_id, ".ended"));
     }
 
-    /// True for the first task that asks, which then shows the notices.
+    /// True for the first step that asks, which then shows the notices.
     pub fn first_to_tell(&self, job_id: u32) -> bool {
         let created = OpenOptions::new()
             .write(true)
@@ -246,10 +232,14 @@ impl Jobs {
         self.path(job_id, ".told").exists()
     }
 
-    /// The file that tasks lock so that only one of them runs the helper.
-    pub fn step_lock(&self, job_id: u32) -> io::Result<File> {
-        self.prepare()?;
-        files::lock_file(&self.path(job_id, ".lock"))
+    /// Keeps the job's other steps from changing its mode, for as long as the result is kept. It
+    /// does not wait.
+    pub fn mode_lock(&self, job_id: u32) -> io::Result<File> {
+        lock::take_path(
+            &self.path(job_id, ".lock"),
+            LockKind::Exclusive,
+            Duration::ZERO,
+        )
     }
 
     fn stage_path(&self, job_id: u32, mode: JobMode) -> PathBuf {
@@ -260,17 +250,14 @@ impl Jobs {
     /// kernel ends that with the process.
     pub fn join_stage(&self, job_id: u32, mode: JobMode) -> Option<File> {
         self.prepare().ok()?;
-        let file = files::lock_file(&self.stage_path(job_id, mode)).ok()?;
-        wait_for(&file, LockKind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
-        Some(file)
+        lock::take_path(&self.stage_path(job_id, mode), LockKind::Shared, LOCK_LIMIT).ok()
     }
 
     /// Keeps steps that name this mode from starting, for as long as the result is kept. `None` if
     /// one is running.
     pub fn close_stage(&self, job_id: u32, mode: JobMode) -> Option<File> {
         let file = File::open(self.stage_path(job_id, mode)).ok()?;
-        let attempt = lock::try_lock(&file, LockKind::Exclusive).ok()?;
-        (attempt == Attempt::Taken).then_some(file)
+        lock::take(file, LockKind::Exclusive, Duration::ZERO).ok()
     }
 
     /// Shows that a prolog is at work, for as long as the result is kept. Prologs do not wait for
@@ -278,15 +265,14 @@ impl Jobs {
     pub fn prolog_lock(&self) -> Option<File> {
         self.prepare().ok()?;
         let folder = File::open(self.folder()).ok()?;
-        wait_for(&folder, LockKind::Shared, Instant::now() + LOCK_LIMIT).ok()?;
-        Some(folder)
+        lock::take(folder, LockKind::Shared, LOCK_LIMIT).ok()
     }
 
     /// The verdicts of all live jobs at a moment when no prolog is at work. `None` if one is.
     pub fn live_between_prologs(&self) -> Option<Vec<Verdict>> {
         let folder = File::open(self.folder()).ok()?;
-        let attempt = lock::try_lock(&folder, LockKind::Exclusive).ok()?;
-        (attempt == Attempt::Taken).then(|| self.live())
+        let _lock = lock::take(folder, LockKind::Exclusive, Duration::ZERO).ok()?;
+        Some(self.live())
     }
 
     fn ids(&self, suffix: &str) -> Vec<u32> {
@@ -339,14 +325,11 @@ mod tests {
         let jobs = &Jobs::under(&folder.path().join("run"));
         jobs.begin(&run(1)).unwrap();
         std::thread::scope(|scope| {
-            for step_id in 0..32 {
-                scope.spawn(move || {
-                    jobs.change(7, 1, |verdict| verdict.refuse_step(step_id, "no"))
-                        .unwrap()
-                });
+            for _ in 0..32 {
+                scope.spawn(move || jobs.change(7, 1, Verdict::overtake_requests).unwrap());
             }
         });
-        assert_eq!(jobs.read(7).unwrap().status().refused_steps.len(), 32);
+        assert_eq!(jobs.read(7).unwrap().status().request, 32);
     }
 
     #[test]

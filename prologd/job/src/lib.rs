@@ -1,18 +1,19 @@
-//! What the plugin shares with the helper and the daemon. It is loaded into Slurm's programs, so it
-//! depends on nothing but libc.
+//! A job as a node knows it: its modes, its verdict and its steps. The plugin shares this with the
+//! programs, and is loaded into all of Slurm's, so here it depends on nothing but libc.
 
-pub mod cause;
-pub mod consequence;
+pub mod child;
 pub mod device_check;
+pub mod exit;
 pub mod files;
 pub mod jobs;
 pub mod lock;
 pub mod mode;
 pub mod mps;
 pub mod plugin_args;
-pub mod stopping;
+pub mod step;
 pub mod text;
 pub mod verdict;
+pub mod wait;
 
 /// Holds the sockets, the ledger and the verdicts. Like a compute mode, it lasts until the next
 /// boot.
@@ -27,12 +28,6 @@ pub const DISABLED_CONTROL_NAME: &str = "GPU_MODE_DISABLED";
 
 /// The name under which the job's mode travels in Slurm's job control environment.
 pub const JOB_CONTROL_NAME: &str = "GPU_MODE";
-
-/// Set for the helper of a step that holds its stage lock.
-pub const STEP_HOLDS_STAGE: &str = "GPU_MODE_STEP_HOLDS_STAGE";
-
-/// The only exit code of the helper that fails a hook, and so drains the node.
-pub const EXIT_NODE_FAULT: u8 = 3;
 
 /// A variable of this process, which need not be UTF-8. An empty one counts as absent.
 pub fn variable(name: &str) -> Option<String> {

@@ -9,6 +9,11 @@ const ECHO_LIMIT: usize = 32;
 
 /// What a job asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "snake_case")
+)]
 pub enum JobMode {
     /// Many processes per GPU.
     P2p,
@@ -60,8 +65,15 @@ impl JobMode {
 
 /// What the driver holds for a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "snake_case")
+)]
 pub enum ComputeMode {
+    #[cfg_attr(feature = "serde", serde(rename = "p2p"))]
     Default,
+    #[cfg_attr(feature = "serde", serde(rename = "exclusive"))]
     ExclusiveProcess,
     Prohibited,
 }

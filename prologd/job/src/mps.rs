@@ -9,14 +9,10 @@ pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 pub const LOG_VARIABLE: &str = "CUDA_MPS_LOG_DIRECTORY";
 pub const DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
-/// The helper's answer for a task whose daemon works starts with one of these. The job's GPUs
+/// The helper's answer for a step whose daemon works starts with one of these. The job's GPUs
 /// follow in NVML's order, as `NUMBER=UUID` with commas.
-pub const BY_MINOR: &str = "ready by minor ";
-pub const BY_POSITION: &str = "ready by position ";
-
-pub fn is_ready(answer: &str) -> bool {
-    answer.starts_with(BY_MINOR) || answer.starts_with(BY_POSITION)
-}
+pub const BY_MINOR: &str = "by minor ";
+pub const BY_POSITION: &str = "by position ";
 
 /// The variables that lead CUDA to the daemon of the folder with this name, which for a job is its
 /// id.

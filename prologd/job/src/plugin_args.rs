@@ -1,9 +1,29 @@
 //! The plugin's arguments in plugstack.conf.
 
-use crate::consequence::OnNodeFault;
-
 /// The program that is installed beside the plugin.
 pub const HELPER_PROGRAM: &str = "gpu-mode-helper";
+
+/// The site's setting `on_node_fault`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnNodeFault {
+    #[default]
+    Drain,
+    FailJob,
+}
+
+impl OnNodeFault {
+    pub fn name(self) -> &'static str {
+        match self {
+            OnNodeFault::Drain => "drain",
+            OnNodeFault::FailJob => "fail-job",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<OnNodeFault> {
+        let all = [OnNodeFault::Drain, OnNodeFault::FailJob];
+        all.into_iter().find(|setting| setting.name() == name)
+    }
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Args {

@@ -4,7 +4,6 @@
 #![forbid(unsafe_code)]
 
 pub mod controller;
-pub mod node;
+pub mod mounts;
 pub mod program;
-pub mod release;
 pub mod slurmd;

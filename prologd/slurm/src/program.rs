@@ -1,19 +1,26 @@
 //! Runs a Slurm program with no shell, a cleared environment, a deadline and a limit on its output.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use gpu_mode_core::node::Release;
+use gpu_mode_job::child::{self, Finished};
 use gpu_mode_job::files;
 use nix::fcntl::OFlag;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::controller::commands::Finished;
+const VERSION_LIMIT: Duration = Duration::from_secs(5);
 
-const OUTPUT_LIMIT: usize = 16 << 20;
+/// How Slurm's commands say that no controller has answered, as opposed to one that has said no.
+const NO_ANSWER: [&str; 6] = [
+    "Unable to contact slurm controller",
+    "Communication connection failure",
+    "Connection re",
+    "Socket timed out",
+    "Zero Bytes were transmitted",
+    "in standby mode",
+];
 
 /// Without `slurm_conf`, the program finds its configuration by itself. `library_path` is slurmd's.
 pub fn new(program: &Path, slurm_conf: Option<&Path>, library_path: Option<&str>) -> Command {
@@ -25,54 +32,55 @@ pub fn new(program: &Path, slurm_conf: Option<&Path>, library_path: Option<&str>
     command
 }
 
-fn collect(mut pipe: File, limit: Duration) -> io::Result<Vec<u8>> {
-    let (deadline, mut output, mut chunk) = (Instant::now() + limit, Vec::new(), [0; 8192]);
-    loop {
-        let left = deadline.saturating_duration_since(Instant::now());
-        let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-        let ready = poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left)?;
-        if ready == 0 {
-            return Err(io::Error::new(
-                io::ErrorKind::TimedOut,
-                format!("no answer in {} s", limit.as_secs()),
-            ));
-        }
-        match pipe.read(&mut chunk)? {
-            0 => return Ok(output),
-            _ if output.len() > OUTPUT_LIMIT => {
-                return Err(io::Error::other("its output is too long"));
-            }
-            count => output.extend_from_slice(&chunk[..count]),
-        }
-    }
-}
-
 /// Collects both its outputs as one.
 pub fn run(mut command: Command, limit: Duration) -> io::Result<Finished> {
     let program = Path::new(command.get_program()).to_owned();
     let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-    let spawned = command
+    command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
-        .stderr(writer)
-        .spawn();
+        .stderr(writer);
+    let spawned = command.spawn();
+    // The command holds the pipe's other end, which would keep it open.
     drop(command);
-    let mut child = spawned.map_err(files::at(&program))?;
-    let bytes = collect(reader.into(), limit).map_err(|error| {
-        // Not waited for: `slurmd -G` may be stuck in the driver.
-        let _ = child.kill();
-        files::at(&program)(error)
-    })?;
-    Ok(Finished {
-        succeeded: child.wait()?.success(),
-        output: String::from_utf8_lossy(&bytes).into_owned(),
-    })
+    let finished = spawned.and_then(|child| child::finish(child, reader, limit));
+    finished.map_err(files::at(&program))
 }
 
-/// What the program wrote, if it succeeded.
+/// What a program printed if it succeeded, and otherwise its last line as an error.
+pub fn successful(finished: Finished) -> io::Result<String> {
+    if finished.code == Some(0) {
+        return Ok(finished.output);
+    }
+    let last_line = finished.output.lines().last().unwrap_or("failed");
+    let kind = if NO_ANSWER.iter().any(|text| finished.output.contains(text)) {
+        io::ErrorKind::NotConnected
+    } else {
+        io::ErrorKind::Other
+    };
+    Err(io::Error::new(kind, format!("{:.200}", last_line.trim())))
+}
+
 pub fn output(command: Command, limit: Duration) -> io::Result<String> {
     let program = Path::new(command.get_program()).to_owned();
-    run(command, limit)?
-        .into_output()
-        .map_err(files::at(&program))
+    successful(run(command, limit)?).map_err(files::at(&program))
+}
+
+fn parse_release(version: &str) -> Option<Release> {
+    let mut numbers = version.split('.');
+    Some(Release(
+        numbers.next()?.parse().ok()?,
+        numbers.next()?.parse().ok()?,
+    ))
+}
+
+/// Asks one of Slurm's programs, with `-V`.
+pub fn release_of(mut program: Command) -> io::Result<Release> {
+    let name = program.get_program().to_string_lossy().into_owned();
+    program.arg("-V");
+    let output = output(program, VERSION_LIMIT)?;
+    // Warnings about the configuration come first.
+    let last_line = output.lines().last().unwrap_or_default();
+    let release = last_line.split_whitespace().find_map(parse_release);
+    release.ok_or_else(|| io::Error::other(format!("{name} -V is not understood")))
 }

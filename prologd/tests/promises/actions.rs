@@ -253,7 +253,7 @@ fn drift(world: &World, node: usize) {
     let holdings = world.ledger(node).holdings;
     let held = holdings
         .iter()
-        .filter(|holding| holding.is_held() && !holding.guest)
+        .filter(|holding| holding.is_held() && !holding.is_share)
         .flat_map(|holding| &holding.gpus);
     let minors = held
         .map(|gpu| gpu.id.minor.0 as usize)

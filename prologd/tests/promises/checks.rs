@@ -5,11 +5,12 @@ use gpu_mode_core::audit::{Event, Outcome};
 use gpu_mode_core::ledger::{Holding, Ledger};
 use gpu_mode_core::owner::OwnerId;
 use gpu_mode_core::util::join;
-use gpu_mode_job::consequence::OnNodeFault;
 use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::mps;
-use gpu_mode_job::verdict::{Owed, Verdict};
-use gpu_mode_node::task::{Admission, Decision, Task, decide};
+use gpu_mode_job::plugin_args::OnNodeFault;
+use gpu_mode_job::step::Step;
+use gpu_mode_job::verdict::{Stop, Verdict};
+use gpu_mode_node::step::StepStart;
 
 use crate::driver::gpu_id;
 use crate::world::{Controller, Fault, Hold, Hook, Job, JobState, NODES, State, World, is_mig};
@@ -61,11 +62,11 @@ pub fn no_task_would_get_a_wrong_mode(world: &World, node: usize) {
         let Some(verdict) = verdict_of(world, job, node) else {
             continue;
         };
-        let task = Task {
+        let task = Step {
             job_mode: job.named.map(|mode| mode.to_string()),
-            ..Task::default()
+            ..Step::default()
         };
-        if decide(Some(&verdict), &task) != Decision::Run {
+        if !task.is_allowed_by(&verdict) {
             continue;
         }
         let told = verdict.status().in_force;
@@ -85,7 +86,7 @@ pub fn the_task_has_what_it_asked_for(
     world: &World,
     job: &Job,
     node: usize,
-    task: &Task,
+    task: &Step,
     told: Option<JobMode>,
 ) {
     let asked = task.step_mode.as_ref().map(|mode| mode.parse().unwrap());
@@ -105,12 +106,14 @@ pub fn the_task_has_what_it_asked_for(
     }
 }
 
-pub fn mps_serves_the_tasks_gpus(world: &World, job: &Job, node: usize, admission: &Admission) {
+pub fn mps_serves_the_tasks_gpus(world: &World, job: &Job, node: usize, admission: &StepStart) {
     assert_eq!(
-        admission.mps.is_some(),
+        admission.mps_gpus.is_some(),
         admission.in_force == Some(JobMode::Mps)
     );
-    let Some(answer) = &admission.mps else { return };
+    let Some(answer) = &admission.mps_gpus else {
+        return;
+    };
     let own: Vec<_> = job
         .on(node)
         .unwrap()
@@ -142,7 +145,7 @@ pub fn no_earlier_mode_is_left(world: &World, job: &Job, node: usize) {
     let own = OwnerId::Job(verdict_of(world, job, node).unwrap().facts().into());
     let is_leftover = |holding: &Holding| {
         let is_a_jobs = holding.owner.id() != own && holding.owner.job().is_some();
-        is_a_jobs && !holding.guest && (!place.is_shard || holding.is_over(&jobs))
+        is_a_jobs && !holding.is_share && (!place.is_shard || holding.is_over(&jobs))
     };
     let ledger = world.ledger(node);
     for gpu in place.gpus.iter().filter(|gpu| !is_mig(node, **gpu)) {
@@ -175,17 +178,18 @@ pub enum PartOfProlog {
 /// When a prolog returns, a job that it has refused can no longer start.
 pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize, part: PartOfProlog) {
     let job = world.state().jobs[&job_id].clone();
-    let Some(owed) = verdict_of(world, &job, node).and_then(|verdict| verdict.status().owed())
+    let Some(stop) =
+        verdict_of(world, &job, node).and_then(|verdict| verdict.status().stop().cloned())
     else {
         return;
     };
     if job.state == JobState::Running {
         assert!(
-            !owed.is_drain(),
+            !stop.is_drain(),
             "the prolog of job {job_id} has not failed"
         );
         let must_fail = part == PartOfProlog::Hook
-            && owed == Owed::Requeue
+            && stop == Stop::Requeue
             && world.0.on_node_fault == OnNodeFault::Drain;
         let is_left_to_batch_step =
             job.is_batch && job.comment.contains(&format!("[run {}", job.restarts + 1));
@@ -208,7 +212,7 @@ pub fn every_node_gave_its_mode(world: &World, job_id: u32) {
         // A refusal that owes nothing is a mode that an admin, or a fault, took away after the
         // prolog.
         let was_given = verdict_of(world, &job, node)
-            .is_some_and(|verdict| verdict.status().owed().is_none() && !verdict.awaits_mode());
+            .is_some_and(|verdict| verdict.status().stop().is_none() && !verdict.awaits_mode());
         assert!(was_given, "job {job_id} starts without its mode on n{node}");
     }
     if job.is_batch && nodes.filter(is_due).count() > 1 {
@@ -232,7 +236,7 @@ pub fn what_an_epilog_left_is_logged(
         .ledger(node)
         .holdings
         .iter()
-        .any(|holding| holding.owner.id().job_id() == Some(job_id) && !holding.guest);
+        .any(|holding| holding.owner.id().job_id() == Some(job_id) && !holding.is_share);
     if state.is_calm && here.engine.is_none() && here.has_helper && is_left {
         let is_logged = here.system_log[logged_before..]
             .iter()
@@ -249,7 +253,7 @@ pub fn every_change_is_held_and_on_record(world: &World, node: usize) {
     let baseline = world.0.config.policy.baseline.map(JobMode::compute_mode);
     for (minor, gpu) in state.nodes[node].gpus.iter().enumerate() {
         let uuid = gpu_id(minor).uuid;
-        let holding = ledger.on(&uuid).find(|holding| !holding.guest);
+        let holding = ledger.on(&uuid).find(|holding| !holding.is_share);
         let is_at_rest = gpu.mode == gpu.found || Some(gpu.mode) == baseline;
         assert!(
             is_at_rest || holding.is_some(),
@@ -295,9 +299,10 @@ impl Before {
         for job in running_on(&state, node)
             .filter(|job| job.places.iter().all(|place| place.prolog == Hook::Done))
         {
-            let owed = verdict_of(world, job, node).and_then(|verdict| verdict.status().owed());
+            let stop =
+                verdict_of(world, job, node).and_then(|verdict| verdict.status().stop().cloned());
             assert_eq!(
-                owed, None,
+                stop, None,
                 "job {} was refused, and goes on after reconcile",
                 job.id
             );
@@ -313,7 +318,7 @@ impl Before {
                 gpu.has_drifted = false;
                 let uuid = gpu_id(minor).uuid;
                 let is_unmended = ledger.on(&uuid).any(|it| {
-                    !it.guest && it.is_held() && it.grant().mode.compute_mode() != gpu.mode
+                    !it.is_share && it.is_held() && it.grant().mode.compute_mode() != gpu.mode
                 });
                 must_drain |= is_unmended && world.0.on_node_fault == OnNodeFault::Drain;
             }

@@ -4,11 +4,12 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use gpu_mode_core::util::join;
+use gpu_mode_job::child::Finished;
 use gpu_mode_job::verdict::Facts;
-use gpu_mode_slurm::controller::commands::{Commands, Finished};
+use gpu_mode_slurm::controller::commands::Commands;
 
 use crate::job_life;
-use crate::world::{Controller, Hold, Hook, Job, JobState, NODES, Party, State, World, name_of};
+use crate::world::{Controller, Hold, Hook, Job, JobState, Party, State, World, name_of};
 
 pub struct ModelCommands {
     pub world: World,
@@ -44,25 +45,34 @@ impl Job {
         join(self.places.iter().map(|place| name_of(place.node)), ",")
     }
 
-    fn row(&self, clock: Duration, end: &str) -> String {
-        let (id, state, restarts) = (self.id, self.state_name(), self.restarts);
+    /// One of squeue's fields, by its name or its letter.
+    fn field(&self, name: &str, clock: Duration) -> String {
         let (reason, eligible) = match self.hold {
             Hold::Never if self.is_in_prolog() => ("Prolog", "2026-12-25T10:00:00"),
             Hold::Never => ("None", "2026-12-25T10:00:00"),
             Hold::Held => ("JobHeldUser", "N/A"),
             Hold::Released => ("None", "N/A"),
         };
-        let seconds = (clock - self.started_at).as_secs();
-        let host = self
-            .places
-            .first()
-            .map(|place| name_of(place.node))
-            .unwrap_or_default();
-        let nodes = self.node_count;
-        let (batch, comment) = (u8::from(self.is_batch), &self.comment);
-        format!(
-            "{id}|{id}|{state}|{reason}|{batch}|{host}|{restarts}|{batch}|{nodes}|{eligible}|0:0|0:{seconds}|gres/gpu|{comment}{end}\n"
-        )
+        match name {
+            "JobID" | "JobArrayID" | "%A" => self.id.to_string(),
+            "State" | "%T" => self.state_name().to_owned(),
+            "Reason" => reason.to_owned(),
+            "EligibleTime" => eligible.to_owned(),
+            "BatchFlag" | "Requeue" => u8::from(self.is_batch).to_string(),
+            "BatchHost" => join(self.places.first().map(|place| name_of(place.node)), ""),
+            "RestartCnt" => self.restarts.to_string(),
+            "NumNodes" => self.node_count.to_string(),
+            "exit_code" => "0:0".to_owned(),
+            "TimeUsed" => format!("0:{}", (clock - self.started_at).as_secs()),
+            "admin_comment" => self.comment.clone(),
+            "tres-per-node" => "gres/gpu".to_owned(),
+            "QOS" | "ReqNodes" | "tres-per-job" | "tres-per-socket" | "tres-per-task" => {
+                String::new()
+            }
+            "%N" => self.node_list(),
+            "%x" => join(self.excluded.iter().map(|node| name_of(*node)), ","),
+            _ => panic!("the model does not know {name}"),
+        }
     }
 
     fn details(&self) -> String {
@@ -92,34 +102,27 @@ fn number_in(word: &str) -> u32 {
 }
 
 fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
-    let Some(job) = job else {
-        let row = |job: &Job| format!("job {} {} {}\n", job.id, job.state_name(), job.node_list());
+    let jobs: Vec<&Job> = match job {
+        Some(job) => vec![state.jobs.get(&number_in(job))?],
         // As for an array's element that was requeued, squeue may not show a job that is completing.
-        let shown = state
+        None => state
             .jobs
             .values()
-            .filter(|job| job.state == JobState::Running || job.id % 2 == 0);
-        return Some(shown.map(row).collect());
+            .filter(|job| job.state == JobState::Running || job.id % 2 == 0)
+            .collect(),
     };
-    let job = state.jobs.get(&number_in(job))?;
-    let excluded = join(job.excluded.iter().map(|node| name_of(*node)), ",");
-    Some(match format.split_once("admin_comment:0") {
-        Some((_, end)) => job.row(state.clock, end),
-        None if format.contains("tres") => "mem=1M|gres/gpu:1|N/A|N/A|N/A|\n".to_owned(),
-        None if format.contains("excluded") => format!("excluded|{excluded}\n"),
-        None => {
-            // Of a job that is completing, Slurm counts only the nodes that it has yet to leave.
-            let nodes = job
-                .places
-                .iter()
-                .filter(|place| place.epilog != Hook::Done)
-                .count();
-            format!(
-                "{}|gpu|{nodes}|1|0|*:*:*|0|(null)||{excluded}|(null)\n",
-                job.state_name()
-            )
-        }
-    })
+    let end = format!("|{}|", format.split('|').nth(1).unwrap());
+    let names = format.split_once('=').unwrap().1.split_terminator(&end);
+    let row = |job: &&Job| {
+        let cell = |name: &str| {
+            job.field(
+                name.trim_start_matches(',').trim_end_matches(":0"),
+                state.clock,
+            ) + &end
+        };
+        names.clone().map(cell).collect::<String>() + "\n"
+    };
+    Some(jobs.iter().map(row).collect())
 }
 
 fn list_pids(state: &State, node: usize) -> String {
@@ -128,16 +131,11 @@ fn list_pids(state: &State, node: usize) -> String {
     join(jobs.map(|job| format!("4711 {} batch 0 0", job.id)), "\n")
 }
 
-fn sinfo(state: &State, format: &str, nodes: &str) -> String {
-    let state_of = |node: usize| match state.nodes[node].drain_reason {
-        Some(_) => "drain",
-        None => "mix",
-    };
-    if format.contains("state") {
-        return format!("state {}\n", state_of(number_in(nodes) as usize));
+fn sinfo(state: &State, node: &str) -> &'static str {
+    match state.nodes[number_in(node) as usize].drain_reason {
+        Some(_) => "state drain\n",
+        None => "state mix\n",
     }
-    let row = |node| format!("node|n{node}|{}|8|8|0|1:8:1|(null)|gpu:4\n", state_of(node));
-    (0..NODES).map(row).collect()
 }
 
 fn update_job(job: &mut Job, setting: &str) -> Option<()> {
@@ -149,11 +147,6 @@ fn update_job(job: &mut Job, setting: &str) -> Option<()> {
                 .split(',')
                 .map(|node| number_in(node) as usize)
                 .collect();
-            assert!(
-                NODES - job.excluded.len() >= job.node_count,
-                "job {} would be pending for good",
-                job.id
-            );
         }
         _ => panic!("the model does not know {setting}"),
     }
@@ -168,7 +161,7 @@ impl ModelCommands {
             ("squeue", [_, _, _, format, job @ ..]) => {
                 return squeue(&state, format, job.first().copied());
             }
-            ("sinfo", [.., format, nodes]) => return Some(sinfo(&state, format, nodes)),
+            ("sinfo", [.., node]) => return Some(sinfo(&state, node).to_owned()),
             ("scontrol", ["--details", "show", "job", id]) => {
                 return Some(state.jobs.get(&number_in(id))?.details());
             }
@@ -223,7 +216,7 @@ impl Commands for ModelCommands {
             "Unable to contact slurm controller"
         };
         Ok(Finished {
-            succeeded: answer.is_some(),
+            code: Some(answer.is_none().into()),
             output: answer.unwrap_or_else(|| failure.to_owned()),
         })
     }
@@ -236,7 +229,7 @@ impl Commands for ModelCommands {
             return Err(io::ErrorKind::TimedOut.into());
         }
         Ok(Finished {
-            succeeded: job_life::empty_step(&self.world, job.job_id),
+            code: Some((!job_life::empty_step(&self.world, job.job_id)).into()),
             output: String::new(),
         })
     }

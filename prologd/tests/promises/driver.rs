@@ -45,7 +45,10 @@ impl NodeDriver {
         }
         if let Call::Set { gpu: id, mode } = call {
             let ledger = self.world.ledger(self.node);
-            let owners = ledger.on(&id.uuid).filter(|holding| !holding.guest).count();
+            let owners = ledger
+                .on(&id.uuid)
+                .filter(|holding| !holding.is_share)
+                .count();
             assert_eq!(owners, 1, "{id} is set without one owner in the ledger");
             assert!(!is_mig(self.node, minor), "{id} has MIG, and is set");
             if matches!(gpu.fault, None | Some(Fault::HangsAfterSet)) {

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_mode_core::util::join;
-use gpu_mode_hooks::Exit;
+use gpu_mode_job::exit::Exit;
 use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
-use gpu_mode_job::stopping::BATCH_STEP_ID;
-use gpu_mode_node::task::{self, BatchJob, Task};
-use gpu_mode_node::{Failed, epilog, mps, prolog};
+use gpu_mode_job::step::{BATCH_STEP_ID, Step};
+use gpu_mode_node::{Failed, epilog, prolog};
 
 use crate::checks::{self, PartOfProlog};
 use crate::processes::Process;
@@ -235,7 +234,7 @@ fn run_prolog(world: &World, job: Job, node: usize) {
     let result = unless_killed(&[Party::Plugin], || {
         prolog::run(&process, &args(world))?;
         checks::a_refusal_has_reached_slurm(world, job.id, node, PartOfProlog::Hook);
-        mps::extern_step_starts(&process, &args(world), job.id);
+        gpu_mode_node::step::extern_step_starts(&process, &args(world), job.id);
         Ok::<(), Failed>(())
     });
     if result != Some(Ok(())) {
@@ -268,16 +267,16 @@ pub fn second_prolog(world: &World, node: usize) {
 }
 
 /// Whether the task starts.
-fn run_task(world: &World, job: &Job, node: usize, task: &Task) -> bool {
+fn run_task(world: &World, job: &Job, node: usize, task: &Step) -> bool {
     world.tell(&format!("n{node}: {task:?}"));
     let mut process = process_of(world, job, node);
-    process.script_of = task.batch_job.map(|_| job.id);
+    process.script_of = task.is_script().then_some(job.id);
     change_place(world, job, node, |place| {
         place.tasks_starting += 1;
         place.has_step_asked |= task.step_mode.is_some();
     });
     let result = unless_killed(&[Party::Plugin], || {
-        task::start(&process, &args(world), task)
+        gpu_mode_node::step::decide(&process, &args(world), task.clone())
     });
     change_place(world, job, node, |place| place.tasks_starting -= 1);
     let now = world.state().jobs[&job.id].clone();
@@ -292,14 +291,15 @@ fn run_task(world: &World, job: &Job, node: usize, task: &Task) -> bool {
     true
 }
 
-fn task_of(job: &Job, step_id: u32) -> Task {
-    Task {
+fn task_of(job: &Job, step_id: u32) -> Step {
+    Step {
         job_id: job.id,
         step_id,
         uid: 1000,
         has_gpus: true,
+        nodes: job.node_count as u32,
         job_mode: job.named.map(|mode| mode.to_string()),
-        ..Task::default()
+        ..Step::default()
     }
 }
 
@@ -337,19 +337,7 @@ pub fn start_job(world: &World, node: usize) {
     let Some(job) = pick_job(world, node, is_due).filter(|_| is_up) else {
         return;
     };
-    let batch_job = Some(BatchJob {
-        nodes: job.node_count as u32,
-    });
-    let starts = !job.is_batch
-        || run_task(
-            world,
-            &job,
-            node,
-            &Task {
-                batch_job,
-                ..task_of(&job, BATCH_STEP_ID)
-            },
-        );
+    let starts = !job.is_batch || run_task(world, &job, node, &task_of(&job, BATCH_STEP_ID));
     if starts {
         checks::every_node_gave_its_mode(world, job.id);
     }
@@ -380,9 +368,9 @@ pub fn step(world: &World, node: usize) {
         .unwrap();
     let mode = step_mode.map(|mode| mode.parse().unwrap());
     let lock = mode.and_then(|mode| world.jobs(node).join_stage(job.id, mode));
-    let task = Task {
+    let task = Step {
         step_mode: step_mode.map(str::to_owned),
-        holds_stage: lock.is_some(),
+        holds_stage_lock: lock.is_some(),
         ..task_of(&job, job.steps)
     };
     let named_before = world

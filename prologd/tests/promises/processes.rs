@@ -3,26 +3,26 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::Parser;
 use gpu_mode_core::audit::Record;
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::{Minor, Uuid};
-use gpu_mode_core::groups::Groups;
 use gpu_mode_core::policy::Policy;
 use gpu_mode_core::problem::Problem;
-use gpu_mode_core::protocol::{Greeting, Reply, Request};
+use gpu_mode_core::protocol::{Reply, Request};
 use gpu_mode_daemon::engine::Engine;
-use gpu_mode_hooks::{Exit, Hook, NodeFor, Surroundings};
-use gpu_mode_job::STEP_HOLDS_STAGE;
-use gpu_mode_job::cause::Cause;
+use gpu_mode_hooks::mps::Mps;
+use gpu_mode_hooks::{Hook, System};
+use gpu_mode_job::child::Finished;
 use gpu_mode_job::device_check::Access;
+use gpu_mode_job::exit::Exit;
 use gpu_mode_job::jobs::Jobs;
 use gpu_mode_job::plugin_args::HELPER_PROGRAM;
 use gpu_mode_job::verdict::Facts;
 use gpu_mode_node::Host;
 use gpu_mode_slurm::controller::commands::{Commands, TimeLimits};
-use gpu_mode_slurm::node::Node;
 
 use crate::controller::ModelCommands;
 use crate::world::{GPUS, Job, JobState, Party, World, name_of, unless_killed};
@@ -75,7 +75,7 @@ impl Process {
             world: world.clone(),
             node,
             run_dir: world.run_dir(node),
-            environment: [(STEP_HOLDS_STAGE.to_owned(), "1".to_owned())].into(),
+            environment: BTreeMap::new(),
             gpus: Vec::new(),
             script_of: None,
         }
@@ -129,24 +129,18 @@ impl Host for Process {
         String::new()
     }
 
-    fn run(
-        &self,
-        words: &[&str],
-        _: &[String],
-        _: Duration,
-    ) -> io::Result<gpu_mode_node::ProgramEnd> {
+    fn run(&self, words: &[&str], _: &[(&str, String)], _: Duration) -> io::Result<Finished> {
         let is_there =
             words[0].ends_with(HELPER_PROGRAM) || self.world.state().nodes[self.node].has_helper;
         if !is_there {
             return Err(io::ErrorKind::NotFound.into());
         }
         let exit = self.run_helper(words);
-        let code = exit.as_ref().map(|exit| exit.code().into());
-        let output = match exit {
-            Some(Exit::Tell(line) | Exit::NodeFault(line)) => line,
-            _ => String::new(),
-        };
-        Ok(gpu_mode_node::ProgramEnd { code, output })
+        let end = exit.as_ref().map(Exit::code_and_line);
+        Ok(Finished {
+            code: end.map(|(code, _)| code.into()),
+            output: end.map(|(_, line)| line.to_owned()).unwrap_or_default(),
+        })
     }
 
     fn access_to_gpu(&self, minor: u32) -> Access {
@@ -155,15 +149,6 @@ impl Host for Process {
         } else {
             Access::Denied
         }
-    }
-
-    fn now(&self) -> Instant {
-        self.world.now()
-    }
-
-    /// The plugin sleeps only for a step that this one has overtaken, and that cannot go on first.
-    fn sleep(&self, _: Duration) {
-        self.world.state().clock += Duration::from_secs(4000);
     }
 
     fn tell_user(&self, line: &str) {
@@ -184,7 +169,7 @@ impl Host for Process {
     }
 }
 
-impl Surroundings for Process {
+impl System for Process {
     fn run_dir(&self) -> &Path {
         &self.run_dir
     }
@@ -193,30 +178,37 @@ impl Surroundings for Process {
         self.environment.get(name).cloned()
     }
 
-    fn now(&self) -> Instant {
-        self.world.now()
-    }
-
-    /// The helper sleeps only for a daemon that may be restarting, or for a step that may be
-    /// ending.
-    fn sleep(&self, _: Duration) {
-        self.world.state().clock += Duration::from_secs(2);
-        if self.world.one_in(3) {
-            crate::actions::start_daemon(&self.world, self.node);
-        }
-    }
-
     fn age(&self) -> Duration {
         Duration::ZERO
     }
 
-    fn stored_node(&self) -> Option<Node> {
-        Node::load(&self.run_dir)
+    /// The helper waits only for a daemon that may be restarting, for a controller, or for a step
+    /// that may be ending or that this one has overtaken.
+    fn wait_until(
+        &self,
+        limit: Duration,
+        pause: Duration,
+        is_done: &mut dyn FnMut() -> bool,
+    ) -> bool {
+        let deadline = self.world.now() + limit;
+        while !is_done() {
+            if self.world.now() >= deadline {
+                return false;
+            }
+            self.world.state().clock += pause.max(Duration::from_secs(2));
+            if self.world.one_in(3) {
+                crate::actions::start_daemon(&self.world, self.node);
+            }
+        }
+        true
     }
 
-    fn current_node(&self, _: NodeFor<'_>) -> Result<Node, Problem> {
-        self.point();
-        Ok(self.stored_node().unwrap())
+    fn access_to_gpu(&self, minor: u32) -> Access {
+        Host::access_to_gpu(self, minor)
+    }
+
+    fn mps(&self) -> &dyn Mps {
+        self
     }
 
     fn slurm(&self, _: Option<&Facts>, limits: TimeLimits) -> io::Result<Box<dyn Commands + '_>> {
@@ -229,15 +221,10 @@ impl Surroundings for Process {
         }))
     }
 
-    fn greeting(&self) -> Result<Greeting, Problem> {
-        self.point();
-        in_daemon(&self.world, self.node, Engine::greeting).ok_or_else(no_answer)
-    }
-
     fn ask_daemon(&self, request: &Request) -> Result<Reply, Problem> {
         self.point();
         let is_calm = self.world.state().is_calm;
-        if !is_calm && self.world.one_in(20) {
+        if !is_calm && *request != Request::Policy && self.world.one_in(20) {
             let node = &mut self.world.state().nodes[self.node];
             node.late_requests.push(request.clone());
             node.has_been_harmed = true;
@@ -251,62 +238,12 @@ impl Surroundings for Process {
         }
     }
 
-    fn policy(&self) -> Option<Policy> {
+    fn policy_on_disk(&self) -> Option<Policy> {
         Some(self.world.0.config.policy.clone())
-    }
-
-    fn user_name(&self, _: u32) -> String {
-        "alice".to_owned()
-    }
-
-    fn groups_of(&self, _: &Facts) -> Groups {
-        Groups::default()
     }
 
     fn present_gpus(&self) -> Vec<Minor> {
         (0..GPUS as u32).map(Minor).collect()
-    }
-
-    fn find_mps_programs(&self) -> Result<(), Problem> {
-        Ok(())
-    }
-
-    fn ensure_mps(&self, job: &Facts, _: u32, gpus: &[Uuid]) -> Result<(), Problem> {
-        self.point();
-        let here = &mut self.world.state().nodes[self.node];
-        let daemon = here.mps.entry(job.job_id).or_default();
-        if daemon.is_none() && here.mps_starts {
-            *daemon = Some(gpus.to_vec());
-        }
-        daemon
-            .as_ref()
-            .map(drop)
-            .ok_or_else(|| Problem::new(Cause::Mps, "the MPS daemon does not start"))
-    }
-
-    fn jobs_with_mps(&self) -> Vec<u32> {
-        self.world.state().nodes[self.node]
-            .mps
-            .keys()
-            .copied()
-            .collect()
-    }
-
-    /// The model has no cgroups.
-    fn remove_left_cgroups(&self) {}
-
-    fn remove_mps(&self, job_id: u32) -> io::Result<()> {
-        let mut state = self.world.state();
-        let is_running = state
-            .jobs
-            .get(&job_id)
-            .is_some_and(|job| job.state == JobState::Running && job.on(self.node).is_some());
-        let daemon = state.nodes[self.node].mps.remove(&job_id).flatten();
-        assert!(
-            !is_running || daemon.is_none(),
-            "job {job_id} loses its MPS daemon"
-        );
-        Ok(())
     }
 
     fn log_record(&self, record: &Record) {
@@ -321,5 +258,46 @@ impl Surroundings for Process {
         if text.starts_with("cannot stop the refused job yet") {
             self.note_untold(job_id, |job| job.is_untold = true);
         }
+    }
+}
+
+impl Mps for Process {
+    fn check_installed(&self) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
+        self.point();
+        let here = &mut self.world.state().nodes[self.node];
+        let daemon = here.mps.entry(job.job_id).or_default();
+        if daemon.is_none() && here.mps_starts {
+            *daemon = Some(gpus.to_vec());
+        }
+        daemon
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| Problem::new(Cause::Mps, "the MPS daemon does not start"))
+    }
+
+    fn jobs(&self) -> Vec<u32> {
+        self.world.state().nodes[self.node]
+            .mps
+            .keys()
+            .copied()
+            .collect()
+    }
+
+    fn remove(&self, job_id: u32) -> io::Result<()> {
+        let mut state = self.world.state();
+        let is_running = state
+            .jobs
+            .get(&job_id)
+            .is_some_and(|job| job.state == JobState::Running && job.on(self.node).is_some());
+        let daemon = state.nodes[self.node].mps.remove(&job_id).flatten();
+        assert!(
+            !is_running || daemon.is_none(),
+            "job {job_id} loses its MPS daemon"
+        );
+        Ok(())
     }
 }

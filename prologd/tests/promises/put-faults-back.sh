@@ -40,27 +40,27 @@ find "$copy" -type f -exec touch {} +
 run_the_test >/dev/null
 
 put_back "1a. A second run of the helper returns at once if the job is refused." \
-    hooks/src/prolog.rs 's/(owed\(\)\.is_some\(\) =>) verdict,/\1 return Exit::Done,/'
+    hooks/src/prolog.rs 's/Ok\(\(\)\) => known\.clone\(\),/Ok(()) => return Exit::Done,/'
 put_back "1b. The same in the extern step, whose MPS daemon has not started." \
-    hooks/src/mps_hooks.rs 's/(start\(on, &verdict\))\.unwrap_or\(verdict\);/match \1 { Some(it) => it, None => return Exit::Done };/'
+    hooks/src/start_mps.rs 's/if verdict\.status\(\)\.in_force ==/if verdict.status().stop().is_some() { return Exit::Done; } &/'
 put_back "2. reconcile does not make a cancel that was lost." \
-    admin/src/reconcile.rs 's/stop_refused_jobs\(on, &running, &mut repairs\);//'
+    admin/src/reconcile.rs 's/stop_refused_jobs\(system, &running, &mut repairs\);//'
 put_back "3. The helper stores an answer that a restore has overtaken." \
     job/src/verdict/transitions.rs 's/return Err\(Superseded\);//'
 put_back "4a. A job keeps its verdict although its drift cannot be mended." \
     daemon/src/engine/undo.rs 's/engine\.revoke_lost_mode\(holding, problem\)/Ok(())/'
 put_back "4b. Drift that cannot be mended does not drain the node." \
-    job/src/consequence.rs 's/(\(Asker::Reconcile, Kind::GpuFault\) =>) drain_or/\1 /'
+    core/src/consequence.rs 's/(\(Caller::Reconcile, Kind::GpuFault\) =>) drain_or/\1 /'
 put_back "5. The records of a failed reclaim are lost when NVML does not load." \
     daemon/src/engine/reconcile.rs 's/Err\(problem\) => report\.add\(problem\.into\(\)\)/Err(problem) => return problem.into()/'
 put_back "6a. An epilog that finds the daemon away logs nothing." \
-    hooks/src/epilog.rs 's/log_what_is_left\(on, job_id, problem\);//'
+    hooks/src/epilog.rs 's/log_what_is_left\(system, job_id, problem\);//'
 put_back "6b. The next job starts in the mode that was left." \
     hooks/src/due.rs 's/ledger\.has_leftovers_for/false \&\& &/'
-put_back "7. A task is told of MPS although its GPUs went back while the daemon was asked." \
-    ../spank-plugin/node/src/task.rs 's/(let admission = )check_again\(host, task.job_id, admission\)\?/\1admission/'
-put_back "8. Two nodes that refuse a job are both excluded, although it cannot do without both." \
-    slurm/src/stop/other_nodes.rs 's/count_nodes\(list\) == Some\(count_before\)/!may_contain(list, node)/'
+put_back "7. A step is told of MPS although its GPUs went back while the daemon was asked." \
+    ../spank-plugin/node/src/step.rs 's/ verdict = host\.jobs\(\)\.read\(step\.job_id\);/ verdict = verdict.filter(|_| mps_gpus.is_some()).or(host.jobs().read(step.job_id));/'
+put_back "8. A step replaces the mode of one that is still running." \
+    hooks/src/step.rs 's/closed\.ok_or_else\([^;]*;/closed;/'
 put_back "9. A job whose default cannot be set runs without it." \
     hooks/src/due.rs 's/policy\.decide\(&facts, None\) !=/false \&\& &/'
 put_back "10. A hold starts the script before the other nodes have its mode." \

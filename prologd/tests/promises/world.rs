@@ -13,9 +13,9 @@ use gpu_mode_core::ledger::Ledger;
 use gpu_mode_core::protocol::Request;
 use gpu_mode_daemon::engine::Engine;
 use gpu_mode_job::NODE_FILE;
-use gpu_mode_job::consequence::OnNodeFault;
 use gpu_mode_job::jobs::Jobs;
 use gpu_mode_job::mode::{ComputeMode, JobMode};
+use gpu_mode_job::plugin_args::OnNodeFault;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -217,8 +217,8 @@ fn new_node(node: usize, rng: &mut Rng) -> Node {
     }
 }
 
-/// What the helper would have captured when slurmd started.
-fn capture_of(node: usize, on_node_fault: OnNodeFault) -> String {
+/// What the helper would have recorded when slurmd started.
+fn node_file_of(node: usize, on_node_fault: OnNodeFault) -> String {
     let device = |gpu| {
         if is_mig(node, gpu) {
             json!({"mig": gpu})
@@ -235,14 +235,14 @@ fn capture_of(node: usize, on_node_fault: OnNodeFault) -> String {
     let gres =
         json!({"files": [], "types": [], "shared_files": [], "has_sharing": !shareable.is_empty()});
     let layout = json!({"devices": devices, "shareable": shareable, "confined": true});
-    let capture = json!({
+    let node_file = json!({
         "name": name_of(node), "slurmd": {"program": "", "words": []}, "release": [24, 11],
         "slurm_conf": "", "gres": gres, "layout": layout, "prolog_at_allocation": true,
         "run_in_job": false, "disabled": false, "stamps": [], "in_doubt": false,
         "containment": {"plugin_has_mps": true, "has_extern_step": true, "tracks_by_cgroup": true, "has_linux_namespaces": false},
         "fail_job": on_node_fault == OnNodeFault::FailJob,
     });
-    capture.to_string()
+    node_file.to_string()
 }
 
 impl World {
@@ -283,10 +283,10 @@ impl World {
         }));
         for node in 0..NODES {
             world.jobs(node).prepare().unwrap();
-            let capture = capture_of(node, on_node_fault);
+            let node_file = node_file_of(node, on_node_fault);
             gpu_mode_job::files::replace(
                 &world.run_dir(node).join(NODE_FILE),
-                capture.as_bytes(),
+                node_file.as_bytes(),
                 0o644,
             )
             .unwrap();

@@ -1,5 +1,5 @@
 //! What the plugin does on a compute node: in slurmd, in the prolog and the epilog, and before each
-//! task.
+//! step.
 //!
 //! Everything outside the folder of verdicts is reached through [`Host`], so this crate has no
 //! unsafe code and runs in tests without Slurm.
@@ -8,15 +8,14 @@
 
 pub mod epilog;
 mod helper;
-pub mod mps;
 pub mod prolog;
-pub mod slurmd;
-mod stopping;
-pub mod task;
+pub mod slurmd_start;
+pub mod step;
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use gpu_mode_job::child::Finished;
 use gpu_mode_job::device_check::Access;
 use gpu_mode_job::jobs::Jobs;
 
@@ -25,13 +24,6 @@ use gpu_mode_job::jobs::Jobs;
 pub struct Failed;
 
 pub type HookResult = Result<(), Failed>;
-
-/// How a program ended.
-pub struct ProgramEnd {
-    /// `None` if a signal ended it.
-    pub code: Option<i32>,
-    pub output: String,
-}
 
 /// The Slurm program that has loaded the plugin, and the node around it.
 pub trait Host {
@@ -46,12 +38,10 @@ pub trait Host {
     fn run(
         &self,
         words: &[&str],
-        environment: &[String],
+        environment: &[(&str, String)],
         limit: Duration,
-    ) -> io::Result<ProgramEnd>;
+    ) -> io::Result<Finished>;
     fn access_to_gpu(&self, minor: u32) -> Access;
-    fn now(&self) -> Instant;
-    fn sleep(&self, length: Duration);
     /// Writes to the user's terminal or the job's output.
     fn tell_user(&self, line: &str);
     /// Writes to slurmd's log.

@@ -1,10 +1,11 @@
 //! The SPANK prolog: begins the job's verdict, and has the helper settle it.
 
 use gpu_mode_job::plugin_args::Args;
-use gpu_mode_job::verdict::{Owed, State, Verdict, requested_mode};
+use gpu_mode_job::verdict::{State, Stop, Verdict, requested_mode};
 
-use crate::helper::{self, HelperResult};
+use crate::helper;
 use crate::{HookResult, Host, node_fault, report};
+use gpu_mode_job::exit::Exit;
 
 pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let fresh = Verdict::from_spank_prolog(&|name| host.variable(name), host.process_id());
@@ -21,15 +22,22 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     }
     let setting = args.on_node_fault.name();
     let words = ["prolog", "--on-node-fault", setting];
-    let mut result = helper::run_hook(host, args, &words, helper::JOB_LIMIT);
-    if let HelperResult::Broken(cause) = result {
+    let program = helper::program(host, args);
+    let result = helper::run(host, &program, &words, helper::HOOK_LIMIT).or_else(|cause| {
+        // Refusing the job is less work than serving it, and may succeed where that has failed.
         report(host, fresh.facts().job_id, &cause);
-        result = helper::run_installed(host, &["failed-prolog", setting, &cause]);
-    }
+        let words = ["failed-prolog", setting, &cause];
+        helper::run(
+            host,
+            &helper::installed_program(host),
+            &words,
+            helper::HOOK_LIMIT,
+        )
+    });
     match result {
-        HelperResult::Done(_) => Ok(()),
-        HelperResult::NodeFault(fault) => node_fault(host, &fault),
-        HelperResult::Broken(cause) => {
+        Ok(Exit::NodeFault(fault)) => node_fault(host, &fault),
+        Ok(_) => Ok(()),
+        Err(cause) => {
             let verdict = jobs.begin(&fresh).unwrap_or(fresh);
             finish_alone(host, args, &verdict, &cause)
         }
@@ -39,13 +47,13 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
 /// With no helper at work, nobody can say whether the job is due a mode, or tell the
 /// controller that it is refused.
 fn finish_alone(host: &dyn Host, args: &Args, verdict: &Verdict, broken: &str) -> HookResult {
-    let (text, owed) = match requested_mode(&|name| host.variable(name)) {
-        Ok(_) => (broken.to_owned(), Owed::Requeue),
-        Err(junk) => (junk.to_string(), Owed::Fail),
+    let (text, stop) = match requested_mode(&|name| host.variable(name)) {
+        Ok(_) => (broken.to_owned(), Stop::Requeue),
+        Err(junk) => (junk.to_string(), Stop::Fail),
     };
     let refuse_unless_settled = |verdict: &mut Verdict| {
         if verdict.status().state != State::Running {
-            verdict.refuse_job(&text, owed);
+            verdict.refuse_job(&text, stop.clone());
         }
     };
     let verdict = host
@@ -56,8 +64,8 @@ fn finish_alone(host: &dyn Host, args: &Args, verdict: &Verdict, broken: &str) -
     };
     let line = format!("cannot stop the refused job yet: {broken}");
     report(host, verdict.facts().job_id, &line);
-    match refusal.owed {
-        Some(owed) if owed.fails_hook_if_untold(args.on_node_fault) => {
+    match &refusal.stop {
+        Some(stop) if stop.fails_hook_if_untold(args.on_node_fault) => {
             node_fault(host, &refusal.text)
         }
         _ => Ok(()),

@@ -24,6 +24,7 @@ const HOOKS: &str = r#"
     many() { for gpu in {0..15}; do ours $((gpu + 1)) $gpu & done; wait; }
 "#;
 
+/// `seen` is two cells: what was measured, and what it is compared with.
 fn row(measure: &str, seen: String, figure: f64, goal: Option<f64>) {
     let verdict = goal.map_or("-".into(), |goal| {
         format!("{goal}: {}", if figure <= goal { "met" } else { "MISSED" })
@@ -100,7 +101,7 @@ fn against_the_script(
     assert_eq!(all_sets() - all_before, 4 * (rounds + 1) * count);
     row(
         &format!("Prolog plus epilog, {measure}"),
-        format!("{ours:.1} ms, {script:.1} ms"),
+        format!("{ours:.1} ms | {script:.1} ms"),
         ours / script,
         goal,
     );
@@ -130,7 +131,7 @@ fn free_attaches(release: Release) {
     let [starts, script] = race(cluster.n1(), HOOKS, [starts, "script 1 0,1,2,3"], 100);
     row(
         "Only starting our four processes",
-        format!("{starts:.1} ms, {script:.1} ms"),
+        format!("{starts:.1} ms | {script:.1} ms"),
         starts / script,
         None,
     );
@@ -169,7 +170,7 @@ fn slow_attaches(release: Release) {
     assert_eq!(cluster.n1().sets().len(), 2 * 11 * 17);
     row(
         "Slow attaches, 16 jobs at once to one",
-        format!("{many:.0} ms, {one:.0} ms"),
+        format!("{many:.0} ms | {one:.0} ms"),
         many / one,
         Some(2.0),
     );
@@ -208,7 +209,7 @@ fn jobs(release: Release) {
             .completes();
         row(
             &format!("NVML sessions of a job, {measure}"),
-            "-".into(),
+            "- | -".into(),
             (node.sessions() - before) as f64,
             Some(goal),
         );
@@ -227,7 +228,7 @@ fn jobs(release: Release) {
     let [with, without] = race(node, "", [&with, &without], 120);
     row(
         "An 8-task step, with a mode to without",
-        format!("{with:.1} ms, {without:.1} ms"),
+        format!("{with:.1} ms | {without:.1} ms"),
         with / without,
         Some(1.02),
     );
@@ -272,20 +273,20 @@ fn jobs(release: Release) {
     let [with, without, empty] = race(node, "", [&with, &without, &empty], 600);
     row(
         "sbatch, with the plugin to without",
-        format!("{with:.2} ms, {without:.2} ms"),
+        format!("{with:.2} ms | {without:.2} ms"),
         with / without,
         Some(1.05),
     );
     row(
         "sbatch, with an empty C plugin to without",
-        format!("{empty:.2} ms"),
+        format!("{empty:.2} ms | {without:.2} ms"),
         empty / without,
         None,
     );
 
     row(
         "Idle daemon, resident MB",
-        "-".into(),
+        "- | -".into(),
         daemon_status(node, "VmRSS", "status") * 1024.0 / 1e6,
         Some(5.0),
     );
@@ -294,7 +295,7 @@ fn jobs(release: Release) {
     std::thread::sleep(Duration::from_secs(10));
     row(
         "Idle daemon, wake-ups in 10 s",
-        "-".into(),
+        "- | -".into(),
         switches() - before,
         Some(0.0),
     );
@@ -316,7 +317,7 @@ fn slurms_own_charge(release: Release) {
     );
     row(
         "A CPU job's srun, with a SPANK prolog to without",
-        format!("{with:.1} ms, {without:.1} ms"),
+        format!("{with:.1} ms | {without:.1} ms"),
         with / without,
         None,
     );
@@ -331,7 +332,7 @@ fn slurms_own_charge(release: Release) {
     });
     row(
         "slurmd's CPU time for that job",
-        format!("{with:.1} ms, {without:.1} ms"),
+        format!("{with:.1} ms | {without:.1} ms"),
         with / without,
         None,
     );
@@ -367,7 +368,7 @@ fn mps_start(release: Release) {
         times.sort_by(f64::total_cmp);
         times[times.len() / 2]
     });
-    let seen = format!("{mps:.1} ms, {exclusive:.1} ms");
+    let seen = format!("{mps:.1} ms | {exclusive:.1} ms");
     row(
         "A job's start with mps, to exclusive",
         seen.clone(),
@@ -436,8 +437,8 @@ fn search(release: Release, records: u32) -> (f64, f64) {
 fn main() {
     let release = release_argument();
     println!(
-        "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | Seen | \
-         Figure | Goal |\n|---|---|---|---|"
+        "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | gpu-mode | \
+         Compared with | Ratio or value | Goal |\n|---|---|---|---|---|"
     );
     let parts: [Part; 6] = [
         ("free", free_attaches),
@@ -459,13 +460,13 @@ fn audit_search(release: Release) {
     let (small, large) = (search(release, 100_000), search(release, 1_000_000));
     row(
         "Audit search time, 1,000,000 records to 100,000",
-        format!("{:.2} s, {:.2} s", large.0, small.0),
+        format!("{:.2} s | {:.2} s", large.0, small.0),
         large.0 / small.0,
         None,
     );
     row(
         "Audit search memory, the same",
-        format!("{} kB, {} kB", large.1, small.1),
+        format!("{} kB | {} kB", large.1, small.1),
         large.1 / small.1,
         None,
     );

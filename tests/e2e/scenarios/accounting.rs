@@ -165,7 +165,7 @@ fn a_restriction_that_cannot_be_evaluated_refuses(release: Release) {
     let rules = "[[rule]]\naccount_tree = 'chem'\ndefault = 'exclusive'\nallow = 'exclusive'";
     let cluster = Spec::new(release).config(rules).start();
     let refused = cluster.submit(&format!("{P2P} -A chem-smith"), "echo ran");
-    refused.is_refused(
+    refused.is_sent_away(
         "depend on this job's parent accounts, which could not be learned (the controller has no \
          accounts)",
     );
@@ -175,7 +175,7 @@ fn a_restriction_that_cannot_be_evaluated_refuses(release: Release) {
     );
     cluster
         .submit("--gres=gpu:1 -A chem-smith", "echo ran")
-        .is_refused("could not be learned");
+        .is_sent_away("could not be learned");
     cluster
         .submit("--gres=gpu:1 -A chem-smith --gpu-mode=exclusive", SHOW)
         .completes()
@@ -201,7 +201,7 @@ fn a_restriction_that_cannot_be_evaluated_refuses(release: Release) {
         )
         .ok();
     let unknown = cluster.submit_as("bob", P2P, "echo ran");
-    assert_ne!(unknown.end(), "COMPLETED");
+    unknown.is_sent_away("could not be learned");
     assert_eq!(
         cluster.n1().records_of(unknown.id)[0]["cause"],
         "rule_unknown"

@@ -63,7 +63,7 @@ static REBUILT: LazyLock<String> = LazyLock::new(|| {
 fn in_rebuilt_source(script: &str) -> Ended {
     static TURN: Mutex<()> = Mutex::new(());
     let work = &*REBUILT;
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _claim = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     on_builder(work, &format!("{ENTER_SOURCE}\n{script}"))
 }
 

@@ -35,9 +35,7 @@ fn a_node_with_device_limits_serves_jobs_steps_and_restarts(release: Release) {
         .held();
     the_headline_job_sees_and_changes_only_its_gpus(&cluster);
     a_step_names_the_mode(&cluster);
-    if release < "25.05" {
-        cgroups_that_slurm_forgot_are_removed(&cluster, neighbour);
-    }
+    steps_that_run_the_helper_leave_no_cgroup(&cluster, neighbour);
     a_refused_job_does_not_run(&cluster);
     the_daemons_restart_under_a_job(&cluster);
     neighbour.go().completes().is("E");
@@ -71,41 +69,17 @@ fn mps_lives_and_ends_with_its_job(release: Release) {
     check_recovery(&cluster);
 }
 
-/// Slurm forgets `task_special` if a helper has started in it. That takes a race, so this makes the
-/// cgroup by hand, in a job without a mode, whose epilog runs no helper.
-fn cgroups_that_slurm_forgot_are_removed(cluster: &Cluster, running: Job<'_>) {
-    let scope = "/sys/fs/cgroup/system.slice/*slurmstepd.scope";
-    let in_scope = |script: &str| cluster.root(&format!("cd {scope} && {script}"));
-    let leave_cgroups = || {
-        let job = cluster.submit("--gres=gpu:1", "hold").held();
-        let step = format!("job_{}/step_batch", job.id);
-        in_scope(&format!("mkdir {step}/user/task_special")).ok();
-        job.go().completes();
-        // A job can be over before its slurmstepd has cleared up, and has let go of the scope.
-        wait_until("slurmstepd to be done", || {
-            in_scope(&format!("[ ! -e {step}/slurm ] && flock . true")).succeeded()
-        });
-        in_scope(&format!("ls {step}/user/task_special")).ok();
-        job.id
-    };
-    let only_running = format!("job_{}", running.id);
-    cluster
-        .root("systemctl stop gpu-mode-reconcile.{timer,service}")
-        .ok();
-
-    let job_id = leave_cgroups();
-    cluster
-        .root(&format!(
-            "SLURM_JOB_ID={job_id} SLURM_JOB_UID=1000 gpu-mode epilog"
-        ))
-        .ok();
-    in_scope("ls -d job_*").ok().is(&only_running);
-
-    leave_cgroups();
-    cluster
-        .root("systemctl start gpu-mode-reconcile.{timer,service}")
-        .ok();
-    in_scope("ls -d job_*").ok().is(&only_running);
+/// Before Slurm 25.05, a process that a task starts too early keeps the step's cgroups from being
+/// removed.
+fn steps_that_run_the_helper_leave_no_cgroup(cluster: &Cluster, running: Job<'_>) {
+    let steps =
+        "for mode in p2p exclusive p2p; do srun -n4 --overcommit --gpu-mode=$mode true; done";
+    cluster.submit("--gres=gpu:1", steps).completes().is("");
+    let steps_left = "find /sys/fs/cgroup -path '*slurmstepd.scope*' -name 'step_*' | wc -l";
+    assert_eq!(running.field("State"), "RUNNING");
+    wait_until("only the running job's script to have a cgroup", || {
+        cluster.root(steps_left).ok().text == "1"
+    });
 }
 
 fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
@@ -133,7 +107,7 @@ fn nothing_of_a_refusal_stays_in_slurmds_cgroup(cluster: &Cluster) {
 
 /// systemd still passes on its sockets, whose files are gone.
 fn a_restart_after_a_wipe_serves_jobs(cluster: &Cluster) {
-    check_wiped_run_folder(cluster);
+    check_wiped_run_folder(cluster, &|| {});
     cluster.root("systemctl restart prologd").ok();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")

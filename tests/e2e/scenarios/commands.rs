@@ -173,7 +173,7 @@ fn promtool_accepts_the_metrics(release: Release) {
         .is_refused("does not allow");
     cluster.submit(P2P, "hold").held();
     cluster.n1().switch("1.ignore-set", "");
-    cluster.submit(P2P, "echo ran").is_refused("reads back");
+    cluster.submit(P2P, "echo ran").is_sent_away("reads back");
     cluster.wait_for_text(
         "/work/n1.prom",
         r#"gpu_mode_faults_total{cause="read_back"} 1"#,

@@ -103,7 +103,7 @@ fn a_daemon_that_stays_away_rolls_back_when_it_returns(release: Release) {
     node.hang_at("1.hang-after-set", || _ = cluster.submit(P2P, "echo ran"));
     node.stop_daemon("KILL");
     node.unswitch("1.hang-after-set");
-    cluster.job(1).is_refused("prologd does not answer");
+    cluster.job(1).is_sent_away("prologd does not answer");
     // The daemon sets GPUs side by side, so only the one that hangs is sure to have changed.
     assert!(["DDEE", "EDEE"].contains(&node.modes().as_str()));
     node.start_daemon();
@@ -235,7 +235,7 @@ fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Relea
     );
     cluster
         .submit("--gres=gpu:2", "echo ran")
-        .is_refused("the controller did not tell");
+        .is_sent_away("the controller did not tell");
     neighbour.go().completes();
     cluster
         .submit("--gres=gpu:2", "echo ran")

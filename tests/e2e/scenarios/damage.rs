@@ -88,12 +88,12 @@ fn a_call_that_cannot_be_killed_keeps_its_gpu_across_restarts(release: Release) 
     make_hangs_unkillable(&cluster);
     node.hang_at("0.hang-read", || _ = cluster.submit(P2P, "echo ran"));
     node.unswitch("0.hang-read");
-    cluster.job(2).is_refused("GPU 0").has("hangs");
+    cluster.job(2).is_sent_away("GPU 0").has("hangs");
     node.stop_daemon("KILL");
     node.start_daemon();
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("still hangs in an earlier call");
+        .is_sent_away("still hangs in an earlier call");
     let occupier = cluster.submit("--gres=gpu:1", "hold").held();
     cluster.submit(P2P, "modes").completes().is("EDDE");
     assert_eq!(frozen(&cluster), "1");
@@ -113,7 +113,7 @@ fn starts_that_cannot_be_killed_do_not_pile_up(release: Release) {
         "earlier attempts still hang",
         "earlier attempts still hang",
     ] {
-        cluster.submit(P2P, "echo ran").is_refused(cause);
+        cluster.submit(P2P, "echo ran").is_sent_away(cause);
     }
     // The first start, and two that were to see no GPU at all.
     assert_eq!(frozen(&cluster), "3");
@@ -126,6 +126,8 @@ fn starts_that_cannot_be_killed_do_not_pile_up(release: Release) {
 fn a_lost_gpu_does_not_affect_jobs_on_the_others(release: Release) {
     let cluster = Spec::new(release).start();
     let node = cluster.n1();
+    // Without device cgroups, the daemon must have seen where each GPU stands.
+    node.root("gpu-mode status").ok();
     node.switch("2.lost", "999");
     let job = cluster
         .submit(P2P, "printenv SLURM_JOB_GPU_MODE; hold")
@@ -188,7 +190,9 @@ fn a_full_state_folder_refuses_changes_but_restores(release: Release) {
     };
     let job = cluster.submit(P2P, "hold").held();
     fill();
-    cluster.submit(P2P, "echo ran").is_refused("No space left");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_sent_away("No space left");
     cluster
         .submit("--gres=gpu:1", "echo ran")
         .completes()
@@ -274,7 +278,7 @@ fn a_second_daemon_and_loose_permissions_are_refused(release: Release) {
         if path.starts_with("/run") {
             cluster
                 .submit(P2P, "echo ran")
-                .is_refused("can be written by others");
+                .is_sent_away("can be written by others");
         }
         node.root(&format!("chmod o-w {path}; chown alice {path}; prologd"))
             .fails()
@@ -335,7 +339,7 @@ fn users_and_bad_clients_get_nothing_and_block_nobody(release: Release) {
         .ok()
         .has("bad request: timed out");
     node.root(&format!(
-        "head -c 300000 /dev/zero | {} || true",
+        "head -c 17M /dev/zero | {} || true",
         control.replace("-t 9", "-s -t 9")
     ))
     .ok()

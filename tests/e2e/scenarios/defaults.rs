@@ -72,7 +72,7 @@ fn without_the_helper_only_jobs_that_are_due_nothing_start(release: Release) {
         cluster.submit(options, SHOW).completes().is("none DDEE");
     }
     let job = cluster.submit("--gres=gpu:2", "echo ran");
-    job.is_refused("the helper /usr/bin/gpu-mode cannot run");
+    job.is_sent_away("the helper /usr/bin/gpu-mode cannot run");
     assert_eq!(cluster.n1().story(job.id), ["refuse refused"]);
     cluster.root("mv /work/gpu-mode /usr/bin").ok();
     neighbour.go().completes();
@@ -87,7 +87,7 @@ fn a_script_whose_prolog_was_skipped_does_not_lose_its_default(release: Release)
     node.reconfigure("baseline = 'p2p'");
     cluster
         .submit("--gres=gpu:1", "echo ran")
-        .is_refused("prolog did not run");
+        .is_sent_away("prolog did not run");
     cluster.submit("", SHOW).completes().is("none EEEE");
     earlier.go().completes().is("ran");
     cluster.wait_until_idle();
@@ -143,7 +143,7 @@ fn a_share_does_not_start_in_an_ended_jobs_mode_either(release: Release) {
     job.go().completes();
     cluster
         .submit("--gres=shard:1", "echo ran")
-        .is_refused("prologd does not answer");
+        .is_sent_away("prologd does not answer");
     cluster.n1().start_daemon();
     cluster
         .submit("--gres=shard:1", "modes -i 0")
@@ -171,7 +171,7 @@ fn a_job_whose_prolog_is_told_of_no_gpu_does_not_start_without_its_mode(release:
         .is("none EEEE");
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused(cause);
+        .is_sent_away(cause);
     cluster
         .submit("--gres=gpu:1", "srun --gpu-mode=p2p echo ran; echo later")
         .completes()
@@ -180,7 +180,9 @@ fn a_job_whose_prolog_is_told_of_no_gpu_does_not_start_without_its_mode(release:
         .lacks_line("ran");
 
     cluster.n1().reconfigure("baseline = 'p2p'");
-    cluster.submit("--gres=gpu:1", "echo ran").is_refused(cause);
+    cluster
+        .submit("--gres=gpu:1", "echo ran")
+        .is_sent_away(cause);
     cluster
         .user("srun --gres=gpu:1 echo ran")
         .fails()

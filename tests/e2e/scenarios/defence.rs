@@ -19,7 +19,7 @@ scenarios![
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
 
-/// Stands for any mistake in reading Slurm's files: the capture is edited.
+/// Stands for any mistake in reading Slurm's files: `node.json` is edited.
 fn misread(cluster: &Cluster, sed: &str) {
     cluster
         .n1()
@@ -35,7 +35,7 @@ pub fn check_misread_node(cluster: &Cluster) {
     misread(cluster, r#"s/"confined":true/"confined":false/"#);
     let story = ["apply ok 2:E>D", "refuse refused", "restore ok 2:D>E"];
     let job = cluster.submit(P2P, "echo ran");
-    job.is_refused("can open GPU 0 (/dev/nvidia0), which was not set for it");
+    job.is_sent_away("can open GPU 0 (/dev/nvidia0), which was not set for it");
     assert_eq!(cluster.n1().story(job.id), story);
     assert_eq!(cluster.n1().records_of(job.id)[1]["cause"], "uncertain");
 
@@ -64,7 +64,7 @@ fn a_misread_node_refuses_the_job_and_puts_the_gpu_back(release: Release) {
     cluster.n1().reconfigure("[[rule]]\ndefault = 'p2p'");
     cluster
         .submit("--gres=gpu:1", "echo ran")
-        .is_refused("can open GPU 0");
+        .is_sent_away("can open GPU 0");
     cluster.assert_clean();
 }
 
@@ -73,7 +73,7 @@ fn a_device_cgroup_that_has_no_effect_refuses_the_job(release: Release) {
     misread(&cluster, r#"s/"confined":false/"confined":true/"#);
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("was not set for it");
+        .is_sent_away("was not set for it");
     cluster.assert_clean();
 }
 
@@ -88,7 +88,7 @@ fn a_wrong_gres_list_excuses_no_gpu(release: Release) {
     );
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("was not set for it");
+        .is_sent_away("was not set for it");
     cluster.assert_clean();
 }
 

@@ -208,7 +208,7 @@ fn a_slurmd_that_was_not_restarted_is_found(release: Release) {
         &cluster,
         "rm /run/gpu-mode/node.json",
         "error",
-        "was not captured",
+        "was not recorded",
         "restart slurmd",
     );
     without_epilog(&cluster, || cluster.n1().restart_slurmd());

@@ -40,7 +40,9 @@ fn doctor_names_a_fault_until_that_gpu_succeeds(release: Release) {
     node.resume();
 
     node.switch("0.set-error", "3");
-    cluster.submit(P2P, "echo ran").is_refused("NOT_SUPPORTED");
+    cluster
+        .submit(P2P, "echo ran")
+        .is_sent_away("NOT_SUPPORTED");
     finds(&cluster, "", "warning", "not_supported", "selftest --gpu 0");
     node.unswitch("0.set-error");
     cluster.submit(P2P, "true").completes();

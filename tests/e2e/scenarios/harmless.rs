@@ -15,7 +15,7 @@ scenarios![
     ],
     one_release: [
         slurmd_g_cannot_write_to_the_node,
-        a_job_without_a_mode_does_not_wait_for_a_capture,
+        a_job_without_a_mode_does_not_wait_for_the_gres_list,
     ],
 ];
 
@@ -38,17 +38,17 @@ fn auth_slurm_keeps_its_socket(release: Release) {
     slurm_works();
     cluster.n1().root("gpu-mode doctor").ok();
     slurm_works();
-    let captured = || {
+    let recorded = || {
         cluster
             .n1()
             .root("stat -c %y /run/gpu-mode/node.json 2>/dev/null || true")
             .ok()
             .text
     };
-    let before = captured();
+    let before = recorded();
     cluster.root("scontrol reconfigure").ok();
-    wait_until("the new capture", || {
-        ![before.as_str(), ""].contains(&captured().as_str())
+    wait_until("the new record", || {
+        ![before.as_str(), ""].contains(&recorded().as_str())
     });
     slurm_works();
     cluster.assert_clean();
@@ -147,7 +147,7 @@ fn a_slurmd_that_may_not_mount_is_served(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_job_without_a_mode_does_not_wait_for_a_capture(release: Release) {
+fn a_job_without_a_mode_does_not_wait_for_the_gres_list(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().root("rm /run/gpu-mode/node.json").ok();
     cluster
@@ -190,10 +190,10 @@ fn a_plugin_that_is_listed_twice_sets_the_mode_once(release: Release) {
             .has("n1 p2p DEEE\n")
             .has("are in p2p mode")
             .lacks("\nran");
-        assert_eq!(
-            cluster.n1().story(job.id),
-            ["apply ok 0:E>D", "refuse refused", "restore ok 0:D>E"]
-        );
+        // Two copies of the plugin's file share no memory, so each refuses the step.
+        let refusals = vec!["refuse refused"; 1 + lines.matches("/work/").count()];
+        let story = [vec!["apply ok 0:E>D"], refusals, vec!["restore ok 0:D>E"]].concat();
+        assert_eq!(cluster.n1().story(job.id), story);
         cluster
             .user(&format!("SRUN_GPU_MODE=p2p srun -w n1 --gres=gpu:1 {show}"))
             .ok()

@@ -74,7 +74,7 @@ fn run_in_job_without_the_lines_is_refused_by_name(release: Release) {
     let cluster = run_in_job(release).start();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p --export=NONE", "echo ran")
-        .is_refused("RunInJob");
+        .is_sent_away("RunInJob");
     cluster
         .submit("--gres=gpu:1", "srun --gpu-mode=p2p true; echo ran")
         .completes()

@@ -275,7 +275,7 @@ fn jobs_that_name_no_mode_depend_on_nothing(release: Release) {
     run_both();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("the helper /usr/bin/gpu-mode cannot run");
+        .is_sent_away("the helper /usr/bin/gpu-mode cannot run");
     cluster.wait_for_syslog(r#""cause":"internal","reason":"the helper"#);
     cluster.wait_until_idle();
     cluster.n1().root("ls -A /run/gpu-mode/jobs").ok().is("");

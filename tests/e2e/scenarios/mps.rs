@@ -230,7 +230,7 @@ fn a_daemon_that_does_not_start_refuses_the_job(release: Release) {
     cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
     cluster
         .submit(&format!("-N2 {MPS}"), "echo ran")
-        .is_refused("n2: this job's MPS daemon does not start");
+        .is_sent_away("n2: this job's MPS daemon does not start");
     cluster
         .user(&format!("salloc -w n2 {MPS} echo ran"))
         .fails()
@@ -320,7 +320,7 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
     node.root(BREAK_THE_PROGRAM).ok();
     cluster
         .submit("--gres=gpu:1", "echo ran")
-        .is_refused("MPS daemon does not start");
+        .is_sent_away("MPS daemon does not start");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
@@ -341,7 +341,7 @@ fn a_node_that_lacks_something_names_the_fix(release: Release) {
     ] {
         let cluster = spec.start();
         finds(&cluster, "", "error", "mps needs", fix);
-        cluster.submit(MPS, "echo ran").is_refused(fix);
+        cluster.submit(MPS, "echo ran").is_sent_away(fix);
         assert_eq!(cluster.n1().story(1), ["refuse refused"]);
         assert_nothing_of_mps_is_left(&cluster);
     }

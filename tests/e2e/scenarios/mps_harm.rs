@@ -133,7 +133,7 @@ fn a_refusal_outlives_the_helper_in_the_extern_step(release: Release) {
         cluster.write("/work/kills", kills);
         cluster
             .submit(&format!("-N2 {MPS}"), "echo ran")
-            .is_refused("n2: this job's MPS daemon does not start");
+            .is_sent_away("n2: this job's MPS daemon does not start");
         assert_eq!(cluster.read("/work/kills"), "0\n");
         assert_nothing_of_mps_is_left(&cluster);
     }

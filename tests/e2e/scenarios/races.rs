@@ -18,7 +18,7 @@ scenarios![
         drift_that_cannot_be_mended_costs_the_mode_and_drains,
         a_failed_reclaim_drains_although_nvml_does_not_load,
         refused_steps_side_by_side_ask_once_each,
-        a_wiped_run_folder_is_made_again,
+        a_wiped_run_folder_loses_no_restore,
     ],
 ];
 
@@ -37,7 +37,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
         cluster.write("/work/kills", kills);
         cluster
             .submit(&format!("-N2 {P2P}"), "echo ran")
-            .is_refused("gpu-mode: n2: GPU 0");
+            .is_sent_away("gpu-mode: n2: GPU 0");
         assert_eq!(cluster.read("/work/kills"), "0\n");
         n2.unswitch("0.set-error");
 
@@ -62,7 +62,7 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
     cluster.write("/work/calls", "");
     n2.switch("0.set-error", "3");
     n2.hang_at("0.hang-read", || {
-        _ = cluster.submit(&format!("-N2 {P2P}"), "echo ran")
+        _ = cluster.submit(&format!("-N2 --no-requeue {P2P}"), "echo ran")
     });
     cluster.root("stop slurmctld").ok();
     n2.unswitch("0.hang-read");
@@ -128,7 +128,7 @@ fn a_reused_job_id_inherits_no_refusal(release: Release) {
     n2.switch("0.set-error", "3");
     cluster
         .submit(&format!("-N2 {P2P}"), "echo ran")
-        .is_refused("NOT_SUPPORTED");
+        .is_sent_away("NOT_SUPPORTED");
     cluster.wait_until_idle();
     n2.unswitch("0.set-error");
 
@@ -170,7 +170,7 @@ fn restore_under(cluster: &Cluster, hook: &str, trigger: impl FnOnce()) {
 fn a_forced_restore_overtakes_a_prolog_and_a_step(release: Release) {
     let cluster = Spec::new(release).start();
     restore_under(&cluster, "prolog", || _ = cluster.submit(P2P, "echo ran"));
-    cluster.job(1).is_refused("were put back, by an admin");
+    cluster.job(1).is_sent_away("were put back, by an admin");
 
     let script = format!("srun --gpu-mode=p2p echo ran; srun {SHOW}");
     restore_under(&cluster, "step", || {
@@ -236,20 +236,22 @@ fn refused_steps_side_by_side_ask_once_each(release: Release) {
 }
 
 /// Also for a node under systemd.
-pub fn check_wiped_run_folder(cluster: &Cluster) {
+/// `start_daemon` is for a node whose daemon systemd does not start again.
+pub fn check_wiped_run_folder(cluster: &Cluster, start_daemon: &dyn Fn()) {
     let node = cluster.n1();
-    let job = cluster
-        .submit(P2P, "hold; srun printenv SLURM_JOB_GPU_MODE")
-        .held();
-    // On a slow machine, the daemon would fill the folder again before rm had finished with it.
+    let job = cluster.submit(P2P, "hold; modes | grep -c D").held();
+    // On a slow machine, the daemon would save its ledger before rm had finished with the folder.
     node.root("pkill -STOP -x prologd; rm -r /run/gpu-mode; pkill -CONT -x prologd")
         .ok();
-    wait_until("the verdict", || {
-        node.root(&format!("test -s /run/gpu-mode/jobs/{}", job.id))
+    wait_until("the ledger", || {
+        node.root("test -s /run/gpu-mode/ledger.json").succeeded()
+    });
+    start_daemon();
+    wait_until("the next daemon", || {
+        node.as_user("alice", "gpu-mode status | grep yours")
             .succeeded()
     });
-    node.as_user("alice", "gpu-mode status").ok().has("(yours)");
-    job.go().completes().is("p2p");
+    job.go().completes().is("1");
     cluster
         .submit(P2P, "printenv SLURM_JOB_GPU_MODE")
         .completes()
@@ -257,14 +259,28 @@ pub fn check_wiped_run_folder(cluster: &Cluster) {
     cluster.assert_clean();
 }
 
-fn a_wiped_run_folder_is_made_again(release: Release) {
+fn a_wiped_run_folder_loses_no_restore(release: Release) {
     let cluster = Spec::new(release).start();
-    check_wiped_run_folder(&cluster);
-    check_wiped_run_folder(&cluster);
+    let node = cluster.n1();
+    let start_daemon = || {
+        wait_until("the daemon to stop", || {
+            cluster.processes("-r R,S,D,T -x prologd").is_empty()
+        });
+        node.start_daemon();
+    };
+    check_wiped_run_folder(&cluster, &start_daemon);
     cluster.wait_for_syslog("files were removed from /run/gpu-mode");
-    cluster
-        .n1()
-        .root("prologd")
-        .fails()
-        .has("another prologd is running");
+
+    // While the daemon is away, the saved ledger keeps the next job off a GPU that has not gone back.
+    let job = cluster.submit(P2P, "hold").held();
+    node.root("rm -r /run/gpu-mode").ok();
+    node.wait_for_text("/run/gpu-mode/ledger.json", "job_id");
+    job.go().completes();
+    let next = cluster.submit("--gres=gpu:1", "echo ran");
+    node.drain_reason().has("gpu-mode: daemon: ");
+    next.requeued().cancel().never_ran();
+    start_daemon();
+    node.resume();
+    node.root("gpu-mode reconcile").ok();
+    cluster.assert_clean();
 }

@@ -132,18 +132,17 @@ fn another_gpu_that_hangs_on_open_holds_up_no_job(release: Release) {
 }
 
 fn a_hanging_gpu_that_was_never_seen_is_not_counted_past(release: Release) {
-    let spec = Spec::new(release).config("nvml_timeout_secs = 4");
-    let cluster = spec.clone().start();
-    cluster.n1().switch("3.hang-open", "");
-    cluster.submit(P2P, TOLD).completes().is("p2p");
-
     // CUDA's first GPU is the one that hangs, although the first that answers has the job's device
     // file.
+    let spec = Spec::new(release).config("nvml_timeout_secs = 4");
     let cluster = spec.minors([1, 0, 2, 3]).start();
     cluster.n1().switch("1.hang-open", "");
+    let job = cluster.submit(P2P, "echo ran");
     cluster
-        .submit(P2P, "echo ran")
-        .is_refused("GPU 1 (/dev/nvidia1) does not answer");
+        .n1()
+        .drain_reason()
+        .has("gpu-mode: gpu_hung: GPU 1 (/dev/nvidia1)");
+    job.requeued().never_ran();
     assert_eq!(cluster.n1().sets(), [""; 0]);
 }
 
@@ -195,25 +194,21 @@ fn a_gpu_that_drops_out_is_lost_with_a_cgroup(release: Release) {
 }
 
 fn a_gpu_that_drops_out_is_lost_without_a_cgroup(release: Release) {
-    // The daemon has seen the second node whole, and so knows which position its GPU 3 has.
-    for (minors, lost, before) in [([0, 1, 2, 3], 1, "true"), (SHUFFLED, 3, "gpu-mode status")] {
+    for (minors, lost) in [([0, 1, 2, 3], 1), (SHUFFLED, 3)] {
         let cluster = Spec::new(release).minors(minors).start();
         let node = cluster.n1();
-        node.root(before).ok();
+        // The daemon sees the node whole, and so knows which GPUs come before the one that is lost.
+        node.root("gpu-mode status").ok();
         node.switch(&format!("{lost}.open-error"), EIO);
         let first = cluster.submit(P2P, &format!("{TOLD}; hold")).held();
         let on_the_lost_gpu = cluster.submit("--gres=gpu:1", "hold").held();
         // CUDA would now give this job the GPU after its own.
-        cluster
-            .submit(P2P, "echo ran")
-            .is_refused(&format!("GPU {lost} (/dev/nvidia{lost}) does not answer"));
-        on_the_lost_gpu.go().completes();
-
         let unlucky = cluster.submit(P2P, "echo ran");
         node.drain_reason().has(&format!(
             "gpu-mode: gpu_lost: GPU {lost} (/dev/nvidia{lost}) is lost"
         ));
         assert_eq!(node.records_of(unlucky.id)[0]["cause"], "gpu_lost");
+        on_the_lost_gpu.go().completes();
         first.go().completes().is("p2p");
         assert_eq!(
             node.sets(),
@@ -251,7 +246,7 @@ fn a_gpu_that_refuses_a_read_affects_only_its_jobs(release: Release) {
         let first = cluster.submit(P2P, &format!("{TOLD}; hold")).held();
         cluster
             .submit(P2P, "echo ran")
-            .is_refused(cause)
+            .is_sent_away(cause)
             .has("GPU 1");
         let second = cluster.submit("--gres=gpu:1", "hold").held();
         cluster.submit(P2P, TOLD).completes().is("p2p");
@@ -293,5 +288,5 @@ fn whether_the_mode_survives_is_learned_once(release: Release) {
     job.go().end();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran")
-        .is_refused("persistence mode is off");
+        .is_sent_away("persistence mode is off");
 }

@@ -26,7 +26,7 @@ fn not_supported_rolls_back_and_tells_the_user(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().switch("1.set-error", "3");
     let job = cluster.submit(P2P, "echo ran");
-    job.is_refused("gpu-mode: n1: GPU 1 (/dev/nvidia1")
+    job.is_sent_away("gpu-mode: n1: GPU 1 (/dev/nvidia1")
         .has("NOT_SUPPORTED");
     assert_eq!(
         cluster.n1().sets(),
@@ -73,7 +73,7 @@ fn fail_job_turns_a_node_fault_into_a_refusal(release: Release) {
     cluster.n1().switch("1.ignore-set", "");
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("reads back as exclusive");
+        .is_sent_away("reads back as exclusive");
     cluster.assert_clean();
 }
 
@@ -150,7 +150,7 @@ fn each_driver_fault_has_its_own_message(release: Release) {
         ("18", "differ in version"),
     ] {
         cluster.n1().switch("init-error", code);
-        cluster.submit(P2P, "echo ran").is_refused(message);
+        cluster.submit(P2P, "echo ran").is_sent_away(message);
         cluster.n1().root("gpu-mode status").ok().has(message);
     }
     cluster.n1().unswitch("init-error");
@@ -180,13 +180,13 @@ fn each_driver_fault_has_its_own_message(release: Release) {
     remove("nvmlDeviceSetComputeMode");
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("driver is too old")
+        .is_sent_away("driver is too old")
         .has("nvmlDeviceSetComputeMode");
     cluster.assert_clean();
     cluster.root("rm /usr/lib/libnvidia-ml.so.1").ok();
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("libnvidia-ml.so.1 cannot be loaded");
+        .is_sent_away("libnvidia-ml.so.1 cannot be loaded");
 }
 
 fn a_driver_that_forgets_is_not_believed(release: Release) {
@@ -196,10 +196,10 @@ fn a_driver_that_forgets_is_not_believed(release: Release) {
     cluster.n1().modes();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=exclusive", "echo ran")
-        .is_refused("persistence mode is off");
+        .is_sent_away("persistence mode is off");
     cluster
         .submit("--gres=gpu:1", "echo ran")
-        .is_refused("persistence mode is off");
+        .is_sent_away("persistence mode is off");
     // Going back to a baseline that the driver forgets is no reason to drain either.
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "modes")
@@ -218,7 +218,7 @@ fn a_broken_helper_drains_nothing(release: Release) {
         ("exit 101", "exited with 101"),
     ] {
         cluster.write("/usr/local/bin/broken", &format!("#!/bin/sh\n{body}\n"));
-        cluster.submit(P2P, "echo ran").is_refused(cause);
+        cluster.submit(P2P, "echo ran").is_sent_away(cause);
         cluster
             .submit("--gres=gpu:1", "echo ran")
             .completes()

@@ -164,13 +164,13 @@ fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
     let set_ups = [
         (
             "add slurm.conf 'include gone.conf'",
-            "gone.conf, which /etc/slurm/slurm.conf includes, cannot be read",
+            "/etc/slurm/gone.conf: No such file",
         ),
         ("add slurm.conf 'include %x.conf'", "%x.conf"),
         ("add slurm.conf 'include site'", "site"),
         (
             "add slurm.conf 'import site/a'",
-            "\"import site/a\" in /etc/slurm/slurm.conf is not understood",
+            "this line is not understood",
         ),
         (
             "add slurm.conf PlugStackConfig=elsewhere",
@@ -182,7 +182,7 @@ fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
         ),
         (
             "add plugstack.conf 'include plugstack.conf'",
-            "includes itself",
+            "the includes never end",
         ),
     ];
     for (set_up, why) in set_ups {

@@ -257,7 +257,7 @@ fn no_consume_gpus_are_refused_by_name(release: Release) {
         for options in [P2P, "--gres=gpu:1"] {
             cluster
                 .submit(options, "echo ran")
-                .is_refused("take no_consume out of the node's Gres=");
+                .is_sent_away("take no_consume out of the node's Gres=");
         }
         finds(&cluster, "", "error", "no_consume", "take no_consume out");
         cluster

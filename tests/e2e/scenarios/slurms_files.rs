@@ -147,7 +147,7 @@ fn what_is_not_understood_is_never_skipped(release: Release) {
     cluster.n1().root("rm /run/gpu-mode/node.json").ok();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("/etc/slurm/gpus.conf: No such file");
+        .is_sent_away("/etc/slurm/gpus.conf: No such file");
     cluster.assert_clean();
     finds(
         &cluster,

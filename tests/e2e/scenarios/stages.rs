@@ -9,6 +9,8 @@ scenarios![
     ],
     one_release: [
         a_stage_ends_on_each_node_by_itself,
+        steps_that_start_together_share_one_set,
+        a_step_on_a_gpu_that_hangs_is_given_up_before_slurm_drains_the_node,
     ],
 ];
 
@@ -78,5 +80,38 @@ fn a_stage_ends_on_each_node_by_itself(release: Release) {
         .has("exclusive EEEE")
         .has("n2: this job's GPUs are in p2p mode")
         .lacks_line("ran");
+    cluster.assert_clean();
+}
+
+fn steps_that_start_together_share_one_set(release: Release) {
+    let cluster = Spec::new(release).start();
+    let step = "srun --overlap -n4 --overcommit --gpu-mode=p2p printenv SLURM_JOB_GPU_MODE";
+    let job = cluster.submit(
+        "--gres=gpu:1",
+        &format!("(for _ in 1 2 3 4 5 6; do {step} & done; wait) | uniq -c"),
+    );
+    job.completes().is("24 p2p");
+    assert_eq!(
+        cluster.n1().story(job.id),
+        ["apply ok 0:E>D", "restore ok 0:D>E"]
+    );
+    cluster.assert_clean();
+}
+
+/// Slurm cannot end a step while it is being decided, and gives a cancel 60 seconds.
+fn a_step_on_a_gpu_that_hangs_is_given_up_before_slurm_drains_the_node(release: Release) {
+    let cluster = Spec::new(release)
+        .set("KillWait", "1")
+        .config("nvml_timeout_secs = 600")
+        .start();
+    let node = cluster.n1();
+    node.hang_at("0.hang-read", || {
+        _ = cluster.submit("--gres=gpu:1", "srun --gpu-mode=p2p echo ran")
+    });
+    let job = cluster.job(1).cancel();
+    cluster.wait_for_syslog("no answer in 45 s");
+    node.unswitch("0.hang-read");
+    assert_eq!(job.end(), "CANCELLED");
+    job.never_ran();
     cluster.assert_clean();
 }

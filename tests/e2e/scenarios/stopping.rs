@@ -1,6 +1,6 @@
 //! A refused job never starts, on any of its nodes, and its reason stays with it.
 
-use e2e::{Cluster, Job, Release, Spec, wait_until};
+use e2e::{Cluster, Job, Release, Spec, documented, wait_until};
 
 scenarios![
     each_release: [
@@ -11,9 +11,10 @@ scenarios![
         a_missing_helper_stops_the_job_too,
         a_later_run_clears_our_comment_and_keeps_the_sites,
         a_node_that_refuses_every_job_loses_none,
-        a_job_that_cannot_move_fails_where_it_is,
+        a_job_that_may_not_move_fails_where_it_is,
+        slurm_judges_whether_a_job_can_run_elsewhere,
         a_job_is_requeued_at_most_twice,
-        a_job_that_two_nodes_refuse_is_not_left_pending,
+        two_nodes_that_refuse_a_job_are_both_excluded,
         a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion,
         a_hung_controller_does_not_make_a_refusal_drain,
         an_srun_whose_prolog_drains_the_node_is_told_why,
@@ -44,7 +45,7 @@ fn refuse_every_set(cluster: &Cluster, node: &'static str) {
 fn a_refusal_on_the_second_node_fails_the_script_before_its_first_line(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     cluster.node("n2").switch("0.set-error", "3");
-    let job = cluster.submit(&format!("-H -N2 {P2P}"), "echo ran");
+    let job = cluster.submit(&format!("-H -N2 --no-requeue {P2P}"), "echo ran");
     let dependent = cluster.submit(&format!("-d afterok:{}", job.id), "echo ran");
     cluster
         .root(&format!(
@@ -96,7 +97,7 @@ fn a_refused_component_fails_its_heterogeneous_job(release: Release) {
         n2.hang_at("0.hang-read", || job = Some(cluster.submit("", &script)));
         wait_until("the batch step", || {
             cluster
-                .root("pgrep -f 'gpu-mode-helper [b]atch-step'")
+                .root("pgrep -f 'gpu-mode-helper [s]tep'")
                 .succeeded()
         });
         n2.unswitch("0.hang-read");
@@ -118,7 +119,7 @@ fn array_with_its_last_element_waiting(cluster: &Cluster) -> (Job<'_>, [Job<'_>;
 }
 
 #[track_caller]
-fn assert_only_the_last_element_fails(
+fn assert_only_the_last_element_is_stopped(
     cluster: &Cluster,
     array: Job<'_>,
     siblings: [Job<'_>; 2],
@@ -130,8 +131,7 @@ fn assert_only_the_last_element_fails(
             array.id
         ))
         .ok();
-    array.is_refused(cause);
-    assert!(array.field("admin_comment").contains(cause));
+    array.is_sent_away(cause);
     for sibling in siblings {
         assert_eq!(
             [sibling.field("State"), sibling.field("admin_comment")],
@@ -145,7 +145,7 @@ fn a_refusal_spares_the_rest_of_the_array(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     let (array, siblings) = array_with_its_last_element_waiting(&cluster);
     cluster.node("n2").switch("2.set-error", "3");
-    assert_only_the_last_element_fails(&cluster, array, siblings, "gpu-mode: n2: GPU 2");
+    assert_only_the_last_element_is_stopped(&cluster, array, siblings, "gpu-mode: n2: GPU 2");
     cluster.assert_clean();
 }
 
@@ -164,7 +164,7 @@ fn a_missing_helper_stops_the_job_too(release: Release) {
         .user(&format!("salloc -N2 {P2P} touch /work/ran"))
         .fails()
         .has(cause);
-    assert_only_the_last_element_fails(&cluster, array, siblings, cause);
+    assert_only_the_last_element_is_stopped(&cluster, array, siblings, cause);
     assert!(!cluster.has_file("/work/ran"));
     n2.root("umount /usr/bin/gpu-mode").ok();
     n2.restart_slurmd();
@@ -244,42 +244,56 @@ fn a_node_that_refuses_every_job_loses_none(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_job_that_cannot_move_fails_where_it_is(release: Release) {
-    let nodes = "sed -i 's/^NodeName=n1/& Features=fast Weight=1/; \
-                 s/^NodeName=n2\\(.*\\)CPUs=16/NodeName=n2\\1CPUs=8 Weight=9/' \
+fn a_job_that_may_not_move_fails_where_it_is(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    refuse_every_set(&cluster, "n1");
+    for options in ["--no-requeue", "-w n1"] {
+        let job = cluster.submit(&format!("{P2P} {options}"), "echo ran");
+        job.is_refused("gpu-mode: n1: GPU 0");
+        assert_eq!(job.field("RestartCnt"), "0", "{options}");
+        cluster.wait_until_idle();
+    }
+    cluster.assert_clean();
+}
+
+fn slurm_judges_whether_a_job_can_run_elsewhere(release: Release) {
+    let nodes = "sed -i 's/^NodeName=n1/& Features=fast,gen:2 Weight=1/; \
+                 s/^NodeName=n2\\(.*\\)CPUs=16/NodeName=n2\\1CPUs=8 Features=gen:2 Weight=9/' \
                  /etc/slurm/slurm.conf";
-    let spec = Spec::new(release)
+    let spec = with_quick_requeues(Spec::new(release))
         .two_nodes()
         .line("PartitionName=first Nodes=n1");
     let cluster = spec.prepare(nodes).start();
     refuse_every_set(&cluster, "n1");
-    let fails_at_once = |options: &str| {
-        let job = cluster.submit(&format!("{P2P} {options}"), "echo ran");
-        job.is_refused("gpu-mode: n1: GPU 0");
-        assert_eq!(job.field("RestartCnt"), "0", "{options}");
+    let submit = |options: &str| {
+        cluster.wait_until_idle();
+        cluster
+            .submit(&format!("{P2P} {options}"), "echo $SLURMD_NODENAME")
+            .requeued()
     };
-    for options in [
-        "--no-requeue",
-        "-w n1",
-        "-x n2",
-        "-N2",
-        "-p first",
-        "-C fast",
-        "-c 12",
-    ] {
-        fails_at_once(options);
-    }
-    cluster
-        .root("scontrol update NodeName=n2 State=DRAIN Reason=test")
-        .ok();
-    fails_at_once("");
-    cluster.node("n2").resume();
-    cluster.wait_until_idle();
-
+    let stranded = ["-x n2", "-N2", "-p first", "-C fast", "-c 12"].map(submit);
     // The other node is smaller, but big enough.
-    let job = cluster.submit(&format!("{P2P} -c 8"), "echo $SLURMD_NODENAME");
-    assert_eq!(job.requeued().field("RestartCnt"), "1");
-    job.start_again().completes_after_requeue().is("n2");
+    submit("-c 8 -C gen:2").completes_after_requeue().is("n2");
+    for job in stranded {
+        wait_until("Slurm to hold the job", || job.field("PriorityLong") == "0");
+        assert_eq!(job.field("Reason"), "BadConstraints");
+        assert_eq!(
+            [job.field("State"), job.field("RestartCnt")],
+            ["PENDING", "1"]
+        );
+        assert!(job.field("admin_comment").contains("gpu-mode: n1: GPU 0"));
+    }
+
+    // The admin mends the node, and lets the jobs back as the admin guide says.
+    (0..4).for_each(|minor| cluster.n1().unswitch(&format!("{minor}.set-error")));
+    for job in stranded {
+        let release_job = documented("docs/admin-guide.md", "Refusals");
+        cluster
+            .root(&release_job.replace("4711", &job.id.to_string()))
+            .ok();
+        job.completes_after_requeue().has("n1");
+        assert!(!job.field("admin_comment").contains("gpu-mode"));
+    }
     cluster.assert_clean();
 }
 
@@ -301,7 +315,7 @@ fn a_job_is_requeued_at_most_twice(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_job_that_two_nodes_refuse_is_not_left_pending(release: Release) {
+fn two_nodes_that_refuse_a_job_are_both_excluded(release: Release) {
     let cluster = with_quick_requeues(Spec::new(release))
         .nodes(&["n1", "n2", "n3"])
         .start();
@@ -316,7 +330,8 @@ fn a_job_that_two_nodes_refuse_is_not_left_pending(release: Release) {
         job.field("RestartCnt") == "1" && job.field("NumNodes") == "1"
     });
     slow.unswitch("0.hang-read");
-    job.is_refused("gpu-mode: n2: GPU 0");
+    wait_until("n2 to be excluded too", || job.excluded() == ["n1", "n2"]);
+    job.is_sent_away("gpu-mode: n1: GPU 0");
     cluster.assert_clean();
 }
 

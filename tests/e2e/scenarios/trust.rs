@@ -50,12 +50,13 @@ fn a_group_rule_that_is_loaded_during_a_prolog_is_not_passed_over(release: Relea
     let cluster = Spec::new(release)
         .config("[[rule]]\nqos = 'long'\nallow = []")
         .start();
-    // The helper asks for the job's QOS between the daemon's greeting and its request.
-    let pause = "[[ $* != *%q* ]] || SLURM_JOB_ID=1 /usr/local/bin/hold";
+    // The helper asks for the job's QOS between its asking for the rules and its request.
+    let pause =
+        "[[ -e /work/asked ]] || { touch /work/asked; SLURM_JOB_ID=1 /usr/local/bin/hold; }";
     intercept(&cluster, "n1", "squeue", pause);
     let job = cluster.submit_as("bob", P2P, "echo ran").held();
     cluster.n1().reconfigure(NOT_FOR_OPS);
-    job.go().is_refused("depend on this job's groups");
+    job.go().is_sent_away("depend on this job's groups");
     cluster.assert_clean();
 }
 
@@ -72,6 +73,6 @@ fn a_name_service_that_hangs_refuses_the_job_in_time(release: Release) {
         .start();
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("name service does not tell the user's groups");
+        .is_sent_away("name service does not tell the user's groups");
     cluster.assert_clean();
 }

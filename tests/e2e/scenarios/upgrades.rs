@@ -1,9 +1,10 @@
-//! From the first release's own packages to these, with jobs running and queued.
+//! From earlier releases to this one, with jobs running and queued.
 
 use std::sync::LazyLock;
 
-use e2e::{Cluster, Job, Release, host, plugin_dir, skip, target_dir, wait_until};
+use e2e::{Cluster, Job, Release, Spec, host, plugin_dir, skip, target_dir, wait_until};
 
+use crate::mps::{DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps};
 use crate::packaged::{QUICKLY, copy_in, machine, slurm_of, switch_on_as_in};
 
 scenarios![
@@ -13,48 +14,56 @@ scenarios![
         neither_package_is_upgraded_alone,
         an_old_daemon_costs_no_node_and_no_restore,
         a_deb_that_misplaced_the_plugin_is_put_right,
+        jobs_of_the_second_release_run_on_and_are_restored,
     ],
 ];
 
 const FIRST_RELEASE: &str = "f83dddf";
-const FIRST_RELEASES_RUST: &str = "1.89";
+const SECOND_RELEASE: &str = "a24c45f";
+const THEIR_RUST: &str = "1.89";
 
-/// The folder with the first release's `source`, and its packages in `first` and `misplaced`. It is
-/// kept between runs.
-static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
-    let out = format!("{}/first-release", target_dir().display());
+/// Runs `script` in the `source` of a release, with `$out` as the folder around it. That folder is
+/// returned, and is kept between runs. An error says why this machine cannot build it.
+fn build(commit: &str, script: &str) -> Result<String, String> {
+    let out = format!("{}/release-{commit}", target_dir().display());
     if host(&format!("test -e {out}/complete")).succeeded() {
         return Ok(out);
     }
     if !host(&format!(
-        "git rev-parse -q --verify {FIRST_RELEASE}^{{commit}} || exit 1"
+        "git rev-parse -q --verify {commit}^{{commit}} || exit 1"
     ))
     .succeeded()
     {
         return Err(format!(
-            "this checkout does not have the first release, commit {FIRST_RELEASE}"
+            "this checkout does not have the release of commit {commit}"
         ));
     }
-    let versions = format!("echo {FIRST_RELEASES_RUST}; cargo --version | cut -d' ' -f2");
+    let versions = format!("echo {THEIR_RUST}; cargo --version | cut -d' ' -f2");
     if !host(&format!("({versions}) | sort --version-sort --check")).succeeded() {
-        return Err(format!(
-            "the first release needs Rust {FIRST_RELEASES_RUST}"
-        ));
+        return Err(format!("the earlier releases need Rust {THEIR_RUST}"));
     }
     host(&format!(
-        "{QUICKLY}
-        mkdir -p {out}/source {out}/target
-        git archive {FIRST_RELEASE} | tar -x -C {out}/source
-        ln -sfn ../../zig {out}/target/zig
-        export CARGO_TARGET_DIR={out}/target
-        make -s -C {out}/source rpm deb {slurm} DIST={out}/first
-        make -s -C {out}/source deb {slurm} DIST={out}/misplaced SLURM_PLUGIN_DIR={misplaced}
-        touch {out}/complete",
-        slurm = slurm_of("24.11"),
-        misplaced = misplaced_dir(),
+        "{QUICKLY}; out={out}
+        mkdir -p $out/source $out/target
+        git archive {commit} | tar -x -C $out/source
+        ln -sfn ../../zig $out/target/zig
+        export CARGO_TARGET_DIR=$out/target
+        cd $out/source
+        {script}
+        touch $out/complete"
     ))
     .ok();
     Ok(out)
+}
+
+/// Has its packages in `first` and `misplaced`.
+static FIRST: LazyLock<Result<String, String>> = LazyLock::new(|| {
+    let (slurm, misplaced) = (slurm_of("24.11"), misplaced_dir());
+    let script = format!(
+        "make -s rpm deb {slurm} DIST=$out/first
+        make -s deb {slurm} DIST=$out/misplaced SLURM_PLUGIN_DIR={misplaced}"
+    );
+    build(FIRST_RELEASE, &script)
 });
 
 /// Where the first release's `make deb` put the plugin on a host that had only libslurm-dev.
@@ -232,7 +241,7 @@ fn an_old_daemon_costs_no_node_and_no_restore(release: Release) {
     cluster.root("gpu-mode doctor").fails().has(mismatch);
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused(mismatch);
+        .is_sent_away(mismatch);
     cluster
         .submit("--gres=gpu:1", "modes")
         .completes()
@@ -267,4 +276,63 @@ fn a_deb_that_misplaced_the_plugin_is_put_right(release: Release) {
         .completes()
         .is("DDEE");
     cluster.assert_clean();
+}
+
+/// Puts the programs and the plugin of an installation in place, and restarts prologd.
+fn switch_to(cluster: &Cluster, installation: &str) {
+    copy_in(cluster, installation, "usr", "/");
+    cluster.n1().stop_daemon("TERM");
+    cluster.n1().start_daemon();
+}
+
+fn jobs_of_the_second_release_run_on_and_are_restored(release: Release) {
+    let install = format!(
+        "make -s install GLIBC=2.28 PREFIX=/usr DESTDIR=$out/installed {}",
+        slurm_of(release)
+    );
+    let second = build(SECOND_RELEASE, &install).unwrap_or_else(|why| skip(&why));
+    let cluster = with_mps(Spec::new(release)).start();
+    let node = cluster.n1();
+    switch_to(&cluster, &format!("{second}/installed"));
+    node.restart_slurmd();
+    cluster.root("gpu-mode --version").ok().is("gpu-mode 0.2.0");
+    let report = "srun printenv SLURM_JOB_GPU_MODE";
+    let with_mps = cluster
+        .submit(MPS, &format!("hold; {report}; {TWO_RANKS}"))
+        .held();
+    let named = cluster
+        .submit("--gres=gpu:1 --gpu-mode=p2p", &format!("hold; {report}"))
+        .held();
+    let stages = "srun --overlap --gpu-mode=p2p hold &
+        until [ -e upgraded ]; do sleep 0.1; done
+        srun --overlap --gpu-mode=exclusive echo ran; touch tried; wait
+        srun --gpu-mode=exclusive printenv SLURM_JOB_GPU_MODE";
+    let in_stage = cluster.submit("--gres=gpu:1", stages).held();
+    let mps_daemon = node.root(DAEMONS).ok().text;
+
+    switch_to(
+        &cluster,
+        &format!("{}/stage/{release}", target_dir().display()),
+    );
+    cluster
+        .root("gpu-mode --version")
+        .ok()
+        .has(env!("CARGO_PKG_VERSION"));
+    cluster.user("touch upgraded").ok();
+    wait_until("the step that overlaps", || cluster.has_file("/work/tried"));
+    in_stage
+        .go()
+        .completes()
+        .has("for a step that is still running")
+        .lacks_line("ran")
+        .has("\nexclusive");
+    node.restart_slurmd();
+    named.go().completes().is("p2p");
+    assert_eq!(node.story(named.id), ["apply ok 1:E>D", "restore ok 1:D>E"]);
+    cluster
+        .user(&format!("srun --jobid={} --overlap true", with_mps.id))
+        .ok();
+    node.root(DAEMONS).ok().is(&mps_daemon);
+    with_mps.go().completes().is("mps\n2");
+    assert_nothing_of_mps_is_left(&cluster);
 }

@@ -12,6 +12,7 @@ scenarios![
         a_refusal_that_cannot_be_told_never_starts,
         a_reconfigure_during_the_prolog_loses_no_job,
         defer_batch_still_works,
+        a_script_that_is_cancelled_while_it_waits_drains_nothing,
     ],
     one_release: [
         a_long_wait_says_what_it_is_for,
@@ -28,9 +29,7 @@ fn submit_with_slow_n2<'a>(cluster: &'a Cluster, options: &str, script: &str) ->
     let submit = || job = Some(cluster.submit(options, script));
     cluster.node("n2").hang_at("0.hang-read", submit);
     wait_until("the batch step", || {
-        !cluster
-            .processes("-f 'gpu-mode-helper [b]atch-step'")
-            .is_empty()
+        !cluster.processes("-f 'gpu-mode-helper [s]tep'").is_empty()
     });
     job.unwrap()
 }
@@ -55,7 +54,7 @@ fn a_default_on_any_node_holds_the_script_back(release: Release) {
     n2.switch("0.set-error", "3");
     let job = submit_with_slow_n2(&cluster, "-N2 --gpus=3", N2_MODES);
     n2.unswitch("0.hang-read");
-    job.is_refused("gpu-mode: n2: GPU 0");
+    job.is_sent_away("gpu-mode: n2: GPU 0");
     neighbour.go().completes();
     cluster.assert_clean();
 }
@@ -81,8 +80,7 @@ fn a_hold_does_not_start_the_script_early(release: Release) {
         hold_in_prolog(commands).completes().has("ran\nDEEE");
         n2.switch("0.set-error", "3");
         let job = hold_in_prolog(commands);
-        assert_ne!(job.end(), "COMPLETED");
-        job.output().has("gpu-mode: n2: GPU 0").lacks_line("ran");
+        job.is_sent_away("gpu-mode: n2: GPU 0");
         n2.unswitch("0.set-error");
     }
 
@@ -166,7 +164,7 @@ fn defer_batch_still_works(release: Release) {
     cluster.node("n2").switch("0.set-error", "3");
     cluster
         .submit(P2P, "echo ran")
-        .is_refused("gpu-mode: n2: GPU 0");
+        .is_sent_away("gpu-mode: n2: GPU 0");
     cluster
         .n1()
         .root("gpu-mode doctor --strict")
@@ -199,5 +197,20 @@ fn a_job_that_is_due_nothing_does_not_wait(release: Release) {
         .n1()
         .reconfigure("[[rule]]\nuser = 'bob'\ndefault = 'p2p'");
     starts_at_once("-N2 --gres=gpu:1");
+    cluster.assert_clean();
+}
+
+/// Slurm cannot end a step while it is being decided, and drains the node if that lasts too long.
+fn a_script_that_is_cancelled_while_it_waits_drains_nothing(release: Release) {
+    let cluster = Spec::new(release).two_nodes().start();
+    let job = submit_with_slow_n2(&cluster, P2P, "echo ran");
+    job.cancel();
+    wait_until(
+        "the first node to be left, while the second is still in its prolog",
+        || cluster.root("sinfo -h -n n1 -o %T").ok().text == "idle",
+    );
+    cluster.node("n2").unswitch("0.hang-read");
+    assert_eq!(job.end(), "CANCELLED");
+    job.never_ran();
     cluster.assert_clean();
 }

@@ -21,7 +21,7 @@ scenarios![
     ],
     one_release: [
         mixed_models_without_a_cgroup_serve_only_a_job_that_has_them_all,
-        a_lost_capture_is_made_up_only_if_no_file_changed,
+        a_lost_gres_list_is_made_up_only_if_no_file_changed,
         only_an_unusual_node_asks_the_controller_and_never_to_restore,
         gpus_that_come_back_in_another_order_are_followed,
     ],
@@ -151,7 +151,7 @@ fn an_unconfined_subset_is_refused_where_the_readings_differ(release: Release) {
     expect(&cluster, "--gres=gpu:1", "DEEE");
     cluster
         .submit("--gres=gpu:2 --gpu-mode=p2p", "echo ran")
-        .is_refused("ConstrainDevices=yes");
+        .is_sent_away("ConstrainDevices=yes");
     assert_eq!(cluster.n1().sets(), ["set 0 0", "set 0 3"]);
     cluster.assert_clean();
 }
@@ -277,7 +277,7 @@ fn text_that_imitates_scontrol_moves_nothing(release: Release) {
                 &format!("--gres=gpu:a100:1 --gpu-mode=p2p {text}"),
                 "echo ran",
             )
-            .is_refused("imitates");
+            .is_sent_away("imitates");
     }
     assert_eq!(cluster.n1().sets(), [""; 0]);
     expect(
@@ -309,7 +309,7 @@ fn an_edited_gres_conf_leaves_no_stale_map(release: Release) {
         // has.
         cluster
             .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-            .is_refused("restart slurmd");
+            .is_sent_away("restart slurmd");
         cluster.n1().restart_slurmd();
     } else {
         expect(&cluster, "--gres=gpu:1", "DEEE");
@@ -348,7 +348,7 @@ fn gpus_that_come_back_in_another_order_are_followed(release: Release) {
     cluster.assert_clean();
 }
 
-fn a_lost_capture_is_made_up_only_if_no_file_changed(release: Release) {
+fn a_lost_gres_list_is_made_up_only_if_no_file_changed(release: Release) {
     let cluster = Spec::new(release).start();
     cluster.n1().root("rm /run/gpu-mode/node.json").ok();
     expect(&cluster, "--gres=gpu:1", "DEEE");
@@ -358,7 +358,7 @@ fn a_lost_capture_is_made_up_only_if_no_file_changed(release: Release) {
         .ok();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("restart slurmd");
+        .is_sent_away("restart slurmd");
     cluster.assert_clean();
 }
 
@@ -396,7 +396,7 @@ fn only_an_unusual_node_asks_the_controller_and_never_to_restore(release: Releas
     cluster.write("/work/silent", "");
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("the controller did not tell");
+        .is_sent_away("the controller did not tell");
     cluster.assert_clean();
 }
 
@@ -443,7 +443,7 @@ fn mixed_models_without_a_cgroup_serve_only_a_job_that_has_them_all(release: Rel
     let cluster = spec.clone().start();
     cluster
         .submit("--gres=gpu:1 --gpu-mode=p2p", "echo ran")
-        .is_refused("CUDA puts the fastest first; an admin must set ConstrainDevices=yes");
+        .is_sent_away("CUDA puts the fastest first; an admin must set ConstrainDevices=yes");
     assert_eq!(cluster.n1().sets(), [""; 0]);
     cluster
         .submit("--gres=gpu:1", "echo ran")

@@ -154,6 +154,45 @@ impl Job<'_> {
         assert_ne!(self.end(), "COMPLETED");
     }
 
+    /// Checks that the job never ran, and was requeued without the node that its comment blames for
+    /// `cause`. It is then cancelled, since Slurm would leave it pending for minutes or for good.
+    #[track_caller]
+    pub fn is_sent_away(&self, cause: &str) -> Output<Matched> {
+        wait_until(&format!("job {} to be requeued", self.id), || {
+            let is_requeued = self.field("RestartCnt") != "0" && !self.excluded().is_empty();
+            let state = self.field("State");
+            assert!(
+                !ENDS.contains(&state.as_str()),
+                "job {} is {state}: {}",
+                self.id,
+                self.field("admin_comment")
+            );
+            is_requeued && state == "PENDING"
+        });
+        self.never_ran();
+        let comment = Output::new(
+            &format!("the comment of job {}", self.id),
+            &self.field("admin_comment"),
+        );
+        let blames = |node: &String| comment.text.contains(&format!("gpu-mode: {node}: "));
+        assert!(self.excluded().iter().any(blames), "{}", comment.text);
+        // An array's last element has the id of the whole array.
+        let element = self.field("JobArrayID");
+        self.cluster.root(&format!("scancel '{element}'")).ok();
+        self.end();
+        comment.has(cause).has(", requeue ")
+    }
+
+    /// The nodes in its `ExcNodeList`.
+    pub fn excluded(&self) -> Vec<String> {
+        let id = self.id;
+        let list = format!("squeue -h -r -t all -j {id} -o '%A %x' | sed -n 's/^{id} //p'");
+        let nodes = self
+            .cluster
+            .root(&format!("{list} | xargs -r scontrol show hostnames"));
+        nodes.ok().text.lines().map(str::to_owned).collect()
+    }
+
     /// Checks that the job failed, with one line that names its node and has `cause`, and that it
     /// printed no "ran".
     #[track_caller]

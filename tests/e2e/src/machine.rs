@@ -137,7 +137,7 @@ fn run_in_machine(name: &str, release: Release, cgroups: Cgroups) -> Result<Outc
         Cgroups::V1 => "v1",
         Cgroups::V2 => "v2",
     };
-    let _turn = Turn::wait();
+    let _claim = Turn::wait();
     let parts = Parts::find();
     let scratch = tempfile::Builder::new()
         .prefix("gpu-mode-machine-")

@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|output: &str| {
-    if let Ok(list) = gpu_mode_slurm::gres_list::GresList::parse(output) {
+    if let Ok(list) = gpu_mode_slurm::slurmd::gres_list::parse(output) {
         assert!(list.files.iter().all(|files| !files.is_empty()));
         assert_eq!(list.files.is_empty(), list.types.is_empty());
     }

@@ -54,7 +54,13 @@ fn looks_like_syslog(line: &str) -> bool {
 
 /// How many times of day, such as `10:04:31`, the text has.
 fn times_in(text: &str) -> usize {
-    let is_time = |bytes: &&[u8]| matches!(bytes, [a, b':', b, c, b':', d] if [a, b, c, d].iter().all(|it| it.is_ascii_digit()));
+    let is_time = |middle: &&[u8]| {
+        // The `0:04:3` of that example.
+        let shape = middle
+            .iter()
+            .map(|byte| if byte.is_ascii_digit() { b'0' } else { *byte });
+        shape.eq(*b"0:00:0")
+    };
     text.as_bytes().windows(6).filter(is_time).count()
 }
 

@@ -1,6 +1,6 @@
 //! `gpu-mode audit`.
 
-mod file;
+pub(crate) mod file;
 pub mod open_changes;
 mod printer;
 mod rotations;

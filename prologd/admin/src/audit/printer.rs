@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use gpu_mode_core::audit::{GpuChange, Record};
-use gpu_mode_core::util::{join, name_of};
+use gpu_mode_core::util::join;
 use gpu_mode_job::mode::ComputeMode;
 use gpu_mode_job::text::printable_json;
 use jiff::tz::TimeZone;
@@ -79,10 +79,10 @@ impl Printer {
             record.node.clone(),
             or_dash(record.job_id),
             or_dash(record.user.as_ref()),
-            name_of(&record.event),
-            name_of(&record.result),
+            record.event.to_string(),
+            record.result.to_string(),
             or_dash(record.mode),
-            or_dash(record.source.as_ref().map(name_of)),
+            or_dash(record.source),
             join(
                 changes(&record.gpus).chain(by).chain(record.reason.clone()),
                 "; ",

@@ -1,23 +1,21 @@
 //! Is the daemon up, and are its configuration, ledger and log in order?
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use gpu_mode_job::jobs::Jobs;
-use gpu_mode_job::{RUN_DIR, files};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
-use nix::sys::statvfs::FsFlags;
-
-use super::Report;
-use super::site::unit_state;
-use crate::jobs_here;
 use gpu_mode_core::client::{self, Control};
 use gpu_mode_core::config::{self, CONFIG_PATH, Config};
 use gpu_mode_core::ledger::{Holding, Ledger};
-use gpu_mode_core::protocol::Status;
-use gpu_mode_core::troubles::Troubles;
-use gpu_mode_hooks::ThisNode;
-use gpu_mode_slurm::node::Node;
+use gpu_mode_core::protocol::NodeStatus;
+use gpu_mode_hooks::RealSystem;
+use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::{RUN_DIR, files, wait};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statvfs::FsFlags;
+
+use super::Diagnosis;
+use super::site::unit_state;
+use crate::jobs_here;
 
 /// How long an epilog may take to reach the daemon, and how often that is looked for.
 const EPILOG_LIMIT: Duration = Duration::from_secs(5);
@@ -25,7 +23,7 @@ const EPILOG_PAUSE: Duration = Duration::from_millis(50);
 /// For an error that names the command already.
 const AS_SAID: &str = "run that command";
 
-pub fn check_config(report: &mut Report) -> Config {
+pub fn check_config(report: &mut Diagnosis) -> Config {
     let config = Config::load();
     match &config {
         Ok(_) => report.ok("config", "valid"),
@@ -40,7 +38,7 @@ pub fn check_config(report: &mut Report) -> Config {
     config.unwrap_or_default()
 }
 
-pub fn check_running(config: &Config, report: &mut Report) -> Option<Status> {
+pub fn check_running(config: &Config, report: &mut Diagnosis) -> Option<NodeStatus> {
     let start = "systemctl enable --now prologd; if that fails, see `journalctl -u prologd`";
     // While systemd holds the sockets, a connection would start the daemon, which may then restore
     // GPUs.
@@ -98,33 +96,9 @@ pub fn check_running(config: &Config, report: &mut Report) -> Option<Status> {
     Some(status)
 }
 
-pub fn check_troubles(report: &mut Report) {
-    for trouble in Troubles::load(Path::new(RUN_DIR)).worth_telling() {
-        let (cause, time) = (trouble.cause.name(), trouble.time.strftime("%F %T UTC"));
-        let message = format!(
-            "{cause}, last at {time} ({} in all): {}",
-            trouble.times, trouble.reason
-        );
-        let which = trouble
-            .minor
-            .map(|minor| format!(" --gpu {minor}"))
-            .unwrap_or_default();
-        let fix = format!(
-            "mend that, and then run `gpu-mode selftest{which}`; this is reported until a mode \
-             is set there"
-        );
-        if trouble.cause.is_refusal() {
-            report.warning("recent", message, fix);
-        } else {
-            report.error("recent", message, fix);
-        }
-    }
-}
-
-pub fn check_audit_log(config: &Config, node: &Node, report: &mut Report) {
-    let path = config::for_node(&config.audit_path, &node.name);
+pub fn check_audit_log(path: &Path, report: &mut Diagnosis) {
     let disk = path.ancestors().find_map(|nearest| statfs(nearest).ok());
-    if let Err(error) = config::check_ownership(&path) {
+    if let Err(error) = config::check_ownership(path) {
         report.error("audit-log", error, AS_SAID);
     } else if disk.is_some_and(|disk| {
         disk.flags().contains(FsFlags::ST_RDONLY) || disk.blocks_free() == 0 && disk.blocks() > 0
@@ -158,7 +132,7 @@ fn name_of(holding: &Holding) -> String {
     }
 }
 
-fn report_stuck(holding: &Holding, report: &mut Report) {
+fn report_stuck(holding: &Holding, report: &mut Diagnosis) {
     let job_id = holding.owner.id().job_id();
     let search = job_id.map_or("--failed".to_owned(), |id| format!("--job {id}"));
     report.error(
@@ -175,22 +149,21 @@ fn left_behind(holdings: &[Holding]) -> Vec<&Holding> {
     if left.is_empty() {
         return left;
     }
-    let running = jobs_here::running(&ThisNode::default()).ok();
+    let running = jobs_here::running(&RealSystem::default()).ok();
     left.retain(|holding| {
         let job = holding.owner.job().zip(running.as_ref());
         let is_gone = job.is_some_and(|(job, running)| !running.contains(&job.id.job_id));
         is_gone || holding.is_over(&Jobs::default())
     });
-    let deadline = Instant::now() + EPILOG_LIMIT;
-    while !left.is_empty() && Instant::now() < deadline {
-        std::thread::sleep(EPILOG_PAUSE);
+    wait::until(EPILOG_LIMIT, EPILOG_PAUSE, || {
         let now = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();
         left.retain(|holding| now.holdings.contains(holding));
-    }
+        left.is_empty()
+    });
     left
 }
 
-pub fn check_ledger(report: &mut Report) {
+pub fn check_ledger(report: &mut Diagnosis) {
     let before = report.findings.len();
     let run_dir = Path::new(RUN_DIR);
     for folder in [run_dir.to_owned(), run_dir.join("jobs")] {

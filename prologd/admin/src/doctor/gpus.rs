@@ -2,16 +2,16 @@
 
 use std::io;
 
+use gpu_mode_core::cause::Cause;
+use gpu_mode_core::gpu::{Minor, NvmlIndex, Position, Uuid};
+use gpu_mode_core::node::Node;
+use gpu_mode_core::protocol::{GpuStatus, NodeStatus};
+use gpu_mode_core::util::join;
 use serde::Serialize;
 
-use super::Report;
+use super::Diagnosis;
 use crate::say;
 use crate::table::{self, Style, or_dash};
-use gpu_mode_core::gpu::{Minor, NvmlIndex, Position, Uuid};
-use gpu_mode_core::protocol::{GpuStatus, Status};
-use gpu_mode_core::util::join;
-use gpu_mode_job::cause::Cause;
-use gpu_mode_slurm::node::Node;
 
 /// What a job with only this position would have changed.
 #[derive(Serialize)]
@@ -50,7 +50,7 @@ pub fn print_map(map: &[MapRow]) -> io::Result<()> {
     )
 }
 
-fn check_map(node: &Node, status: &Status, report: &mut Report) {
+fn check_map(node: &Node, status: &NodeStatus, report: &mut Diagnosis) {
     let (inventory, mut problems) = (status.inventory(), Vec::new());
     for (position, files) in (0..).map(Position).zip(&node.gres.files) {
         let gpu = node
@@ -91,7 +91,7 @@ fn check_map(node: &Node, status: &Status, report: &mut Report) {
     }
 }
 
-pub fn check(node: &Node, status: &Status, report: &mut Report) {
+pub fn check(node: &Node, status: &NodeStatus, report: &mut Diagnosis) {
     if let Some(error) = &status.error {
         return report.error("driver", error, "get `nvidia-smi` to work on this node");
     }

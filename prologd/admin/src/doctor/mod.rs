@@ -4,18 +4,19 @@
 mod daemon;
 mod gpus;
 
-mod mps;
+mod mps_setup;
 mod plugin_file;
 mod plugstack;
+mod recent_faults;
 mod rules;
 
 mod scripts;
-mod search;
 mod site;
 mod slurmd;
 
 use std::io::{self, Write};
 
+use gpu_mode_core::config;
 use gpu_mode_job::text::printable;
 use gpu_mode_slurm::controller::commands::Commands;
 use serde::Serialize;
@@ -54,12 +55,12 @@ struct Finding {
 }
 
 #[derive(Default, Serialize)]
-struct Report {
+struct Diagnosis {
     findings: Vec<Finding>,
     map: Vec<gpus::MapRow>,
 }
 
-impl Report {
+impl Diagnosis {
     fn add(
         &mut self,
         level: Level,
@@ -153,7 +154,7 @@ impl Report {
     }
 }
 
-fn examine(report: &mut Report) {
+fn examine(report: &mut Diagnosis) {
     let site = match Site::find() {
         Ok(site) => site,
         Err(SiteError::NoSlurmConf(why)) => {
@@ -198,17 +199,18 @@ fn examine(report: &mut Report) {
             "Slurm has no NVIDIA GPU on this node, so it needs no daemon",
         );
     }
-    mps::check(&config.policy, &node, report);
-    daemon::check_audit_log(&config, &node, report);
+    mps_setup::check(&config.policy, &node, report);
+    let audit_log = config::for_node(&config.audit_path, &node.name);
+    daemon::check_audit_log(&audit_log, report);
     daemon::check_ledger(report);
-    daemon::check_troubles(report);
+    recent_faults::check(&audit_log, &node.name, report);
     if let Some(status) = daemon::check_running(&config, report) {
         gpus::check(&node, &status, report);
     }
 }
 
 pub fn run(doctor: &Doctor) -> CommandResult {
-    let mut report = Report::default();
+    let mut report = Diagnosis::default();
     examine(&mut report);
     if doctor.quiet {
         report.findings.retain(|finding| finding.fix.is_some());

@@ -6,13 +6,13 @@ use std::time::Duration;
 use elf::ElfBytes;
 use elf::endian::AnyEndian;
 use elf::symbol::Symbol;
+use gpu_mode_core::node::Release;
 use gpu_mode_core::util::join;
 use gpu_mode_job::plugin_args::HELPER_PROGRAM;
 use gpu_mode_slurm::program;
-use gpu_mode_slurm::release::Release;
 use gpu_mode_slurm::slurmd::plugstack::{self, PLUGIN_FILE};
 
-use super::Report;
+use super::Diagnosis;
 use super::site::Site;
 
 /// The name of these findings. While one is an error, slurmd cannot start with the plugin switched
@@ -126,7 +126,7 @@ fn install(release: Release) -> String {
     format!("install the gpu-mode-spank package built for Slurm {release}")
 }
 
-fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Report) {
+fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Diagnosis) {
     let folders = searched_folders(site);
     let harm = "requiring it stops sbatch and slurmd";
     match (misplaced(site, release), folders.first()) {
@@ -154,7 +154,7 @@ fn report_missing(site: &Site, plugin: &Path, release: Release, report: &mut Rep
     }
 }
 
-fn check_helper(plugin: &Path, release: Release, report: &mut Report) {
+fn check_helper(plugin: &Path, release: Release, report: &mut Diagnosis) {
     let real_file = plugin.canonicalize().unwrap_or_else(|_| plugin.to_owned());
     let helper = real_file.with_file_name(HELPER_PROGRAM);
     if !helper.is_file() {
@@ -167,7 +167,7 @@ fn check_helper(plugin: &Path, release: Release, report: &mut Report) {
 }
 
 /// Returns the plugin's file, if Slurm will find one.
-pub fn check(site: &Site, plugin: &Path, report: &mut Report) -> Option<PathBuf> {
+pub fn check(site: &Site, plugin: &Path, report: &mut Diagnosis) -> Option<PathBuf> {
     let release = match &site.commands {
         Ok((_, release)) => *release,
         Err(error) => {

@@ -5,10 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gpu_mode_core::util::join;
-use gpu_mode_slurm::slurmd::plugstack::{Entry, LineFault, PLUGIN_FILE};
+use gpu_mode_slurm::slurmd::plugstack::{LineFault, PLUGIN_FILE, PluginLine};
 
 use super::site::{self, Site, installed, to_edit};
-use super::{Report, plugin_file};
+use super::{Diagnosis, plugin_file};
 
 const CHECK: &str = "plugin";
 
@@ -31,7 +31,7 @@ fn switch_on(stack: &Path) -> String {
     }
 }
 
-fn check_lines(site: &Site, report: &mut Report) {
+fn check_lines(site: &Site, report: &mut Diagnosis) {
     for line in &site.stack.bad_lines {
         let (place, file) = (
             format!("{} line {}", line.file.display(), line.number),
@@ -54,9 +54,9 @@ fn check_lines(site: &Site, report: &mut Report) {
     }
 }
 
-fn check_listing(site: &Site, entry: &Entry, report: &mut Report) {
+fn check_listing(site: &Site, entry: &PluginLine, report: &mut Diagnosis) {
     let file = to_edit(&entry.file);
-    let ours: Vec<&Entry> = site
+    let ours: Vec<&PluginLine> = site
         .stack
         .entries
         .iter()
@@ -82,7 +82,7 @@ fn check_listing(site: &Site, entry: &Entry, report: &mut Report) {
     }
 }
 
-fn check_arguments(site: &Site, entry: &Entry, report: &mut Report) {
+fn check_arguments(site: &Site, entry: &PluginLine, report: &mut Diagnosis) {
     let (file, args) = (to_edit(&entry.file), entry.args());
     for word in &args.not_understood {
         let fix = format!(
@@ -113,7 +113,7 @@ fn check_arguments(site: &Site, entry: &Entry, report: &mut Report) {
 }
 
 /// Slurm calls no later plugin once a required one has failed.
-fn check_order(site: &Site, report: &mut Report) {
+fn check_order(site: &Site, report: &mut Diagnosis) {
     let earlier = site
         .stack
         .entries
@@ -138,7 +138,7 @@ fn check_order(site: &Site, report: &mut Report) {
 }
 
 /// Slurm's commands read these files as their user, and stop if they cannot.
-fn check_readable(files: &[PathBuf], report: &mut Report) {
+fn check_readable(files: &[PathBuf], report: &mut Diagnosis) {
     for file in files {
         let mode = file.metadata().map(|metadata| metadata.mode());
         if mode.is_ok_and(|mode| mode & 0o004 == 0) {
@@ -151,7 +151,7 @@ fn check_readable(files: &[PathBuf], report: &mut Report) {
     }
 }
 
-pub fn check(site: &Site, report: &mut Report) {
+pub fn check(site: &Site, report: &mut Diagnosis) {
     let ours = site.stack.ours();
     let file = plugin_file::check(
         site,

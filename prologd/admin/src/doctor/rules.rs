@@ -11,7 +11,7 @@ use gpu_mode_slurm::controller::commands::Commands;
 use gpu_mode_slurm::controller::queries;
 use nix::unistd::{Group, User};
 
-use super::Report;
+use super::Diagnosis;
 
 const CHECK: &str = "rules";
 const CHILDREN_SHOWN: usize = 3;
@@ -31,7 +31,7 @@ fn names_in(policy: &Policy, fact: Fact) -> Vec<(u32, &str)> {
     found
 }
 
-fn check_names(policy: &Policy, fact: Fact, exists: &dyn Fn(&str) -> bool, report: &mut Report) {
+fn check_names(policy: &Policy, fact: Fact, exists: &dyn Fn(&str) -> bool, report: &mut Diagnosis) {
     for (number, name) in names_in(policy, fact) {
         if !exists(name) {
             let message = format!(
@@ -43,7 +43,7 @@ fn check_names(policy: &Policy, fact: Fact, exists: &dyn Fn(&str) -> bool, repor
     }
 }
 
-fn not_checked(fact: Fact, error: &io::Error, report: &mut Report) {
+fn not_checked(fact: Fact, error: &io::Error, report: &mut Diagnosis) {
     let message = format!("the names under `{}` were not checked: {error}", fact.key());
     report.warning(
         CHECK,
@@ -56,7 +56,7 @@ fn check_listed(
     policy: &Policy,
     fact: Fact,
     list: &dyn Fn() -> io::Result<BTreeSet<String>>,
-    report: &mut Report,
+    report: &mut Diagnosis,
 ) {
     if !policy.has_condition(fact) {
         return;
@@ -67,7 +67,7 @@ fn check_listed(
     }
 }
 
-fn check_children(policy: &Policy, parents: &Parents, report: &mut Report) {
+fn check_children(policy: &Policy, parents: &Parents, report: &mut Diagnosis) {
     for (number, name) in names_in(policy, Fact::Account) {
         let listed = &policy.rules[number as usize - 1].names[&Fact::Account];
         let is_left_out =
@@ -93,7 +93,7 @@ fn check_children(policy: &Policy, parents: &Parents, report: &mut Report) {
     }
 }
 
-fn check_accounts(policy: &Policy, slurm: &dyn Commands, report: &mut Report) {
+fn check_accounts(policy: &Policy, slurm: &dyn Commands, report: &mut Diagnosis) {
     if !policy.has_condition(Fact::Account) && !policy.has_condition(Fact::AccountTree) {
         return;
     }
@@ -126,7 +126,7 @@ fn is_number(name: &str) -> bool {
     name.parse::<u32>().is_ok()
 }
 
-pub fn check(policy: &Policy, slurm: Option<&dyn Commands>, report: &mut Report) {
+pub fn check(policy: &Policy, slurm: Option<&dyn Commands>, report: &mut Diagnosis) {
     let before = report.findings.len();
     check_names(
         policy,

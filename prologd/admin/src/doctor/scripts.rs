@@ -6,29 +6,17 @@ use std::path::{Path, PathBuf};
 use gpu_mode_core::util::join;
 use gpu_mode_slurm::slurmd::conf;
 
-use super::search::{self, Found, Search, matching};
 use super::site::{Site, installed, to_edit};
-use super::{Report, plugin_file};
+use super::{Diagnosis, plugin_file};
+use crate::script_search::{self, Found, Search, matching, scripts_of};
 
-/// Searches the scripts of one of slurm.conf's keys.
-fn search_scripts(site: &Site, key: &str) -> Search {
-    let mut scripts = Vec::new();
-    for value in site.conf.all(key) {
-        let pattern = site.conf.path_of(value);
-        let found = matching(&pattern);
-        // A login node need not have the compute nodes' scripts, and they are then unread.
-        scripts.extend(if found.is_empty() {
-            vec![pattern]
-        } else {
-            found
-        });
-    }
-    Search::of(&scripts)
-}
-
-fn check_flags(site: &Site, report: &mut Report) {
+fn check_flags(site: &Site, report: &mut Diagnosis) {
     let (conf, file) = (&site.conf, to_edit(&site.slurm_conf));
-    let has_hook = |key, hook| search_scripts(site, key).found.contains(&Found::Hook(hook));
+    let has_hook = |key, hook| {
+        Search::of(&scripts_of(&site.conf, key))
+            .found
+            .contains(&Found::Hook(hook))
+    };
     let add = |flags: &str| {
         let all = conf
             .get("PrologFlags")
@@ -71,11 +59,11 @@ fn check_flags(site: &Site, report: &mut Report) {
 }
 
 /// Returns the files that were read.
-fn check_scripts(site: &Site, key: &str, report: &mut Report) -> Vec<PathBuf> {
+fn check_scripts(site: &Site, key: &str, report: &mut Diagnosis) -> Vec<PathBuf> {
     let Search {
         mut found,
         files_read,
-    } = search_scripts(site, key);
+    } = Search::of(&scripts_of(&site.conf, key));
     // Our prolog mends whatever has run before it.
     let last_of_ours = found
         .iter()
@@ -114,7 +102,7 @@ fn check_scripts(site: &Site, key: &str, report: &mut Report) -> Vec<PathBuf> {
     files_read
 }
 
-fn check_rivals(site: &Site, report: &mut Report) {
+fn check_rivals(site: &Site, report: &mut Diagnosis) {
     let before = report.findings.len();
     for entry in site.stack.entries.iter().filter(|entry| !entry.is_ours()) {
         // The Lua plugin takes its scripts, gpu_cmode among them, as arguments.
@@ -126,7 +114,7 @@ fn check_rivals(site: &Site, report: &mut Report) {
         let is_rival = |file: &PathBuf| {
             file.to_string_lossy().contains("gpu_cmode")
                 || conf::read_text(file)
-                    .is_ok_and(|text| text.contains("gpu_cmode") || search::sets_mode(&text))
+                    .is_ok_and(|text| text.contains("gpu_cmode") || script_search::sets_mode(&text))
         };
         if let Some(rival) = files
             .chain([plugin_file::find(site, &entry.plugin).unwrap_or(entry.plugin.clone())])
@@ -162,7 +150,7 @@ fn check_rivals(site: &Site, report: &mut Report) {
     }
 }
 
-pub fn check(site: &Site, report: &mut Report) {
+pub fn check(site: &Site, report: &mut Diagnosis) {
     check_flags(site, report);
     check_rivals(site, report);
 }

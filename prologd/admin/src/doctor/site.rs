@@ -1,29 +1,21 @@
-//! What the checks look at: Slurm's files, the running slurmd, and what was captured of it.
+//! What the checks look at: Slurm's files, the running slurmd, and what was recorded of it.
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpu_mode_core::config::Config;
-use gpu_mode_job::variable;
+use gpu_mode_core::node::{Node, Release};
+use gpu_mode_job::{variable, wait};
 use gpu_mode_slurm::controller::Controller;
-use gpu_mode_slurm::node::{Node, running_slurmd};
 use gpu_mode_slurm::program;
-use gpu_mode_slurm::release::Release;
-use gpu_mode_slurm::slurmd::conf::Conf;
+use gpu_mode_slurm::slurmd::conf::{Conf, LATEST, USUAL_CONFS};
+use gpu_mode_slurm::slurmd::options::Options;
 use gpu_mode_slurm::slurmd::plugstack::Stack;
-use gpu_mode_slurm::slurmd::process::Process;
+use gpu_mode_slurm::slurmd::process::RunningSlurmd;
 
-/// Where Slurm keeps its configuration unless told otherwise. The last is a configless node's.
-const USUAL_CONFS: [&str; 3] = [
-    "/etc/slurm/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",
-];
-/// Slurm's commands do not tell their release if slurm.conf is broken. It is then read by today's
-/// rules, to say where.
-const LATEST: Release = Release(u32::MAX, 0);
 const SYSTEMCTL_LIMIT: Duration = Duration::from_secs(10);
 /// How long systemd may take to run slurmd, and slurmd to start.
 const EXEC_LIMIT: Duration = Duration::from_secs(3);
@@ -34,9 +26,9 @@ pub struct Site {
     pub slurm_conf: PathBuf,
     pub conf: Conf,
     pub stack: Stack,
-    /// As captured when slurmd started.
+    /// As recorded when slurmd started.
     pub node: Option<Node>,
-    pub slurmd: Option<Process>,
+    pub slurmd: Option<RunningSlurmd>,
     /// Slurm's commands, and their release.
     pub commands: io::Result<(Controller, Release)>,
 }
@@ -70,19 +62,21 @@ pub fn to_edit(file: &Path) -> String {
 }
 
 /// The file that slurmd was told to read, if it was told.
-fn given_to(slurmd: &Process) -> Option<PathBuf> {
-    let option = slurmd.slurmd.options().get("f").map(PathBuf::from);
+fn given_to(slurmd: &RunningSlurmd) -> Option<PathBuf> {
+    let option = Options::of(&slurmd.slurmd).get("f").map(PathBuf::from);
     let variable = slurmd
         .environment
-        .iter()
-        .find(|(name, _)| name == "SLURM_CONF")
-        .map(|(_, path)| path.into());
+        .get(OsStr::new("SLURM_CONF"))
+        .map(PathBuf::from);
     option.or(variable).filter(|path| path.is_absolute())
 }
 
-fn find_slurm_conf(node: Option<&Node>, slurmd: Option<&Process>) -> Result<PathBuf, SiteError> {
-    let captured = node.map(|node| node.slurm_conf.clone());
-    let known = captured
+fn find_slurm_conf(
+    node: Option<&Node>,
+    slurmd: Option<&RunningSlurmd>,
+) -> Result<PathBuf, SiteError> {
+    let recorded = node.map(|node| node.slurm_conf.clone());
+    let known = recorded
         .or(variable("SLURM_CONF").map(PathBuf::from))
         .or(slurmd.and_then(given_to));
     let prefix = Config::load().ok().and_then(|config| config.slurm_prefix);
@@ -115,25 +109,22 @@ pub fn unit_state(unit: &str) -> Option<String> {
 
 /// Whether slurmd is about to run, or runs and has not loaded its plugins and opened its port yet.
 fn slurmd_is_starting(waited: Duration) -> bool {
-    let Some(slurmd) = running_slurmd() else {
+    let Some(slurmd) = RunningSlurmd::find() else {
         return waited < EXEC_LIMIT && unit_state("slurmd.service").as_deref() == Some("active");
     };
     let age = slurmd
         .start_time()
         .and_then(|time| time.elapsed().ok())
         .unwrap_or_default();
-    age.max(waited) < START_LIMIT && !slurmd.is_listening()
+    age < START_LIMIT && !slurmd.is_listening()
 }
 
 /// With Slurm 22.05's unit, `systemctl restart slurmd` returns before slurmd has done anything.
 fn wait_for_slurmd() {
     let began = Instant::now();
-    loop {
-        if !slurmd_is_starting(began.elapsed()) {
-            return;
-        }
-        std::thread::sleep(START_PAUSE);
-    }
+    wait::until(START_LIMIT, START_PAUSE, || {
+        !slurmd_is_starting(began.elapsed())
+    });
 }
 
 impl Site {
@@ -141,16 +132,18 @@ impl Site {
         if nix::unistd::geteuid().is_root() {
             wait_for_slurmd();
         }
-        let (node, slurmd) = (Node::stored(), running_slurmd());
+        let (node, slurmd) = (Node::stored(), RunningSlurmd::find());
         let slurm_conf = find_slurm_conf(node.as_ref(), slurmd.as_ref())?;
         let started_as = slurmd
             .as_ref()
             .map(|process| &process.slurmd)
             .or(node.as_ref().map(|node| &node.slurmd));
         let commands = Controller::beside(started_as, Some(&slurm_conf)).and_then(|commands| {
-            let release = Release::of(commands.command("scontrol"))?;
+            let release = program::release_of(commands.command("scontrol"))?;
             Ok((commands, release))
         });
+        // Slurm's commands do not tell their release if slurm.conf is broken. It is read all the
+        // same, to say where.
         let told = commands.as_ref().ok().map(|(_, release)| *release);
         let release = told
             .or(node.as_ref().map(|node| node.release))

@@ -1,23 +1,23 @@
-//! Has the running slurmd loaded the plugin, and is what was captured of it still what its files
+//! Has the running slurmd loaded the plugin, and is what was recorded of it still what its files
 //! say?
 
+use gpu_mode_core::node::{Node, Slurmd};
 use gpu_mode_core::problem::Problem;
 use gpu_mode_slurm::controller::{Controller, queries};
-use gpu_mode_slurm::node::Node;
 use gpu_mode_slurm::program;
-use gpu_mode_slurm::release::Release;
+use gpu_mode_slurm::slurmd::options::Options;
 use gpu_mode_slurm::slurmd::plugstack::PLUGIN_FILE;
-use gpu_mode_slurm::slurmd::process::{Loaded, Process, Slurmd};
+use gpu_mode_slurm::slurmd::process::{Loaded, RunningSlurmd};
 use gpu_mode_slurm::slurmd::setup;
 
-use super::Report;
+use super::Diagnosis;
 use super::site::{Site, to_edit};
 
 const CHECK: &str = "slurmd";
 
 /// The node as it would be after a restart of slurmd.
-fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
-    if !slurmd.slurmd.options().has("F") {
+fn on_disk(site: &Site, slurmd: &RunningSlurmd) -> Result<Node, Problem> {
+    if !Options::of(&slurmd.slurmd).has("F") {
         return setup::read(slurmd, &site.slurm_conf, None);
     }
     let name = match site.node.as_ref().and_then(Node::known_name) {
@@ -30,14 +30,14 @@ fn on_disk(site: &Site, slurmd: &Process) -> Result<Node, Problem> {
     setup::read(slurmd, &site.slurm_conf, Some(&name))
 }
 
-fn was_edited(captured: &Node, now: &Node) -> bool {
-    match captured.known_name() {
-        Some(_) => captured.in_doubt || !captured.same_setup(now),
-        None => setup::files_changed(captured),
+fn was_edited(recorded: &Node, now: &Node) -> bool {
+    match recorded.known_name() {
+        Some(_) => recorded.in_doubt || !recorded.same_setup(now),
+        None => setup::files_changed(recorded),
     }
 }
 
-fn check_consumable(site: &Site, node: &Node, report: &mut Report) {
+fn check_consumable(site: &Site, node: &Node, report: &mut Diagnosis) {
     if node.no_consume {
         report.error(
             "gres",
@@ -52,11 +52,12 @@ fn check_consumable(site: &Site, node: &Node, report: &mut Report) {
 }
 
 /// Slurm starts its own programs for a SPANK prolog and epilog without slurmd's environment.
-fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Report) {
+fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Diagnosis) {
     let Some(path) = &slurmd.library_path else {
         return;
     };
-    let release = |path| Release::of(program::new(&slurmd.program, Some(&site.slurm_conf), path));
+    let release =
+        |path| program::release_of(program::new(&slurmd.program, Some(&site.slurm_conf), path));
     let needs_it = release(None).is_err() && release(Some(path)).is_ok();
     if needs_it {
         report.error(
@@ -68,16 +69,16 @@ fn check_library_path(site: &Site, slurmd: &Slurmd, report: &mut Report) {
     }
 }
 
-/// Returns the node as slurmd has it or, if that was not captured, as it would after a restart.
-pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
-    let captured = site.node.clone().filter(|node| node.known_name().is_some());
+/// Returns the node as slurmd has it or, if that was not recorded, as it would after a restart.
+pub fn check(site: &Site, report: &mut Diagnosis) -> Option<Node> {
+    let recorded = site.node.clone().filter(|node| node.known_name().is_some());
     let Some(slurmd) = &site.slurmd else {
         report.error(
             CHECK,
             "slurmd is not running",
             report.unless_plugin_is_unusable("systemctl start slurmd"),
         );
-        return captured;
+        return recorded;
     };
     check_library_path(site, &slurmd.slurmd, report);
     let restart = report.unless_plugin_is_unusable("systemctl restart slurmd");
@@ -92,7 +93,7 @@ pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
         (_, _, Err(problem)) => report.error(CHECK, problem, "correct that in Slurm's files"),
         (_, None, _) => report.error(
             CHECK,
-            "slurmd's GRES list was not captured when it started",
+            "slurmd's GRES list was not recorded when it started",
             restart,
         ),
         (_, Some(node), Ok(now)) if was_edited(node, now) => {
@@ -109,7 +110,7 @@ pub fn check(site: &Site, report: &mut Report) -> Option<Node> {
         ),
         (Ok(Loaded::Yes), ..) => report.ok(CHECK, "has loaded the plugin"),
     }
-    let node = captured.or(now.ok())?;
+    let node = recorded.or(now.ok())?;
     check_consumable(site, &node, report);
     if let Some(unprotected) = &node.unprotected {
         report.unchecked(

@@ -9,23 +9,22 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
+use gpu_mode_core::client::{self, Control};
+use gpu_mode_core::config::{Config, Sees};
+use gpu_mode_core::gpu::{Gpu, Minor};
+use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::node::Node;
+use gpu_mode_core::owner::NO_JOB;
+use gpu_mode_core::protocol::{GpuStatus, NodeStatus, Request, Trial};
+use gpu_mode_hooks::RealSystem;
 use gpu_mode_job::RUN_DIR;
+use gpu_mode_job::mode::{ComputeMode, JobMode};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::table::{self, Style, or_dash};
 use crate::{CommandResult, Output, admin_name, jobs_here, names_gpu, print_json, say};
 use check::{Check, have_done, read_back};
-use gpu_mode_core::client::{self, Control};
-use gpu_mode_core::config::Config;
-use gpu_mode_core::config::Sees;
-use gpu_mode_core::gpu::{Gpu, Minor};
-use gpu_mode_core::ledger::Ledger;
-use gpu_mode_core::owner::NO_JOB;
-use gpu_mode_core::protocol::{GpuStatus, Request, Status, Trial};
-use gpu_mode_hooks::ThisNode;
-use gpu_mode_job::mode::{ComputeMode, JobMode};
-use gpu_mode_slurm::node::Node;
 
 const NONE_IDLE: &str = "no whole GPU is idle; drain the node and wait for its jobs to end";
 
@@ -45,10 +44,10 @@ pub struct Selftest {
 }
 
 /// The GPUs that neither Slurm, the ledger nor any process has.
-fn idle_gpus(status: &Status) -> Result<Vec<(Gpu, &GpuStatus)>, Box<dyn Error>> {
+fn idle_gpus(status: &NodeStatus) -> Result<Vec<(Gpu, &GpuStatus)>, Box<dyn Error>> {
     let inventory = status.inventory();
     let by_slurm = Node::stored()
-        .map(|_| jobs_here::idle_gpus(&ThisNode::default()))
+        .map(|_| jobs_here::idle_gpus(&RealSystem::default()))
         .transpose();
     let by_slurm =
         by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;
@@ -190,7 +189,7 @@ impl Tested<'_> {
 
 fn test_one<'a>(
     admin: &str,
-    status: &'a Status,
+    status: &'a NodeStatus,
     wanted: Option<&str>,
 ) -> Result<Tested<'a>, Box<dyn Error>> {
     let is_wanted =
@@ -212,7 +211,7 @@ fn test_one<'a>(
 
 /// A job may take a GPU while another is being tested, so each is checked to be idle when its turn
 /// comes.
-fn test_all<'a>(admin: &str, status: &'a Status) -> Result<Vec<Tested<'a>>, Box<dyn Error>> {
+fn test_all<'a>(admin: &str, status: &'a NodeStatus) -> Result<Vec<Tested<'a>>, Box<dyn Error>> {
     let (mut all, mut has_tested_any) = (Vec::new(), false);
     for row in &status.gpus {
         let untested = |passed, seen: &str| {

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, io};
 
 use gpu_mode_core::client::Control;
@@ -13,9 +13,9 @@ use gpu_mode_core::gpu::Gpu;
 use gpu_mode_core::owner::NO_JOB;
 use gpu_mode_core::protocol::{GpuStatus, Request, Trial};
 use gpu_mode_core::util::{exits_within, join};
-use gpu_mode_hooks::mps::program::{self, Answer};
+use gpu_mode_hooks::mps::program::{self, MpsAnswer};
 use gpu_mode_job::mode::JobMode;
-use gpu_mode_job::{files, mps};
+use gpu_mode_job::{files, mps, wait};
 use nix::sys::prctl;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
@@ -44,10 +44,10 @@ pub fn become_daemon(gpus: &str) -> CommandResult {
         .into())
 }
 
-struct Daemon(Child);
+struct MpsDaemon(Child);
 
-impl Daemon {
-    fn start(gpus: &[&Gpu]) -> io::Result<Daemon> {
+impl MpsDaemon {
+    fn start(gpus: &[&Gpu]) -> io::Result<MpsDaemon> {
         files::ensure_dir(Path::new(mps::FOLDERS), 0o755)?;
         files::ensure_dir(&folder(), 0o700)?;
         mps::variables(&FOLDER)
@@ -58,20 +58,16 @@ impl Daemon {
             "selftest-mps-daemon",
             &join(gpus.iter().map(|gpu| &gpu.id.uuid), ","),
         ]);
-        let daemon = Daemon(command.stdin(Stdio::null()).process_group(0).spawn()?);
-        let deadline = Instant::now() + LIMIT;
-        while Instant::now() < deadline {
-            let answer = program::ask(&FOLDER, LIMIT)?;
-            if answer == Answer::Yes {
-                return Ok(daemon);
-            }
-            std::thread::sleep(RETRY);
+        let daemon = MpsDaemon(command.stdin(Stdio::null()).process_group(0).spawn()?);
+        let answers = || program::ask(&FOLDER, LIMIT).is_ok_and(|answer| answer == MpsAnswer::Yes);
+        if !wait::until(LIMIT, RETRY, answers) {
+            return Err(io::Error::other("it does not answer"));
         }
-        Err(io::Error::other("it does not answer"))
+        Ok(daemon)
     }
 }
 
-impl Drop for Daemon {
+impl Drop for MpsDaemon {
     /// Its server is in its process group.
     fn drop(&mut self) {
         let group = Pid::from_raw(self.0.id() as i32);
@@ -116,7 +112,7 @@ fn gets_its_own(second: Option<&Gpu>) -> io::Result<Check> {
 }
 
 fn with_daemon(gpus: &[&Gpu]) -> io::Result<[Check; 2]> {
-    let _daemon = Daemon::start(gpus)?;
+    let _daemon = MpsDaemon::start(gpus)?;
     Ok([two_share(gpus[0])?, gets_its_own(gpus.get(1).copied())?])
 }
 

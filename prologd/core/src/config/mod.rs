@@ -12,7 +12,7 @@ use gpu_mode_job::files;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Policy;
-pub use parse::{KEYS, Mistake, RULE_KEYS};
+pub use parse::{KEYS, Mistake, rule_keys};
 
 pub const CONFIG_PATH: &str = "/etc/gpu-mode/prologd.toml";
 
@@ -80,7 +80,8 @@ impl Config {
     pub fn load() -> Result<Config, ConfigError> {
         let path = Path::new(CONFIG_PATH);
         check_ownership(path)?;
-        let bytes = file::read_trusted(path)?;
+        let opened = files::open_trusted(path)?;
+        let bytes = opened.map_or(Ok(Vec::new()), |file| file::read(file, path))?;
         let config = Config::parse(&bytes)
             .map_err(|mistakes| ConfigError::Mistakes(path.to_owned(), mistakes))?;
         Ok(Config {

@@ -24,21 +24,20 @@ pub const KEYS: [&str; 7] = [
     "slurm_prefix",
     "rule",
 ];
-pub const RULE_KEYS: [&str; 13] = [
-    "partition",
-    "account",
-    "account_tree",
-    "qos",
-    "user",
-    "group",
-    "min_gpus",
-    "max_gpus",
-    "min_job_gpus",
-    "max_job_gpus",
-    "default",
-    "allow",
-    "message",
-];
+
+/// Each [`Fact`] that has names is a key by itself.
+pub fn rule_keys() -> Vec<&'static str> {
+    let others = [
+        "min_gpus",
+        "max_gpus",
+        "min_job_gpus",
+        "max_job_gpus",
+        "default",
+        "allow",
+        "message",
+    ];
+    Fact::named().map(Fact::key).chain(others).collect()
+}
 
 const MISTAKES_SHOWN: usize = 50;
 const MESSAGE_LIMIT: usize = 400;
@@ -69,22 +68,9 @@ type Value<'a> = Spanned<DeValue<'a>>;
 /// The text, however an editor saved it. Bytes that are not UTF-8 are harmless in a comment;
 /// [`string`] rejects them.
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &rest
-                .chunks_exact(2)
-                .map(|pair| unit([pair[0], pair[1]]))
-                .collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
+    // This goes by a byte-order mark if there is one.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn string(value: &DeValue<'_>) -> Result<String, String> {
@@ -176,9 +162,9 @@ fn rule_message(value: &DeValue<'_>) -> Result<String, String> {
     Ok(printable(&text))
 }
 
-/// `key` is one of [`RULE_KEYS`].
+/// `key` is one of [`rule_keys`].
 fn set_key(rule: &mut Rule, key: &str, value: &DeValue<'_>) -> Result<(), String> {
-    if let Some(fact) = Fact::NAMED.into_iter().find(|fact| fact.key() == key) {
+    if let Some(fact) = Fact::named().find(|fact| fact.key() == key) {
         rule.names.insert(fact, names(value, fact)?);
         return Ok(());
     }
@@ -273,7 +259,7 @@ impl Reader {
         };
         let mut rule = Rule::default();
         let before = self.mistakes.len();
-        self.keys(table, &RULE_KEYS, |key, value| {
+        self.keys(table, &rule_keys(), |key, value| {
             set_key(&mut rule, key, value)
         });
         let fault = if self.mistakes.len() > before {

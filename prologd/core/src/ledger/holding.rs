@@ -5,7 +5,6 @@ use gpu_mode_job::mode::ComputeMode;
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::Part;
-use crate::by_name;
 use crate::gpu::{GpuId, Uuid};
 use crate::owner::{Admin, Owner, OwnerId, RunId};
 use crate::policy::{Grant, Source};
@@ -28,9 +27,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldGpu {
     pub id: GpuId,
-    #[serde(with = "by_name")]
     pub found: ComputeMode,
-    #[serde(with = "by_name")]
     pub restore_to: ComputeMode,
 }
 
@@ -41,7 +38,8 @@ pub struct Holding {
     grant: Grant,
     /// The job has only part of these GPUs. It changed nothing, and is here so that nobody else
     /// does.
-    pub guest: bool,
+    #[serde(rename = "guest")]
+    pub is_share: bool,
     phase: Phase,
     pub gpus: Vec<HeldGpu>,
 }
@@ -59,7 +57,7 @@ impl Holding {
         Holding {
             owner,
             grant,
-            guest: part.is_some(),
+            is_share: part.is_some(),
             phase: Phase::Applying { previous },
             gpus,
         }
@@ -70,7 +68,7 @@ impl Holding {
         Holding {
             owner: Owner::Admin(admin),
             grant: baseline,
-            guest: false,
+            is_share: false,
             phase: Phase::Restoring,
             gpus,
         }
@@ -165,10 +163,10 @@ impl Holding {
     /// Whether giving one of these GPUs to `job` shows that this holding is over: Slurm gives a
     /// whole GPU to one job at a time.
     ///
-    /// That says nothing of a guest, because Slurm 22.05 can hand out a whole GPU while a shard of
+    /// That says nothing of a share, because Slurm 22.05 can hand out a whole GPU while a shard of
     /// it is in use.
     pub fn is_displaced_by(&self, job: RunId, part: Option<Part>) -> bool {
-        self.owner.id() != OwnerId::Job(job) && part.is_none() && !self.guest
+        self.owner.id() != OwnerId::Job(job) && part.is_none() && !self.is_share
     }
 
     pub fn gpu(&self, uuid: &Uuid) -> Option<&HeldGpu> {

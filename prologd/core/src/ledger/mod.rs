@@ -6,16 +6,17 @@ mod holding;
 use std::io;
 use std::path::Path;
 
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::files;
 use gpu_mode_job::jobs::Jobs;
 use gpu_mode_job::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
 use crate::allocation::Part;
+use crate::cause::Cause;
 use crate::gpu::{Minor, Uuid};
 use crate::owner::{OwnerId, RunId};
 use crate::problem::Problem;
+
 pub use holding::{HeldGpu, Holding, Phase};
 
 pub const LEDGER_FILE: &str = "ledger.json";
@@ -47,7 +48,7 @@ impl Ledger {
                 ledger.v
             ));
         }
-        let owners = ledger.holdings.iter().filter(|holding| !holding.guest);
+        let owners = ledger.holdings.iter().filter(|holding| !holding.is_share);
         let mut owned: Vec<_> = owners
             .flat_map(|holding| &holding.gpus)
             .map(|gpu| &gpu.id.uuid)
@@ -123,7 +124,7 @@ impl Ledger {
         }
     }
 
-    /// The owner of a GPU, and its guests.
+    /// The owner of a GPU, and the jobs that have a share of it.
     pub fn on<'a>(&'a self, uuid: &'a Uuid) -> impl Iterator<Item = &'a Holding> {
         self.holdings
             .iter()
@@ -155,7 +156,7 @@ impl Ledger {
         jobs: &Jobs,
     ) -> bool {
         let is_left = |other: &&Holding| {
-            other.is_displaced_by(job, part) || (!other.guest && other.is_over(jobs))
+            other.is_displaced_by(job, part) || (!other.is_share && other.is_over(jobs))
         };
         let mut left = self.holdings.iter().filter(is_left);
         left.any(|other| other.gpus.iter().any(|gpu| minors.contains(&gpu.id.minor)))

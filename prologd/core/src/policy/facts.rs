@@ -4,12 +4,26 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use crate::groups::Groups;
 
 /// What one condition of a rule is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    EnumIter,
+    IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Fact {
     Partition,
     Account,
@@ -25,27 +39,13 @@ pub enum Fact {
 
 impl Fact {
     /// Those that a rule gives as lists of names.
-    pub const NAMED: [Fact; 6] = [
-        Fact::Partition,
-        Fact::Account,
-        Fact::AccountTree,
-        Fact::Qos,
-        Fact::User,
-        Fact::Group,
-    ];
+    pub fn named() -> impl Iterator<Item = Fact> {
+        Fact::iter().filter(|fact| !matches!(fact, Fact::Gpus | Fact::JobGpus))
+    }
 
     /// Its key in a rule. A count has `min_` or `max_` before this.
     pub fn key(self) -> &'static str {
-        match self {
-            Fact::Partition => "partition",
-            Fact::Account => "account",
-            Fact::AccountTree => "account_tree",
-            Fact::Qos => "qos",
-            Fact::User => "user",
-            Fact::Group => "group",
-            Fact::Gpus => "gpus",
-            Fact::JobGpus => "job_gpus",
-        }
+        self.into()
     }
 
     pub fn in_words(self) -> &'static str {
@@ -55,7 +55,7 @@ impl Fact {
             Fact::Group => "groups",
             Fact::Gpus => "GPUs on one node",
             Fact::JobGpus => "GPUs on all nodes",
-            Fact::Partition | Fact::Account | Fact::User => self.key(),
+            _ => self.key(),
         }
     }
 
@@ -77,7 +77,7 @@ pub enum Holds {
 }
 
 /// A number of GPUs, with both ends included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Count {
     pub min: u32,
     pub max: u32,
@@ -112,14 +112,14 @@ impl Count {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Names {
     known: Vec<String>,
     are_all: bool,
 }
 
 /// By default, nothing is known.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobFacts {
     names: BTreeMap<Fact, Names>,
     pub gpus: Count,

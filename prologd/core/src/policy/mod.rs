@@ -5,19 +5,20 @@ mod rule;
 
 use std::collections::BTreeSet;
 
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
-use crate::by_name;
+use crate::cause::Cause;
 use crate::problem::Problem;
 use crate::util::join;
+
 pub use facts::{Count, Fact, JobFacts};
 pub use rule::{Coverage, Rule, USUALLY_ALLOWED};
 
 /// Who chose a mode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Source {
     Option,
     Step,
@@ -36,12 +37,11 @@ impl Source {
 /// A mode, and who chose it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    #[serde(with = "by_name")]
     pub mode: JobMode,
     pub source: Source,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     /// `None` is `keep`.
     pub baseline: Option<JobMode>,

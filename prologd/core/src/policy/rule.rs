@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_mode_job::mode::JobMode;
+use serde::{Deserialize, Serialize};
 
 use super::facts::{Count, Fact, Holds, JobFacts};
 
 /// What a job may name where no rule says otherwise.
 pub const USUALLY_ALLOWED: [JobMode; 2] = [JobMode::P2p, JobMode::Exclusive];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     /// For each of these facts, the job must have one of the names.
     pub names: BTreeMap<Fact, Vec<String>>,

@@ -20,41 +20,70 @@ use super::undo::{Reason, Undone};
 use super::work::Work;
 use crate::nvml::{Detail, Reading};
 
-/// What a job has been given.
-#[derive(Default)]
-struct Given {
-    grant: Option<Grant>,
-    notices: Vec<String>,
-}
-
 impl Work<'_> {
     pub fn apply(&mut self, request: &Apply) -> Applied {
         let id = request.job.id;
+        let mut applied = Applied {
+            grant: request.asked,
+            ..Applied::default()
+        };
         let claim = self.claim(vec![Key::Job(id.job_id)]);
-        let plan = match &claim {
-            Ok(_) => self.plan(request),
-            Err(problem) => Err(problem.clone()),
+        let result = match &claim {
+            Ok(_) => self.give(request, &mut applied),
+            Err(problem) => Err(problem.clone().into()),
         };
-        let grant = plan.as_ref().map_or(request.asked, Plan::grant);
-        let result = plan
-            .map_err(Failure::from)
-            .and_then(|plan| self.carry_out(request, plan));
-        let mut applied = match result {
-            Ok(Given { grant, notices }) => Applied {
-                grant,
-                notices,
-                ..Applied::default()
-            },
-            Err(failure) => self.deny(request, grant, failure),
-        };
-        let ledger = lock(&self.engine.ledger);
-        let holding = ledger
-            .get(OwnerId::Job(id))
-            .filter(|_| applied.grant.is_some());
-        applied.minors =
-            holding.map(|holding| holding.gpus.iter().map(|gpu| gpu.id.minor).collect());
-        applied.held = ledger.has_job(id.job_id);
+        if let Err(failure) = result {
+            applied = self.deny(request, applied.grant, failure);
+        }
+        applied.held = lock(&self.engine.ledger).has_job(id.job_id);
         applied
+    }
+
+    /// The whole of a grant. It fills in `applied` as it goes.
+    fn give(&mut self, request: &Apply, applied: &mut Applied) -> Result<(), Failure> {
+        let plan = self.plan(request)?;
+        applied.grant = plan.grant();
+        let grant = match plan {
+            Plan::Nothing => return Ok(()),
+            Plan::ReclaimOnly => None,
+            Plan::AdoptDefault(grant) => return Ok(self.adopt_default(request, grant, applied)?),
+            Plan::Set(grant) => Some(grant),
+        };
+
+        let mut located = self.locate(&request.allocation, detail_needed(request, grant))?;
+        self.reclaim(request, &mut located.readings)?;
+        applied.grant = grant.filter(|grant| !plan::skips_default(*grant, &located.readings));
+        let Some(grant) = applied.grant else {
+            return Ok(());
+        };
+
+        let wanted = SetRequest {
+            owner: Owner::Job(request.job.clone()),
+            grant,
+            part: request.allocation.part,
+            shareable: shareable_gpus(request, &located),
+            baseline: self.config.policy.baseline.map(JobMode::compute_mode),
+        };
+        applied
+            .notices
+            .extend(notices::strangers(&wanted, &located.readings));
+        if notices::needs_peers(&wanted) {
+            let peers = self.read_peers(&located.readings)?;
+            applied
+                .notices
+                .extend(notices::no_peer_path(&located.readings, &peers));
+        }
+        self.set(&wanted, &located.readings, &|work| {
+            work.check_awaited(request)
+        })?;
+        applied.minors = Some(
+            located
+                .readings
+                .iter()
+                .map(|reading| reading.gpu.minor)
+                .collect(),
+        );
+        Ok(())
     }
 
     fn deny(&mut self, request: &Apply, grant: Option<Grant>, failure: Failure) -> Applied {
@@ -121,75 +150,23 @@ impl Work<'_> {
         plan::for_request(&self.config.policy, request, situation)
     }
 
-    fn carry_out(&mut self, request: &Apply, plan: Plan) -> Result<Given, Failure> {
-        match plan {
-            Plan::Nothing => Ok(Given::default()),
-            Plan::ReclaimOnly => {
-                let mut located = self.locate(&request.allocation, Detail::Mode)?;
-                self.reclaim(request, &mut located.readings)?;
-                Ok(Given::default())
-            }
-            Plan::AdoptDefault(grant) => {
-                self.adopt_default(request, grant)?;
-                Ok(Given {
-                    grant: Some(grant),
-                    notices: Vec::new(),
-                })
-            }
-            Plan::Set(grant) => self.give_mode(request, grant),
-        }
-    }
-
-    fn adopt_default(&mut self, request: &Apply, grant: Grant) -> Result<(), Problem> {
+    fn adopt_default(
+        &mut self,
+        request: &Apply,
+        grant: Grant,
+        applied: &mut Applied,
+    ) -> Result<(), Problem> {
         let id = OwnerId::Job(request.job.id);
         let claimed = self.claim_holding(id)?;
         let (mut holding, _claim) = claimed
             .filter(|(holding, _)| holding.is_held())
             .ok_or_else(Problem::overtaken)?;
         holding.adopt(grant);
+        applied.minors = Some(holding.gpus.iter().map(|gpu| gpu.id.minor).collect());
         self.engine.write_ledger_first(|ledger| {
             self.check_awaited(request)?;
             ledger.put(holding);
             Ok(())
-        })
-    }
-
-    fn give_mode(&mut self, request: &Apply, grant: Grant) -> Result<Given, Failure> {
-        let allocation = &request.allocation;
-        let is_exclusive = grant.mode.compute_mode() == ComputeMode::ExclusiveProcess;
-        let detail = if is_exclusive || !allocation.layout.shareable.is_empty() {
-            Detail::Processes
-        } else {
-            Detail::Mode
-        };
-        let mut located = self.locate(allocation, detail)?;
-        self.reclaim(request, &mut located.readings)?;
-        if plan::skips_default(grant, &located.readings) {
-            return Ok(Given::default());
-        }
-
-        let wanted = SetRequest {
-            owner: Owner::Job(request.job.clone()),
-            grant,
-            part: allocation.part,
-            shareable: shareable_gpus(request, &located),
-            baseline: self.config.policy.baseline.map(JobMode::compute_mode),
-        };
-        let peers = if notices::needs_peers(&wanted) {
-            self.read_peers(&located.readings)?
-        } else {
-            Vec::new()
-        };
-        let notices = [
-            notices::strangers(&wanted, &located.readings),
-            notices::no_peer_path(&located.readings, &peers),
-        ];
-        self.set(&wanted, &located.readings, &|work| {
-            work.check_awaited(request)
-        })?;
-        Ok(Given {
-            grant: Some(grant),
-            notices: notices.into_iter().flatten().collect(),
         })
     }
 
@@ -227,6 +204,19 @@ impl Work<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Other processes matter on a GPU that is made exclusive, and on one that Slurm also shares.
+fn detail_needed(request: &Apply, grant: Option<Grant>) -> Detail {
+    let is_shareable = !request.allocation.layout.shareable.is_empty();
+    match grant {
+        Some(grant)
+            if is_shareable || grant.mode.compute_mode() == ComputeMode::ExclusiveProcess =>
+        {
+            Detail::Processes
+        }
+        _ => Detail::Mode,
     }
 }
 

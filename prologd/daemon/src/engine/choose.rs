@@ -5,7 +5,7 @@
 //! it has what CUDA opens, and CUDA counts: so every GPU that comes before the job's matters too.
 
 use crate::nvml::{Scan, View};
-use gpu_mode_core::allocation::{Allocation, Layout, uncertain};
+use gpu_mode_core::allocation::{Allocation, Layout};
 use gpu_mode_core::gpu::{Gpu, GpuId, Inventory, Minor};
 use gpu_mode_core::problem::Problem;
 
@@ -71,69 +71,6 @@ fn check_faults(minors: &[Minor], scan: &Scan) -> Result<(), Problem> {
     fault.map_or(Ok(()), Err)
 }
 
-fn renumbered(lost: Minor) -> Problem {
-    uncertain(format!(
-        "{} does not answer, so CUDA may number the others differently",
-        lost.gpu_name()
-    ))
-    .advise("an admin must reset it or reboot the node")
-}
-
-/// Where the GPUs that do not answer have known places.
-fn choose_by_kept(
-    allocation: &Allocation,
-    scan: &Scan,
-    kept: &Inventory,
-) -> Result<Chosen, Problem> {
-    let chosen = chosen_in(allocation, kept.clone())?;
-    check_faults(
-        &chosen.gpus.iter().map(|gpu| gpu.minor).collect::<Vec<_>>(),
-        scan,
-    )?;
-    let deciding = deciding(allocation, kept).unwrap_or_default();
-    match deciding.iter().find(|gpu| is_uncounted(gpu.id.minor, scan)) {
-        Some(lost) => Err(renumbered(lost.id.minor)),
-        None => Ok(chosen),
-    }
-}
-
-/// Whether a GPU has dropped out of the count. One that hangs, or has left a gap, is still in it.
-fn is_uncounted(minor: Minor, scan: &Scan) -> bool {
-    let all_left_gaps = scan.gaps() >= scan.unlisted.len();
-    scan.fault_of(minor)
-        .is_some_and(|fault| !fault.is_hang() && !all_left_gaps)
-}
-
-/// Where the GPU `lost` has never answered, so that its place is not known. Device files and CUDA
-/// must then agree.
-fn choose_by_agreement(
-    allocation: &Allocation,
-    scan: &Scan,
-    lost: Minor,
-) -> Result<Chosen, Problem> {
-    check_faults(&allocation.minors(), scan)?;
-    let sure = scan.sure_indices.unwrap_or(usize::MAX);
-    let is_counted = allocation.uuids.is_empty();
-    if is_counted
-        && allocation
-            .positions
-            .iter()
-            .any(|position| position.0 as usize >= sure)
-    {
-        return Err(renumbered(lost));
-    }
-    // With shuffled minors they never agree. Any job may then be on the lost GPU, and the node can
-    // serve none.
-    let is_shuffled = !scan.gpus().is_sorted_by_key(|gpu| gpu.id.minor);
-    match (chosen_in(allocation, scan.inventory()), scan.fault_of(lost)) {
-        (Ok(chosen), _) => Ok(chosen),
-        (Err(_), Some(fault)) if is_shuffled && allocation.layout.has(lost) => {
-            Err(fault.about_minor(lost))
-        }
-        (Err(_), _) => Err(renumbered(lost)),
-    }
-}
-
 fn choose_by_file(allocation: &Allocation, scan: &Scan) -> Result<Chosen, Problem> {
     check_faults(&allocation.minors(), scan)?;
     chosen_in(
@@ -168,29 +105,30 @@ pub fn choose(
     if allocation.goes_by_file() {
         return choose_by_file(allocation, scan).map(Some);
     }
-    let lost = scan.unlisted.first().map(|(minor, _)| *minor);
-    if let Some(kept) = kept.filter(|kept| kept.is_complete() && scan.fits(kept)) {
-        let is_usable = lost.is_some() || (*view != View::All && confirms(allocation, scan, kept));
-        if is_usable {
-            return choose_by_kept(allocation, scan, kept).map(Some);
-        }
+    // A GPU that does not answer may shift CUDA's numbers for all after it, so it is a fault of the
+    // whole node. Names are not shifted.
+    if allocation.uuids.is_empty() {
+        let faulty = scan.unlisted.iter().map(|(minor, _)| *minor);
+        check_faults(
+            &Vec::from_iter(faulty.filter(|minor| view.shows(*minor))),
+            scan,
+        )?;
     }
-    if *view != View::All {
-        return Ok(None);
-    }
-    match lost {
-        Some(lost) => choose_by_agreement(allocation, scan, lost).map(Some),
-        None => chosen_in(allocation, scan.inventory()).map(Some),
-    }
+    let inventory = match kept {
+        _ if *view == View::All => scan.inventory(),
+        Some(kept) if confirms(allocation, scan, kept) => kept.clone(),
+        Some(_) | None => return Ok(None),
+    };
+    chosen_in(allocation, inventory).map(Some)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::nvml::DriverError;
+    use gpu_mode_core::cause::Cause;
     use gpu_mode_core::examples::{inventory, job};
     use gpu_mode_core::gpu::NvmlIndex;
-    use gpu_mode_job::cause::Cause;
 
     const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
     const STRAIGHT: [u32; 4] = [0, 1, 2, 3];
@@ -209,9 +147,6 @@ mod tests {
                     ..gpu.clone()
                 })),
             }
-        }
-        if let Some((minor, DriverError::Hung)) = fault {
-            scan.sure_indices = node.known().position(|gpu| gpu.id.minor.0 == minor);
         }
         scan
     }
@@ -243,22 +178,11 @@ mod tests {
             (SHUFFLED, false, true, None, 1, Ok(3)),
             (SHUFFLED, false, true, lost(3), 0, Ok(2)),
             (SHUFFLED, false, true, lost(3), 1, Err(Cause::GpuLost)),
-            (SHUFFLED, false, true, lost(3), 2, Err(Cause::Uncertain)),
-            (SHUFFLED, false, true, hung(3), 1, Err(Cause::GpuHung)),
-            (SHUFFLED, false, true, hung(3), 2, Ok(0)),
-            (SHUFFLED, false, false, lost(3), 1, Err(Cause::GpuLost)),
-            (
-                [1, 0, 2, 3],
-                false,
-                false,
-                hung(1),
-                0,
-                Err(Cause::Uncertain),
-            ),
-            (STRAIGHT, false, false, lost(1), 0, Ok(0)),
-            (STRAIGHT, false, false, lost(1), 1, Err(Cause::GpuLost)),
-            (STRAIGHT, false, false, lost(1), 2, Err(Cause::Uncertain)),
-            (STRAIGHT, false, false, hung(3), 2, Ok(2)),
+            (SHUFFLED, false, true, lost(3), 2, Err(Cause::GpuLost)),
+            (SHUFFLED, false, true, hung(3), 0, Ok(2)),
+            (SHUFFLED, false, true, hung(3), 2, Err(Cause::GpuHung)),
+            (SHUFFLED, false, false, lost(3), 0, Err(Cause::GpuLost)),
+            (STRAIGHT, false, false, hung(3), 2, Err(Cause::GpuHung)),
         ] {
             let (node, job) = (inventory(&minors), job(&STRAIGHT, confined, &[position]));
             let kept = Some(&node).filter(|_| seen_before);

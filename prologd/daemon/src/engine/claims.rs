@@ -7,10 +7,10 @@ use std::fmt;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::{GpuId, Uuid};
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::lock;
-use gpu_mode_job::cause::Cause;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {

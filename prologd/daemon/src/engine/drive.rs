@@ -1,13 +1,14 @@
 //! Sets modes and proves that they took.
 
-use super::work::Work;
-use crate::nvml::{Answer, Call, Detail, DriverError, Reading};
 use gpu_mode_core::audit::GpuChange;
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::GpuId;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::lock;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mode::ComputeMode;
+
+use super::work::Work;
+use crate::nvml::{Answer, Call, Detail, DriverError, Reading};
 
 /// What became of one GPU.
 pub struct Move {

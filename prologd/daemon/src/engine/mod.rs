@@ -11,7 +11,6 @@ mod choose;
 mod claims;
 mod drive;
 mod locate;
-mod lost_files;
 mod notices;
 mod plan;
 mod reconcile;
@@ -33,16 +32,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpu_mode_core::audit::{Boot, Event, Record};
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::config::{self, Config};
 use gpu_mode_core::gpu::Inventory;
 use gpu_mode_core::ledger::{Holding, LEDGER_FILE, Ledger, SET_ASIDE};
 use gpu_mode_core::node::node_name;
 use gpu_mode_core::owner::{Admin, Owner, OwnerId};
 use gpu_mode_core::problem::Problem;
-use gpu_mode_core::troubles::Troubles;
 use gpu_mode_core::unanswered;
 use gpu_mode_core::util::lock;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::files;
 use gpu_mode_job::jobs::Jobs;
 use gpu_mode_job::mode::JobMode;
@@ -55,7 +53,7 @@ use claims::{Claims, Key};
 
 pub use snapshot::Snapshot;
 
-const METRICS_TURN_LIMIT: Duration = Duration::from_secs(1);
+const METRICS_LIMIT: Duration = Duration::from_secs(1);
 
 /// What an engine works with.
 pub struct Parts {
@@ -78,7 +76,6 @@ pub struct Engine {
     inventory: Mutex<Option<Inventory>>,
     claims: Claims,
     metrics: Mutex<Metrics>,
-    troubles: Mutex<Troubles>,
     /// Counts the ledger's changes, so that a [`Snapshot`] can tell that it is out of date.
     changes: AtomicU64,
 }
@@ -123,7 +120,6 @@ impl Engine {
             inventory: Mutex::new(Inventory::load(run_dir)),
             claims: Claims::default(),
             metrics: Mutex::new(Metrics::new()),
-            troubles: Mutex::new(Troubles::load(run_dir)),
             changes: AtomicU64::new(0),
         };
         let start = Record {
@@ -153,6 +149,18 @@ impl Engine {
     /// A copy of the ledger.
     pub fn ledger(&self) -> Ledger {
         lock(&self.ledger).clone()
+    }
+
+    /// For a daemon that is about to stop because its files were removed. The next one then still
+    /// knows which GPUs are to go back.
+    pub fn write_ledger_again(&self) -> io::Result<()> {
+        self.jobs.prepare()?;
+        lock(&self.ledger).store(&self.run_dir)
+    }
+
+    pub fn has_lost_ledger(&self) -> bool {
+        let ledger = lock(&self.ledger);
+        !ledger.holdings.is_empty() && !self.run_dir.join(LEDGER_FILE).exists()
     }
 
     fn holding(&self, id: OwnerId) -> Option<Holding> {
@@ -208,7 +216,6 @@ impl Engine {
 
     fn record(&self, record: &Record) {
         lock(&self.metrics).count(record);
-        lock(&self.troubles).follow_and_store(record, &self.run_dir);
         self.parts.sink.write(record, &self.config().audit_path);
     }
 
@@ -219,8 +226,8 @@ impl Engine {
             return;
         };
         // One writer at a time, so that the last file written has the latest counts.
-        let turn = self.claims.take(vec![Key::Metrics], METRICS_TURN_LIMIT);
-        if turn.is_err() {
+        let claim = self.claims.take(vec![Key::Metrics], METRICS_LIMIT);
+        if claim.is_err() {
             return;
         }
         let about = About {

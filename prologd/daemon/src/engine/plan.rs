@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpu_mode_core::allocation::Part;
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::Uuid;
 use gpu_mode_core::ledger::{HeldGpu, Holding, Ledger};
 use gpu_mode_core::owner::Owner;
@@ -10,7 +11,6 @@ use gpu_mode_core::policy::{Decision, Fact, Grant, Policy, Source};
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::Apply;
 use gpu_mode_core::util::join;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mode::{ComputeMode, JobMode};
 
 use crate::nvml::Reading;
@@ -49,26 +49,9 @@ impl Plan {
     }
 }
 
-/// What the rules and the baseline make of a request.
-fn by_policy(policy: &Policy, request: &Apply) -> Decision {
-    // A default is not for a job that could change nothing.
-    if request.asked.is_none() && request.allocation.part.is_some() {
-        return Decision::Give(None);
-    }
-    policy.decide(&request.facts(), request.asked)
-}
-
-pub fn missing_facts(policy: &Policy, request: &Apply) -> BTreeSet<Fact> {
-    match by_policy(policy, request) {
-        Decision::DependsOn(facts) => facts,
-        Decision::Give(_) | Decision::Refuse(_) => BTreeSet::new(),
-    }
-}
-
 fn rule_unknown(facts: &BTreeSet<Fact>, request: &Apply) -> Problem {
     let facts = join(facts.iter().map(|fact| fact.in_words()), " and ");
     let why = request
-        .more
         .failure
         .as_ref()
         .map(|why| format!(" ({why})"))
@@ -103,11 +86,7 @@ fn check_mps(request: &Apply, grant: Grant) -> Result<(), Problem> {
     let not_looked = || {
         Problem::new(Cause::Mps, "the helper has not checked this node for mps").advise("try again")
     };
-    request
-        .more
-        .mps
-        .clone()
-        .unwrap_or_else(|| Err(not_looked()))
+    request.mps.clone().unwrap_or_else(|| Err(not_looked()))
 }
 
 /// The mode that the job is to have, if any.
@@ -128,7 +107,7 @@ fn grant_for(
             Err(Problem::step_conflict(has.mode, asked.mode))
         }
         (Some(has), asked) if is_binding(has) || asked.is_none() => Ok(Some(has)),
-        _ => match by_policy(policy, request) {
+        _ => match request.decision(policy) {
             Decision::Give(Some(grant)) if grant.mode == JobMode::Mps => {
                 check_mps(request, grant).map(|()| Some(grant))
             }
@@ -223,7 +202,7 @@ fn check(ledger: &Ledger, wanted: &SetRequest, reading: &Reading) -> Result<(), 
         .as_ref()
         .is_some_and(|all| !all.is_empty());
     let is_shared_now = is_first_change && has_processes && wanted.shareable.contains(&gpu.uuid);
-    if is_shared_now || others.any(|other| !other.guest || changes) {
+    if is_shared_now || others.any(|other| !other.is_share || changes) {
         return Err(Problem::new(
             Cause::SharedGpu,
             format!("{gpu} is also in use by another job"),
@@ -419,11 +398,12 @@ mod tests {
             };
             let request = Apply {
                 job: Job::default(),
-                groups: Vec::new(),
                 asked,
                 allocation: Allocation::default(),
                 request: 0,
-                more: Default::default(),
+                facts: Default::default(),
+                failure: None,
+                mps: None,
             };
             let plan = for_request(&policy, &request, situation).map_err(|problem| problem.cause);
             assert_eq!(plan, expected, "{situation:?} {asked:?}");

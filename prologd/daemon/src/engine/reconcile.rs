@@ -22,7 +22,7 @@ impl Engine {
     pub(super) fn reconcile(&self, request: &Reconcile) -> Report {
         let mut report = self.reclaim_from_ended_jobs(request);
         let config = self.config();
-        let running = self.select(|holding| holding.is_held() && !holding.guest);
+        let running = self.select(|holding| holding.is_held() && !holding.is_share);
         if running.is_empty() && config.policy.baseline.is_none() && config.metrics_path.is_none() {
             return report;
         }

@@ -1,12 +1,10 @@
 //! Hands each request of a connection to the part of the engine that carries it out.
 
 use gpu_mode_core::owner::{NO_JOB, Owner, OwnerId};
-use gpu_mode_core::policy::Fact;
 use gpu_mode_core::protocol::{Greeting, Reply, Report, Request};
 use gpu_mode_core::util::lock;
-use gpu_mode_job::mode::JobMode;
 
-use super::{Engine, plan};
+use super::Engine;
 
 /// One client, from its greeting until it hangs up.
 pub struct Connection<'a> {
@@ -29,13 +27,6 @@ impl Engine {
         let config = self.config();
         Greeting {
             nvml_timeout_secs: config.nvml_timeout.as_secs() as u32,
-            has_default: config.policy.has_default(),
-            has_baseline: config.policy.baseline.is_some(),
-            needs_groups: config.policy.has_condition(Fact::Group),
-            may_need_controller: [Fact::AccountTree, Fact::Qos, Fact::JobGpus]
-                .into_iter()
-                .any(|fact| config.policy.has_condition(fact)),
-            allows_mps: config.policy.may_allow(JobMode::Mps),
             config_sha256: config.sha256.clone(),
             reload_error: lock(&self.reload_error).clone(),
         }
@@ -56,12 +47,7 @@ impl Connection<'_> {
                 let mut work = engine.work(None);
                 send(Reply::Applied(work.apply(&apply)));
             }
-            Request::MissingFacts(apply) => {
-                send(Reply::MissingFacts(plan::missing_facts(
-                    &engine.config().policy,
-                    &apply,
-                )));
-            }
+            Request::Policy => send(Reply::Policy(engine.config().policy.clone())),
             Request::Restore { job_id, admin } => {
                 let mut work = engine.work(admin.as_deref());
                 let result = work.restore(Some(job_id).filter(|id| *id != NO_JOB));

@@ -46,7 +46,7 @@ impl Work<'_> {
         let engine = self.engine;
         let _claim = self.claim(vec![Key::owner(job_id)])?;
         // An epilog has revoked its own verdict, so one that is there belongs to a later run.
-        let spared = match (job_id, &self.admin) {
+        let later_run = match (job_id, &self.admin) {
             (Some(job_id), None) => engine
                 .jobs
                 .read(job_id)
@@ -54,7 +54,7 @@ impl Work<'_> {
             _ => None,
         };
         for id in engine.select(|holding| holding.owner.id().job_id() == job_id) {
-            if Some(id) != spared {
+            if Some(id) != later_run {
                 self.release_if(id, Reason::Restore, |_| true)?;
             }
         }

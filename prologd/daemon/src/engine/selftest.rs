@@ -1,12 +1,12 @@
 //! The daemon's part of `selftest`: sets one idle GPU for an admin.
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::config::Sees;
 use gpu_mode_core::gpu::{GpuId, Inventory, Uuid};
 use gpu_mode_core::owner::Owner;
 use gpu_mode_core::policy::{Grant, Source};
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::{Report, Trial};
-use gpu_mode_job::cause::Cause;
 
 use super::Engine;
 use super::claims::Key;

@@ -9,7 +9,7 @@ use crate::nvml::{
     Answer, Call, Detail, DriverError, Purpose, Reading, Scan, Session, Terms, View,
 };
 use gpu_mode_core::gpu::{Gpu, GpuId, Inventory, Minor};
-use gpu_mode_core::node::StoredNode;
+use gpu_mode_core::node::Node;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::lock;
 use gpu_mode_job::mode::ComputeMode;
@@ -159,7 +159,7 @@ impl Engine {
         let mut session = self.parts.driver.session(terms);
         let mut scan = session.scan(&View::All);
         let kept = self.inventory();
-        let node = StoredNode::load(&self.run_dir);
+        let node = Node::load(&self.run_dir);
         if let (Ok(scan), Some(node)) = (&mut scan, node) {
             scan.add_vanished(choose::expected(&View::All, &node.layout, kept.as_ref()));
         }
@@ -202,7 +202,7 @@ impl Engine {
     pub fn snapshot_for_root(&self) -> Result<Snapshot, Problem> {
         let queue_limit = (self.parts.queue_limit)(self.config().nvml_timeout);
         let limit = queue_limit.min(SNAPSHOT_LIMIT * 4);
-        let _turn = self.claims.take(vec![Key::RootSnapshot], limit)?;
+        let _claim = self.claims.take(vec![Key::RootSnapshot], limit)?;
         Ok(self.snapshot(Purpose::RootSnapshot))
     }
 

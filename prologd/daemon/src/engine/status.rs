@@ -5,9 +5,9 @@ use super::snapshot::{Seen, Snapshot};
 use crate::nvml::DriverError;
 use gpu_mode_core::gpu::{Inventory, NvmlIndex, Uuid};
 use gpu_mode_core::ledger::Ledger;
-use gpu_mode_core::node::{StoredNode, node_name};
+use gpu_mode_core::node::{Node, node_name};
 use gpu_mode_core::owner::Owner;
-use gpu_mode_core::protocol::{GpuStatus, Status};
+use gpu_mode_core::protocol::{GpuStatus, NodeStatus};
 use gpu_mode_job::mode::{ComputeMode, JobMode};
 use gpu_mode_job::verdict::Known;
 
@@ -86,7 +86,7 @@ impl Engine {
     /// Every job's GPUs as far as its prolog knew them. Jobs that have no mode are not in the
     /// ledger.
     fn users_by_verdict(&self, inventory: &Inventory) -> Vec<User> {
-        let Some(node) = StoredNode::load(&self.run_dir) else {
+        let Some(node) = Node::load(&self.run_dir) else {
             return Vec::new();
         };
         let mut users = Vec::new();
@@ -112,7 +112,7 @@ impl Engine {
         users
     }
 
-    pub fn status(&self, snapshot: &Snapshot, viewer: u32) -> Status {
+    pub fn status(&self, snapshot: &Snapshot, viewer: u32) -> NodeStatus {
         let mut users = users_in(self.ledger());
         users.extend(self.users_by_verdict(&snapshot.inventory()));
         let mut gpus = Vec::new();
@@ -122,7 +122,7 @@ impl Engine {
             gpus.push(describe(seen, index, &users, viewer));
         }
         let error = snapshot.driver.as_ref().err();
-        Status {
+        NodeStatus {
             node: node_name(&self.run_dir),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             driver: snapshot.driver.clone().ok(),

@@ -1,12 +1,12 @@
 //! The one way back, from the ledger alone: revoke the verdict, set, read back, audit, and let go.
 
 use gpu_mode_core::audit::{Event, GpuChange, Record};
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::{GpuId, Uuid};
 use gpu_mode_core::ledger::{HeldGpu, Holding};
 use gpu_mode_core::owner::{Owner, OwnerId};
 use gpu_mode_core::policy::Source;
 use gpu_mode_core::problem::{PUT_BACK, Problem};
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::jobs::ChangeError;
 use gpu_mode_job::mode::ComputeMode;
 
@@ -78,11 +78,11 @@ impl Reason<'_> {
     }
 }
 
-/// What became of a GPU that is not to be touched: a guest has changed nothing, and another call on
+/// What became of a GPU that is not to be touched: a share has changed nothing, and another call on
 /// a GPU that has just hung would only keep the others waiting.
 fn untouched(holding: &Holding, gpu: &HeldGpu, reason: Reason<'_>) -> Option<Move> {
     let id = gpu.id.clone();
-    if holding.guest {
+    if holding.is_share {
         return Some(Move {
             gpu: id,
             before: Some(gpu.found),
@@ -131,7 +131,7 @@ fn mode_before(
         (Reason::SetFailed { .. }, None) if moved.problem.is_some() => Some(way_back),
         (Reason::SetFailed { .. }, None) => moved.before,
         // A crash between an earlier undo's set and its record must not hide the change.
-        _ if holding.is_restoring() && moved.before == Some(way_back) && !holding.guest => {
+        _ if holding.is_restoring() && moved.before == Some(way_back) && !holding.is_share => {
             Some(holding.mode_while_held(gpu))
         }
         _ => moved.before,

@@ -73,11 +73,11 @@ fn identify(nvml: &Nvml, index: u32) -> Result<(Gpu, Device<'_>), NvmlError> {
 }
 
 /// A GPU at one index, with its handle.
-type Found<'a> = Result<(Gpu, Device<'a>), NvmlError>;
+type Listed<'a> = Result<(Gpu, Device<'a>), NvmlError>;
 
 /// NVML's own list. Driver 550 sleeps for 5 ms whenever it is asked for a handle, so all are asked
 /// for at once.
-fn identify_all(nvml: &Nvml) -> Result<Vec<Found<'_>>, NvmlError> {
+fn identify_all(nvml: &Nvml) -> Result<Vec<Listed<'_>>, NvmlError> {
     let count = patiently(|| nvml.device_count())?;
     Ok(std::thread::scope(|scope| {
         let start = |index| scope.spawn(move || patiently(|| identify(nvml, index)));

@@ -10,14 +10,13 @@ pub mod session;
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use gpu_mode_core::by_name;
-pub use gpu_mode_core::config::Sees;
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::{GpuId, Minor, Pci};
 use gpu_mode_core::problem::Problem;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mode::ComputeMode;
+use serde::{Deserialize, Serialize};
+
+pub use gpu_mode_core::config::Sees;
 pub use scan::{Scan, View};
 
 /// Whom a session works for. Each purpose has its own locks, so a snapshot never stands in the way
@@ -47,7 +46,6 @@ pub enum Call {
     /// Sets the mode, and reads it back.
     Set {
         gpu: GpuId,
-        #[serde(with = "by_name")]
         mode: ComputeMode,
     },
     /// Reads the GPU, and which of the others it has no peer path to.
@@ -85,7 +83,6 @@ pub struct Process {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
     pub gpu: GpuId,
-    #[serde(with = "by_name")]
     pub mode: ComputeMode,
     pub mig: bool,
     pub persistent: bool,

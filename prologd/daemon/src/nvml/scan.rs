@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::DriverError;
-use gpu_mode_core::gpu::{Gpu, Inventory, Minor, NvmlIndex, Pci};
+use gpu_mode_core::gpu::{Gpu, Inventory, Minor, NvmlIndex};
 
 /// The GPUs that a request needs. A child may see more: where the site says so, or where it cannot
 /// be kept from them.
@@ -41,9 +41,6 @@ pub struct Scan {
     /// The GPUs that exist and that NVML does not name. One that cannot be opened leaves no gap in
     /// its list.
     pub unlisted: Vec<(Minor, DriverError)>,
-    /// If the GPUs had to be found one by one: how many come before the first that is unlisted, and
-    /// so have sure indices.
-    pub sure_indices: Option<usize>,
     /// Why the child could not be kept from other GPUs.
     pub hiding_error: Option<String>,
 }
@@ -124,18 +121,11 @@ impl Scan {
     }
 
     /// Puts GPUs that were found one by one in NVML's order, which is that of their PCI addresses.
-    /// `all` are the addresses of the node's GPUs, those that hang included.
-    pub(super) fn number_by_address(&mut self, all: &[Pci]) {
+    pub(super) fn number_by_address(&mut self) {
         self.listed
             .sort_by_key(|gpu| gpu.as_ref().ok().map(|gpu| gpu.id.pci.clone()));
         for (index, gpu) in (0..).zip(self.listed.iter_mut().flatten()) {
             gpu.index = NvmlIndex(index);
         }
-        self.sure_indices = Some(
-            self.gpus()
-                .zip(all)
-                .take_while(|(gpu, address)| gpu.id.pci == **address)
-                .count(),
-        );
     }
 }

@@ -236,7 +236,7 @@ impl Starter<'_> {
                 "it takes too long for all GPUs together".to_owned(),
             ));
         }
-        merged.number_by_address(&devices::pci_addresses());
+        merged.number_by_address();
         Ok(merged)
     }
 }

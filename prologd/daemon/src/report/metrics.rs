@@ -6,10 +6,9 @@ use std::fmt::{Display, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use gpu_mode_core::audit::{Event, Outcome, Record};
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::{GpuId, Minor, Uuid};
 use gpu_mode_core::unanswered;
-use gpu_mode_core::util::name_of;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mode::ComputeMode;
 
 use crate::nvml::{DriverError, Scan};
@@ -86,7 +85,7 @@ fn seconds(milliseconds: u64) -> f64 {
 impl Metrics {
     pub fn new() -> Metrics {
         let (refusals, mut faults): (Vec<Cause>, Vec<Cause>) =
-            Cause::ALL.into_iter().partition(|cause| cause.is_refusal());
+            Cause::all().partition(|cause| cause.is_refusal());
         faults.push(Cause::Internal);
         let zeros = |causes: Vec<Cause>| causes.into_iter().map(|cause| (cause, 0)).collect();
         Metrics {
@@ -239,7 +238,7 @@ impl Metrics {
         ] {
             text.family(name, "counter", help);
             for (cause, count) in counts {
-                text.sample(name, &format!(r#"cause="{}""#, cause.name()), count);
+                text.sample(name, &format!(r#"cause="{cause}""#), count);
             }
         }
     }
@@ -251,7 +250,7 @@ impl Metrics {
             "Time that the daemon took for a job.",
         );
         for (event, histogram) in &self.latency {
-            let label = format!(r#"event="{}""#, name_of(event));
+            let label = format!(r#"event="{event}""#);
             for (limit, count) in BUCKETS_MS.iter().zip(histogram.at_most) {
                 let labels = format!(r#"{label},le="{}""#, seconds(*limit));
                 text.sample("duration_seconds_bucket", &labels, count);

@@ -1,7 +1,7 @@
 //! What the daemon tells of its work: the audit log and the metrics.
 
-pub mod audit_writer;
-pub mod metrics;
+pub(crate) mod audit_writer;
+pub(crate) mod metrics;
 
 use gpu_mode_core::audit::Record;
 

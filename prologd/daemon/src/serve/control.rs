@@ -6,9 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::{Channel, Reply};
-use gpu_mode_job::cause::Cause;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 

@@ -21,7 +21,6 @@ const WINDOW: Duration = Duration::from_secs(1);
 /// Users together cause at most one NVML session in this time, and one after each change.
 const SNAPSHOT_AGE: Duration = Duration::from_secs(1);
 
-/// Serves the socket until it is shut down.
 pub fn start(engine: Arc<Engine>, listener: &UnixListener) -> io::Result<()> {
     let listener = listener.try_clone()?;
     std::thread::Builder::new().spawn(move || serve(&engine, &listener))?;
@@ -34,7 +33,6 @@ fn serve(engine: &Engine, listener: &UnixListener) {
     loop {
         let stream = match listener.accept() {
             Ok((stream, _)) => stream,
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             Err(_) => {
                 std::thread::sleep(ACCEPT_PAUSE);
                 continue;

@@ -2,7 +2,6 @@
 //! wake-up.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use gpu_mode_core::protocol::{CONTROL_SOCKET, STATUS_SOCKET};
@@ -13,45 +12,24 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use crate::nvml::child::BUSY_DIR;
 use crate::serve::sockets::LOCK_FILE;
 
-pub struct RunDir {
-    /// `None` on a node that has no inotify instance to spare, where the daemon works all the same.
-    watcher: Option<Inotify>,
+pub fn make() -> io::Result<()> {
+    files::ensure_dir(Path::new(RUN_DIR), 0o755)?;
+    files::ensure_dir(&run_path(BUSY_DIR), 0o700)
 }
 
-impl RunDir {
-    pub fn open() -> io::Result<RunDir> {
-        let run_dir = RunDir {
-            watcher: Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok(),
-        };
-        run_dir.make()?;
-        Ok(run_dir)
-    }
+/// `None` on a node that has no inotify instance to spare, where the daemon works all the same.
+pub fn watch_for_removals() -> Option<Inotify> {
+    let watcher = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()?;
+    watcher
+        .add_watch(
+            RUN_DIR,
+            AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE_SELF,
+        )
+        .ok()?;
+    Some(watcher)
+}
 
-    pub fn make(&self) -> io::Result<()> {
-        files::ensure_dir(Path::new(RUN_DIR), 0o755)?;
-        if let Some(watcher) = &self.watcher {
-            let removals = AddWatchFlags::IN_DELETE
-                | AddWatchFlags::IN_DELETE_SELF
-                | AddWatchFlags::IN_MOVE_SELF;
-            let _ = watcher.add_watch(RUN_DIR, removals);
-        }
-        files::ensure_dir(&run_path(BUSY_DIR), 0o700)
-    }
-
-    /// Is readable when something has been removed.
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.watcher.as_ref().map(Inotify::as_fd)
-    }
-
-    /// Whether anything has been removed since the last call.
-    pub fn take_removals(&self) -> bool {
-        self.watcher
-            .as_ref()
-            .is_some_and(|watcher| watcher.read_events().is_ok())
-    }
-
-    pub fn is_whole(&self) -> bool {
-        let needed = [CONTROL_SOCKET, STATUS_SOCKET, LOCK_FILE, BUSY_DIR, "jobs"];
-        needed.iter().all(|name| run_path(name).exists())
-    }
+pub fn is_whole() -> bool {
+    let needed = [CONTROL_SOCKET, STATUS_SOCKET, LOCK_FILE, BUSY_DIR, "jobs"];
+    needed.iter().all(|name| run_path(name).exists())
 }

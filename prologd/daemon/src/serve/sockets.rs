@@ -3,24 +3,24 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::Path;
+use std::time::Duration;
 
 use gpu_mode_core::protocol::{CONTROL_SOCKET, STATUS_SOCKET};
-use gpu_mode_core::util::{run_path, try_lock_file};
+use gpu_mode_core::util::run_path;
 use gpu_mode_job::files;
+use gpu_mode_job::lock::{self, LockKind};
 use nix::errno::Errno;
-use nix::fcntl::Flock;
-use nix::sys::socket::{Shutdown, shutdown};
 
 pub const LOCK_FILE: &str = "prologd.lock";
 
 pub struct Sockets {
     pub control: UnixListener,
     pub status: UnixListener,
-    lock: Flock<File>,
+    _lock: File,
 }
 
 #[allow(unsafe_code)]
@@ -57,26 +57,16 @@ fn listen(name: &str, mode: u32, passed: &mut Vec<UnixListener>) -> io::Result<U
     Ok(listener)
 }
 
-fn control_socket(passed: &mut Vec<UnixListener>) -> io::Result<UnixListener> {
-    let listener = listen(CONTROL_SOCKET, 0o600, passed)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
-}
-
-fn status_socket(passed: &mut Vec<UnixListener>) -> io::Result<UnixListener> {
-    let listener = listen(STATUS_SOCKET, 0o666, passed)?;
-    listener.set_nonblocking(false)?;
-    Ok(listener)
-}
-
-fn take_lock() -> io::Result<Flock<File>> {
+fn take_lock() -> io::Result<File> {
     let path = run_path(LOCK_FILE);
-    let lock = try_lock_file(&path)?;
-    lock.ok_or_else(|| {
-        io::Error::other(format!(
-            "another prologd is running and holds {}",
-            path.display()
-        ))
+    lock::take_path(&path, LockKind::Exclusive, Duration::ZERO).map_err(|error| {
+        match error.kind() {
+            lock::BUSY => io::Error::other(format!(
+                "another prologd is running and holds {}",
+                path.display()
+            )),
+            _ => error,
+        }
     })
 }
 
@@ -84,33 +74,14 @@ impl Sockets {
     pub fn open() -> io::Result<Sockets> {
         let lock = take_lock()?;
         let mut passed = from_systemd()?;
+        let control = listen(CONTROL_SOCKET, 0o600, &mut passed)?;
+        control.set_nonblocking(true)?;
+        let status = listen(STATUS_SOCKET, 0o666, &mut passed)?;
+        status.set_nonblocking(false)?;
         Ok(Sockets {
-            control: control_socket(&mut passed)?,
-            status: status_socket(&mut passed)?,
-            lock,
+            control,
+            status,
+            _lock: lock,
         })
-    }
-
-    /// Makes again those whose files are gone. `serve_status` is given a new status socket.
-    pub fn replace_missing(
-        &mut self,
-        serve_status: impl FnOnce(&UnixListener) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let [has_lock, has_control, has_status] =
-            [LOCK_FILE, CONTROL_SOCKET, STATUS_SOCKET].map(|name| run_path(name).exists());
-        if !has_lock {
-            self.lock = take_lock()?;
-        }
-        if !has_control {
-            self.control = control_socket(&mut Vec::new())?;
-        }
-        if !has_status {
-            let new = status_socket(&mut Vec::new())?;
-            // This ends the thread that waits on the old one.
-            let _ = shutdown(self.status.as_raw_fd(), Shutdown::Both);
-            self.status = new;
-            serve_status(&self.status)?;
-        }
-        Ok(())
     }
 }

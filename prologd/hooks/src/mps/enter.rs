@@ -18,7 +18,7 @@ use nix::unistd::{self, Gid, Pid, Uid};
 
 use super::extern_step::ExternStep;
 use super::folder;
-use super::program::{self, Answer};
+use super::program::{self, MpsAnswer};
 
 const COMPLAINT_LIMIT: u64 = 400;
 /// NVIDIA's program exits with 0 or 1.
@@ -26,14 +26,14 @@ const EXIT_TOO_LATE: u8 = 124;
 const OWN_WORK_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Action {
+pub enum Errand {
     Start,
     Ask,
 }
 
 #[derive(clap::Args)]
 pub struct Enter {
-    action: Action,
+    action: Errand,
     job_id: u32,
     uid: u32,
     gid: u32,
@@ -59,7 +59,7 @@ fn close_other_descriptors() -> io::Result<()> {
     Ok(())
 }
 
-/// slurmstepd is spared by the out-of-memory killer, and a task is bound to some of the job's CPUs.
+/// slurmstepd is spared by the out-of-memory killer, and may be bound to some of the job's CPUs.
 fn drop_what_slurmstepd_had() -> io::Result<()> {
     fs::write("/proc/self/oom_score_adj", "0")?;
     let mut all = CpuSet::new();
@@ -73,7 +73,7 @@ fn join_cgroup(cgroup: &Path) -> io::Result<()> {
 }
 
 impl Enter {
-    pub(super) fn new(job: &Facts, step: &ExternStep, action: Action, gpus: String) -> Enter {
+    pub(super) fn new(job: &Facts, step: &ExternStep, action: Errand, gpus: String) -> Enter {
         Enter {
             action,
             job_id: job.job_id,
@@ -87,15 +87,15 @@ impl Enter {
     }
 
     /// An error is ours, and an answer is that of NVIDIA's program.
-    pub(super) fn run_as_child(&self) -> io::Result<Answer> {
+    pub(super) fn run_as_child(&self) -> io::Result<MpsAnswer> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpu-mode").arg("mps-enter");
         if let Some(namespace) = &self.namespace {
             command.arg("--namespace").arg(namespace);
         }
         let action = match self.action {
-            Action::Start => "start",
-            Action::Ask => "ask",
+            Errand::Start => "start",
+            Errand::Ask => "ask",
         };
         command
             .args(["--", action])
@@ -107,12 +107,12 @@ impl Enter {
             .stderr(Stdio::null());
         let mut child = command.stdin(Stdio::null()).spawn()?;
         let answer = match program::wait_for(&mut child, program::ANSWER_LIMIT + OWN_WORK_LIMIT)? {
-            Some(status) if status.success() => Answer::Yes,
-            Some(status) if status.code() != Some(EXIT_TOO_LATE.into()) => Answer::No,
-            Some(_) | None => Answer::TooLate,
+            Some(status) if status.success() => MpsAnswer::Yes,
+            Some(status) if status.code() != Some(EXIT_TOO_LATE.into()) => MpsAnswer::No,
+            Some(_) | None => MpsAnswer::TooLate,
         };
         let mut complaint = String::new();
-        if let (Answer::No, Some(output)) = (answer, child.stdout.take()) {
+        if let (MpsAnswer::No, Some(output)) = (answer, child.stdout.take()) {
             output
                 .take(COMPLAINT_LIMIT)
                 .read_to_string(&mut complaint)?;
@@ -133,9 +133,9 @@ impl Enter {
     /// An error is printed for the parent.
     pub fn run(&self) -> ExitCode {
         match self.enter().and_then(|()| self.act()) {
-            Ok(Answer::Yes) => ExitCode::SUCCESS,
-            Ok(Answer::No) => ExitCode::FAILURE,
-            Ok(Answer::TooLate) => EXIT_TOO_LATE.into(),
+            Ok(MpsAnswer::Yes) => ExitCode::SUCCESS,
+            Ok(MpsAnswer::No) => ExitCode::FAILURE,
+            Ok(MpsAnswer::TooLate) => EXIT_TOO_LATE.into(),
             Err(error) => {
                 let _ = writeln!(io::stdout(), "{error}");
                 ExitCode::FAILURE
@@ -153,14 +153,14 @@ impl Enter {
             let file = File::open(namespace).map_err(files::at(namespace))?;
             sched::setns(file, CloneFlags::CLONE_NEWNS)?;
         }
-        if self.action == Action::Start {
+        if self.action == Errand::Start {
             folder::mount(self.job_id, self.uid, self.gid)?;
         }
         self.become_user()
     }
 
-    fn act(&self) -> io::Result<Answer> {
-        if self.action == Action::Ask {
+    fn act(&self) -> io::Result<MpsAnswer> {
+        if self.action == Errand::Ask {
             return program::ask(&self.job_id, program::ANSWER_LIMIT);
         }
         for (_, path) in mps::variables(&self.job_id) {

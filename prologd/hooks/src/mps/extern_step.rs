@@ -6,10 +6,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use gpu_mode_job::files;
-
-use crate::left_cgroups::{self, TASK_SPECIAL};
+use gpu_mode_slurm::mounts::mounts;
+use procfs::process::MountInfo;
 
 const STEP: &str = "step_extern";
+/// Below a step's cgroup, under cgroup v2. Slurm puts the processes that it adopts there.
+const TASK_SPECIAL: &str = "user/task_special";
 
 /// The kind of error for an extern step that is gone.
 pub const HAS_ENDED: ErrorKind = ErrorKind::NotConnected;
@@ -24,43 +26,12 @@ pub struct ExternStep {
     pub namespace: Option<PathBuf>,
 }
 
-/// A line of `/proc/self/mountinfo`.
-pub struct Mount<'a> {
-    root: &'a str,
-    pub point: PathBuf,
-    kind: &'a str,
-    options: &'a str,
-}
-
-pub fn mounts(text: &str) -> impl Iterator<Item = Mount<'_>> {
-    text.lines().filter_map(|line| {
-        let (head, tail) = line.split_once(" - ")?;
-        let (mut head, mut tail) = (head.split(' '), tail.split(' '));
-        Some(Mount {
-            root: head.nth(3)?,
-            point: head.next()?.replace("\\040", " ").into(),
-            kind: tail.next()?,
-            options: tail.nth(1)?,
-        })
-    })
-}
-
-/// A user's mount points need not be UTF-8.
-pub fn read_mountinfo() -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned())
-}
-
-impl Mount<'_> {
-    fn path_of(&self, cgroup: &str) -> Option<PathBuf> {
-        Some(
-            self.point
-                .join(Path::new(cgroup).strip_prefix(self.root).ok()?),
-        )
-    }
-
-    fn is_freezer(&self) -> bool {
-        self.options.split(',').any(|option| option == "freezer")
-    }
+fn path_of(mount: &MountInfo, cgroup: &str) -> Option<PathBuf> {
+    Some(
+        mount
+            .mount_point
+            .join(Path::new(cgroup).strip_prefix(&mount.root).ok()?),
+    )
 }
 
 /// The extern step's cgroup, as `/proc/self/cgroup` would name it.
@@ -101,17 +72,16 @@ fn has_ended() -> io::Error {
 }
 
 /// Slurm accounts for the processes in a step's `task_0`, where it has one.
-fn v1_cgroup(mount: &Mount<'_>, step: &str) -> Option<PathBuf> {
-    let step = mount.path_of(step)?;
+fn v1_cgroup(mount: &MountInfo, step: &str) -> Option<PathBuf> {
+    let step = path_of(mount, step)?;
     [step.join("task_0"), step]
         .into_iter()
         .find(|path| path.is_dir())
 }
 
 /// From Slurm 25.11 an extern step has no process of its own, and so has not made this cgroup yet.
-fn v2_cgroup(mount: &Mount<'_>, step: &str) -> io::Result<PathBuf> {
-    let path = mount
-        .path_of(step)
+fn v2_cgroup(mount: &MountInfo, step: &str) -> io::Result<PathBuf> {
+    let path = path_of(mount, step)
         .ok_or_else(has_ended)?
         .join(TASK_SPECIAL);
     match fs::create_dir(&path) {
@@ -123,31 +93,30 @@ fn v2_cgroup(mount: &Mount<'_>, step: &str) -> io::Result<PathBuf> {
 
 impl ExternStep {
     pub fn find(job_id: u32) -> io::Result<ExternStep> {
-        let (own_cgroups, mountinfo) =
-            (fs::read_to_string("/proc/self/cgroup")?, read_mountinfo()?);
+        let (own_cgroups, mountinfo) = (fs::read_to_string("/proc/self/cgroup")?, mounts()?);
         let of_kind =
-            |kind: &'static str| mounts(&mountinfo).filter(move |mount| mount.kind == kind);
+            |kind: &'static str| mountinfo.iter().filter(move |mount| mount.fs_type == kind);
         let (tracked, cgroups) = match locate(&own_cgroups, job_id) {
             Some(Cgroup::V1(step)) => {
                 let tracked = of_kind("cgroup")
-                    .filter(Mount::is_freezer)
-                    .find_map(|mount| v1_cgroup(&mount, &step));
+                    .filter(|mount| mount.super_options.contains_key("freezer"))
+                    .find_map(|mount| v1_cgroup(mount, &step));
                 (
                     tracked.ok_or_else(has_ended)?,
                     of_kind("cgroup")
-                        .filter_map(|mount| v1_cgroup(&mount, &step))
+                        .filter_map(|mount| v1_cgroup(mount, &step))
                         .collect(),
                 )
             }
             Some(Cgroup::V2(step)) => {
-                let tracked = v2_cgroup(&of_kind("cgroup2").next().ok_or_else(has_ended)?, &step)?;
+                let tracked = v2_cgroup(of_kind("cgroup2").next().ok_or_else(has_ended)?, &step)?;
                 (tracked.clone(), vec![tracked])
             }
             None => return Err(io::Error::other("Slurm has not put the job in a cgroup")),
         };
         let holder = format!("{job_id}/.ns");
         let namespace = of_kind("nsfs")
-            .map(|mount| mount.point)
+            .map(|mount| mount.mount_point.clone())
             .find(|point| point.ends_with(&holder));
         Ok(ExternStep {
             tracked,
@@ -161,7 +130,8 @@ impl ExternStep {
 /// can be removed.
 pub fn remove_own_cgroup(tracked: &Path) {
     if tracked.ends_with(TASK_SPECIAL) {
-        left_cgroups::remove_upwards(tracked);
+        // Above it are `user`, the step's cgroup and the job's.
+        let _ = tracked.ancestors().take(4).try_for_each(fs::remove_dir);
     }
 }
 

@@ -6,20 +6,19 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_mode_job::files;
-use gpu_mode_job::lock::{self, Attempt, LockKind};
+use gpu_mode_job::lock::{self, LockKind};
 use gpu_mode_job::mps::FOLDERS;
+use gpu_mode_slurm::mounts::mounts;
 use nix::mount::{self, MntFlags, MsFlags};
-
-use super::extern_step::{mounts, read_mountinfo};
 
 const LIMITS: &str = "size=16m,nr_inodes=1024";
 const RECORD_SUFFIX: &str = ".lock";
-/// Longer than another helper can take with the daemon.
-const TURN_LIMIT: Duration = Duration::from_secs(90);
-const TURN_RETRY: Duration = Duration::from_millis(2);
+/// Longer than another helper takes with a daemon that does not answer.
+const LOCK_LIMIT: Duration = Duration::from_secs(35);
+
 /// The user can put mounts of their own on top of ours, with FUSE.
 const MOUNTS_LIMIT: usize = 1000;
 
@@ -31,7 +30,6 @@ fn record_path(job_id: u32) -> PathBuf {
     Path::new(FOLDERS).join(format!("{job_id}{RECORD_SUFFIX}"))
 }
 
-/// The jobs that have had a daemon here, and have not been cleared away.
 pub fn job_ids() -> Vec<u32> {
     let names = fs::read_dir(FOLDERS)
         .into_iter()
@@ -46,8 +44,7 @@ pub fn job_ids() -> Vec<u32> {
 /// In this process's mount namespace, unless it is there already.
 pub fn mount(job_id: u32, uid: u32, gid: u32) -> io::Result<()> {
     let path = of(job_id);
-    let mountinfo = read_mountinfo()?;
-    if mounts(&mountinfo).any(|mount| mount.point == path) {
+    if mounts()?.iter().any(|mount| mount.mount_point == path) {
         return Ok(());
     }
     files::ensure_dir(&path, 0o700)?;
@@ -84,61 +81,41 @@ pub fn remove(job_id: u32) -> io::Result<()> {
     }
 }
 
-pub struct Record {
+/// What root's file says of a job's daemon.
+pub struct DaemonFile {
     pub run: u64,
     /// Where the daemon's processes are.
     pub cgroup: PathBuf,
-    /// The last step for which the daemon has answered.
-    pub served_step: Option<u32>,
 }
 
-impl Record {
-    pub fn of(job_id: u32) -> Option<Record> {
-        let text = String::from_utf8(files::read_trusted(&record_path(job_id)).ok()??).ok()?;
+impl DaemonFile {
+    pub fn of(job_id: u32) -> Option<DaemonFile> {
+        DaemonFile::parse(
+            &String::from_utf8(files::read_trusted(&record_path(job_id)).ok()??).ok()?,
+        )
+    }
+
+    pub fn parse(text: &str) -> Option<DaemonFile> {
         let mut lines = text.lines();
-        Some(Record {
+        Some(DaemonFile {
             run: lines.next()?.parse().ok()?,
             cgroup: lines.next()?.into(),
-            served_step: lines.next()?.parse().ok(),
         })
     }
+
+    pub fn store(&self, mut locked: &File) -> io::Result<()> {
+        locked.set_len(0)?;
+        locked.write_all(format!("{}\n{}\n", self.run, self.cgroup.display()).as_bytes())
+    }
 }
 
-/// The lock on a job's record, which lets one helper at a time see to its daemon.
-pub struct Turn {
-    job_id: u32,
-    file: File,
-}
-
-impl Turn {
-    pub fn take(job_id: u32) -> io::Result<Turn> {
-        files::ensure_dir(Path::new(FOLDERS), 0o755)?;
-        let file = files::lock_file(&record_path(job_id))?;
-        let deadline = Instant::now() + TURN_LIMIT;
-        loop {
-            let attempt = lock::try_lock(&file, LockKind::Exclusive)?;
-            if attempt == Attempt::Taken {
-                return Ok(Turn { job_id, file });
-            }
-            if Instant::now() >= deadline {
-                return Err(io::Error::other(
-                    "another step of the job is still waiting for it",
-                ));
-            }
-            std::thread::sleep(TURN_RETRY);
+/// Locks root's file, so that one helper at a time sees to the job's daemon.
+pub fn lock(job_id: u32) -> io::Result<File> {
+    files::ensure_dir(Path::new(FOLDERS), 0o755)?;
+    lock::take_path(&record_path(job_id), LockKind::Exclusive, LOCK_LIMIT).map_err(|error| {
+        match error.kind() {
+            lock::BUSY => io::Error::other("another step of the job is still waiting for it"),
+            _ => error,
         }
-    }
-
-    pub fn record(&self) -> Option<Record> {
-        Record::of(self.job_id)
-    }
-
-    pub fn store(&mut self, record: &Record) -> io::Result<()> {
-        let step = record
-            .served_step
-            .map_or("-".to_owned(), |id| id.to_string());
-        self.file.set_len(0)?;
-        self.file
-            .write_all(format!("{}\n{}\n{step}\n", record.run, record.cgroup.display()).as_bytes())
-    }
+    })
 }

@@ -13,20 +13,55 @@ pub mod program;
 use std::io;
 use std::path::Path;
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::Uuid;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::join;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::verdict::Facts;
 use nix::sys::signal::Signal;
 
-use enter::Action;
-pub use enter::Enter;
+use enter::Errand;
 use extern_step::ExternStep;
-pub use folder::job_ids;
-use folder::{Record, Turn};
+pub use folder::DaemonFile;
 use processes::Processes;
-use program::Answer;
+use program::MpsAnswer;
+
+pub use enter::Enter;
+
+/// The jobs' MPS daemons on this node. The property test puts a model behind this.
+pub trait Mps {
+    /// Fails if NVIDIA's programs are missing.
+    fn check_installed(&self) -> Result<(), Problem>;
+    /// Makes sure that the job has a daemon for these GPUs that answers.
+    fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem>;
+    /// The jobs that have had a daemon here, and have not been cleared away.
+    fn jobs(&self) -> Vec<u32>;
+    /// Removes all that a job which is over had.
+    fn remove(&self, job_id: u32) -> io::Result<()>;
+}
+
+pub struct RealMps;
+
+impl Mps for RealMps {
+    fn check_installed(&self) -> Result<(), Problem> {
+        program::check_installed()
+    }
+
+    fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
+        ensure(job, gpus)
+    }
+
+    fn jobs(&self) -> Vec<u32> {
+        folder::job_ids()
+    }
+
+    fn remove(&self, job_id: u32) -> io::Result<()> {
+        if let Some(file) = DaemonFile::of(job_id) {
+            clear(job_id, &file);
+        }
+        folder::remove(job_id)
+    }
+}
 
 fn problem(what_happened: impl std::fmt::Display) -> Problem {
     Problem::new(Cause::Mps, format!("this job's MPS daemon {what_happened}"))
@@ -40,24 +75,17 @@ fn cannot_start(error: io::Error) -> Problem {
     problem(format!("cannot start: {error}")).advise(advice)
 }
 
-/// Makes sure that the job has a daemon that answers. It is asked once for each step.
-pub fn ensure(job: &Facts, step_id: u32, gpus: &[Uuid]) -> Result<(), Problem> {
-    let mut turn = Turn::take(job.job_id).map_err(cannot_start)?;
-    let earlier = turn.record();
-    if let Some(stale) = earlier.as_ref().filter(|record| record.run != job.run) {
-        clear(job.job_id, stale);
-    }
-    if earlier.is_some_and(|record| (record.run, record.served_step) == (job.run, Some(step_id))) {
-        return Ok(());
+fn ensure(job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
+    let lock = folder::lock(job.job_id).map_err(cannot_start)?;
+    if let Some(stale) = DaemonFile::of(job.job_id).filter(|file| file.run != job.run) {
+        clear(job.job_id, &stale);
     }
     let step = ExternStep::find(job.job_id).map_err(cannot_start)?;
-    let mut record = Record {
+    let file = DaemonFile {
         run: job.run,
         cgroup: step.tracked.clone(),
-        served_step: None,
     };
-    turn.store(&record).map_err(cannot_start)?;
-
+    file.store(&lock).map_err(cannot_start)?;
     let enter = |action| {
         Enter::new(job, &step, action, join(gpus, ","))
             .run_as_child()
@@ -66,20 +94,20 @@ pub fn ensure(job: &Facts, step_id: u32, gpus: &[Uuid]) -> Result<(), Problem> {
     let found = Processes::in_cgroup(&step.tracked);
     found.signal(Signal::SIGCONT);
     let answer = if found.is_empty() {
-        Answer::No
+        MpsAnswer::No
     } else {
-        enter(Action::Ask)?
+        enter(Errand::Ask)?
     };
     match answer {
-        Answer::Yes => {}
-        Answer::TooLate => {
+        MpsAnswer::Yes => {}
+        MpsAnswer::TooLate => {
             return Err(problem("does not answer").advise(
                 "end it with `pkill -KILL -f nvidia-cuda-mps`, and the next step gets a new one",
             ));
         }
-        Answer::No => {
+        MpsAnswer::No => {
             end_what_is_left(&step.tracked)?;
-            if enter(Action::Start)? != Answer::Yes {
+            if enter(Errand::Start)? != MpsAnswer::Yes {
                 return Err(problem("does not start").advise(format!(
                     "see its log in {}",
                     folder::of(job.job_id).display()
@@ -87,8 +115,7 @@ pub fn ensure(job: &Facts, step_id: u32, gpus: &[Uuid]) -> Result<(), Problem> {
             }
         }
     }
-    record.served_step = Some(step_id);
-    turn.store(&record).map_err(cannot_start)
+    Ok(())
 }
 
 /// A server that has outlived its daemon may still work for running tasks, and keeps a new one off
@@ -103,17 +130,9 @@ fn end_what_is_left(cgroup: &Path) -> Result<(), Problem> {
     Ok(())
 }
 
-fn clear(job_id: u32, record: &Record) {
+fn clear(job_id: u32, file: &DaemonFile) {
     // Slurm has done both, unless the daemon is in a cgroup that Slurm did not make.
-    processes::kill_all(&record.cgroup);
-    extern_step::remove_own_cgroup(&record.cgroup);
+    processes::kill_all(&file.cgroup);
+    extern_step::remove_own_cgroup(&file.cgroup);
     folder::unmount(job_id);
-}
-
-/// Removes all that a job which is over had.
-pub fn remove(job_id: u32) -> io::Result<()> {
-    if let Some(record) = Record::of(job_id) {
-        clear(job_id, &record);
-    }
-    folder::remove(job_id)
 }

@@ -3,8 +3,9 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use gpu_mode_job::wait;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
@@ -49,13 +50,9 @@ impl Processes {
 
 /// Waits for them only briefly: one may be stuck in the driver.
 pub fn kill_all(cgroup: &Path) {
-    let deadline = Instant::now() + KILL_LIMIT;
-    loop {
+    wait::until(KILL_LIMIT, KILL_RETRY, || {
         let left = Processes::in_cgroup(cgroup);
         left.signal(Signal::SIGKILL);
-        if left.is_empty() || Instant::now() >= deadline {
-            return;
-        }
-        std::thread::sleep(KILL_RETRY);
-    }
+        left.is_empty()
+    });
 }

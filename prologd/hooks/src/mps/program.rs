@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
+use gpu_mode_core::cause::Cause;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::exits_within;
-use gpu_mode_job::cause::Cause;
 use gpu_mode_job::mps;
 use nix::errno::Errno;
 
@@ -24,7 +24,7 @@ pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 const QUESTION: &[u8] = b"get_server_list\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum MpsAnswer {
     Yes,
     No,
     TooLate,
@@ -87,17 +87,17 @@ fn is_listening(folder: &dyn Display) -> bool {
 }
 
 /// Whether the daemon of the named folder answers this process's own user.
-pub fn ask(folder: &dyn Display, limit: Duration) -> io::Result<Answer> {
+pub fn ask(folder: &dyn Display, limit: Duration) -> io::Result<MpsAnswer> {
     let mut child = command(folder).stdin(Stdio::piped()).spawn()?;
     if let Some(mut input) = child.stdin.take() {
         // One that has found no daemon may have ended already.
         let _ = input.write_all(QUESTION);
     }
     let Some(status) = wait_for(&mut child, limit)? else {
-        return Ok(Answer::TooLate);
+        return Ok(MpsAnswer::TooLate);
     };
     // The daemon talks to one such command at a time. That it has turned this one away shows that
     // it works.
     let works = status.success() || is_listening(folder);
-    Ok(if works { Answer::Yes } else { Answer::No })
+    Ok(if works { MpsAnswer::Yes } else { MpsAnswer::No })
 }

@@ -1,10 +1,9 @@
 //! The verdict's file: `key=value` lines. A job may have begun under an earlier release, so no key
-//! is dropped or changes its meaning.
+//! changes its meaning. One that is not known is passed over.
 
 use std::fmt::{Display, Write};
 
-use super::{Facts, Gpus, Known, Owed, Refusal, RefusedStep, State, Status, Verdict};
-use crate::cause::Cause;
+use super::{Facts, Gpus, Known, Refusal, State, Status, Stop, Verdict};
 use crate::device_check::DeviceCheck;
 use crate::text::printable;
 
@@ -20,39 +19,31 @@ fn put_if_any(file: &mut String, key: &str, value: Option<impl Display>) {
     }
 }
 
-fn render_owed(owed: Owed) -> String {
-    match owed {
-        Owed::Fail => "fail".to_owned(),
-        Owed::Requeue => "requeue".to_owned(),
-        Owed::Drain(cause) => format!("drain {}", cause.name()),
+fn render_stop(stop: &Stop) -> String {
+    match stop {
+        Stop::Fail => "fail".to_owned(),
+        Stop::Requeue => "requeue".to_owned(),
+        Stop::Drain(cause) => format!("drain {cause}"),
     }
 }
 
-/// Whatever else the file says is owed, the job must not run.
-fn parse_owed(text: &str) -> Owed {
+/// Whatever else the file says, the job must not run.
+fn parse_stop(text: &str) -> Stop {
     match text.strip_prefix("drain ") {
-        Some(cause) => Owed::Drain(Cause::named(cause)),
-        None if text == "requeue" => Owed::Requeue,
-        None => Owed::Fail,
+        Some(cause) => Stop::Drain(cause.to_owned()),
+        None if text == "requeue" => Stop::Requeue,
+        None => Stop::Fail,
     }
 }
 
-fn parse_state(text: &str, owed: Option<Owed>) -> Option<State> {
+fn parse_state(text: &str, stop: Option<Stop>) -> Option<State> {
     Some(match text {
         "pending" => State::Pending,
         "run" => State::Running,
         _ => State::Refused(Refusal {
             text: text.strip_prefix("refused ")?.to_owned(),
-            owed,
+            stop,
         }),
-    })
-}
-
-fn parse_refused_step(text: &str) -> Option<RefusedStep> {
-    let (step_id, text) = text.split_once(' ')?;
-    Some(RefusedStep {
-        step_id: step_id.parse().ok()?,
-        text: text.to_owned(),
     })
 }
 
@@ -103,10 +94,7 @@ impl Verdict {
         for notice in &status.notices {
             put(file, "notice", notice);
         }
-        for RefusedStep { step_id, text } in &status.refused_steps {
-            put(file, "refused_step", &format_args!("{step_id} {text}"));
-        }
-        put_if_any(file, "owed", status.owed().map(render_owed));
+        put_if_any(file, "owed", status.stop().map(render_stop));
         match &status.state {
             State::Pending => put(file, "outcome", &"pending"),
             State::Running => put(file, "outcome", &"run"),
@@ -124,7 +112,7 @@ impl Verdict {
         let lines = text.strip_prefix(HEADER)?.strip_prefix('\n')?;
         let (mut facts, mut gpus, mut status) =
             (Facts::default(), Gpus::default(), Status::default());
-        let (mut outcome, mut owed) = (None, None);
+        let (mut outcome, mut stop) = (None, None);
         let mut needs_cgroup = false;
         for line in lines.split('\n') {
             let (key, value) = line.split_once('=')?;
@@ -159,8 +147,7 @@ impl Verdict {
                 "device_check" => status.device_check = Some(DeviceCheck::parse(value)?),
                 "needs_cgroup" => needs_cgroup = value.parse().ok()?,
                 "notice" => status.notices.push(text),
-                "refused_step" => status.refused_steps.push(parse_refused_step(&text)?),
-                "owed" => owed = Some(parse_owed(value)),
+                "owed" => stop = Some(parse_stop(value)),
                 "outcome" => outcome = Some(text),
                 _ => {}
             }
@@ -168,7 +155,7 @@ impl Verdict {
         if let Some(check) = &mut status.device_check {
             check.needs_cgroup = needs_cgroup;
         }
-        status.state = parse_state(&outcome?, owed)?;
+        status.state = parse_state(&outcome?, stop)?;
         Some(Verdict {
             facts,
             gpus,
@@ -199,17 +186,15 @@ mod tests {
             notices: vec!["a=b".into(), "c".into()],
         };
         verdict.grant(0, &answer).unwrap();
-        verdict.refuse_step(3, "no, not here");
-        verdict.refuse_step(4, "nor here");
         verdict
     }
 
     #[test]
     fn a_verdict_survives_the_file() {
         let mut verdicts = vec![running()];
-        for owed in [Owed::Fail, Owed::Requeue, Owed::Drain(Cause::GpuLost)] {
+        for stop in [Stop::Fail, Stop::Requeue, Stop::Drain("gpu_lost".into())] {
             let mut refused = running();
-            refused.refuse_job("why", owed);
+            refused.refuse_job("why", stop);
             verdicts.push(refused);
         }
         for verdict in verdicts {

@@ -10,9 +10,9 @@ mod transitions;
 pub use facts::{Facts, PROLOG_VARIABLES, new_run, requested_mode};
 pub use transitions::{Granted, Superseded};
 
-use crate::cause::Cause;
-use crate::device_check::DeviceCheck;
+use crate::device_check::{Access, DeviceCheck};
 use crate::mode::JobMode;
+use crate::plugin_args::OnNodeFault;
 
 /// One run of one job on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,11 @@ impl Verdict {
 
     pub fn status(&self) -> &Status {
         &self.status
+    }
+
+    /// A GPU that this process can open although it was not set for the job.
+    pub fn unset_gpu(&self, access: impl Fn(u32) -> Access) -> Option<u32> {
+        self.status.device_check.as_ref()?.unset_gpu(access)
     }
 
     /// Whether the job may be due a mode, and no prolog has said yet if it has it.
@@ -80,7 +85,7 @@ pub struct Status {
     pub has_default: bool,
     /// The mode that the job's GPUs were verified to be in.
     pub in_force: Option<JobMode>,
-    /// What each task checks before it starts. The first release wrote none.
+    /// What is checked before each step starts. The first release wrote none.
     pub device_check: Option<DeviceCheck>,
     /// Goes up with each request to the daemon and whatever overtakes one. An answer counts only
     /// under the number of its request.
@@ -88,8 +93,6 @@ pub struct Status {
     /// The daemon may hold GPUs for this job id, so the epilog must tell it.
     pub daemon_may_hold: bool,
     pub notices: Vec<String>,
-    /// The latest steps that were refused their mode. Their other tasks need not ask again.
-    pub refused_steps: Vec<RefusedStep>,
 }
 
 /// Whether the job's tasks may start.
@@ -107,28 +110,34 @@ pub struct Refusal {
     /// What happened, and what to do.
     pub text: String,
     /// `None` if the job goes on, and only its later steps are refused.
-    pub owed: Option<Owed>,
+    pub stop: Option<Stop>,
 }
 
-/// What Slurm has to be told to do. It stays owed until the job's epilog removes the verdict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owed {
-    Fail,
-    Requeue,
-    /// The cause leads the drain reason.
-    Drain(Cause),
-}
-
-impl Owed {
-    pub fn is_drain(self) -> bool {
-        matches!(self, Owed::Drain(_))
-    }
-}
-
+/// How Slurm is to stop a refused job. It stays in the verdict until the job's epilog, so that
+/// whoever meets it can tell Slurm again.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RefusedStep {
-    pub step_id: u32,
-    pub text: String,
+pub enum Stop {
+    Fail,
+    /// A batch job is requeued without this node. Any other fails.
+    Requeue,
+    /// With the name of the cause, which leads the node's reason.
+    Drain(String),
+}
+
+impl Stop {
+    pub fn is_drain(&self) -> bool {
+        matches!(self, Stop::Drain(_))
+    }
+
+    /// Whether a prolog has to fail if it cannot tell the controller of this, so that Slurm stops
+    /// the job. What a user has typed never drains a node.
+    pub fn fails_hook_if_untold(&self, setting: OnNodeFault) -> bool {
+        match self {
+            Stop::Fail => false,
+            Stop::Requeue => setting == OnNodeFault::Drain,
+            Stop::Drain(_) => true,
+        }
+    }
 }
 
 impl Status {
@@ -139,8 +148,8 @@ impl Status {
         }
     }
 
-    pub fn owed(&self) -> Option<Owed> {
-        self.refusal()?.owed
+    pub fn stop(&self) -> Option<&Stop> {
+        self.refusal()?.stop.as_ref()
     }
 
     /// Whether the job is due a mode on this node, whoever chose it.

@@ -1,20 +1,15 @@
-//! Every way in which a verdict can change. docs/architecture.md says who makes each.
+//! Every way in which a verdict can change.
 
-use super::{Gpus, Owed, Refusal, RefusedStep, State, Verdict};
-use crate::cause::Cause;
-use crate::consequence::{Asker, Consequence, OnNodeFault, consequence};
+use super::{Gpus, Refusal, State, Stop, Verdict};
 use crate::device_check::DeviceCheck;
 use crate::mode::JobMode;
-
-/// Far more than a job has steps starting at once on one node. Each task reads them all.
-const REFUSED_STEPS_KEPT: usize = 128;
 
 /// What a job has been given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Granted {
     /// The mode that was asked for, if any.
     pub named: Option<JobMode>,
-    /// It was asked for by a step that holds the stage lock.
+    /// The mode that the job then has is a step's, which a later step may replace.
     pub is_stage: bool,
     pub in_force: Option<JobMode>,
     pub device_check: Option<DeviceCheck>,
@@ -25,30 +20,9 @@ pub struct Granted {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Superseded;
 
-impl Owed {
-    /// What follows from a problem. `None` if it does not stop the job.
-    pub fn after(cause: Cause, asker: Asker, setting: OnNodeFault) -> Option<Owed> {
-        match consequence(cause, asker, setting) {
-            Consequence::GoOn | Consequence::FailStep => None,
-            Consequence::FailJob => Some(Owed::Fail),
-            Consequence::Requeue => Some(Owed::Requeue),
-            Consequence::Drain => Some(Owed::Drain(cause)),
-        }
-    }
-
-    /// Whether a prolog has to fail if it cannot tell the controller of this, so that Slurm stops
-    /// the job. What a user has typed never drains a node.
-    pub fn fails_hook_if_untold(self, setting: OnNodeFault) -> bool {
-        match self {
-            Owed::Fail => false,
-            Owed::Requeue => setting == OnNodeFault::Drain,
-            Owed::Drain(_) => true,
-        }
-    }
-}
-
 impl Verdict {
-    fn overtake_requests(&mut self) {
+    /// From here on, neither a request that is under way nor its answer counts.
+    pub fn overtake_requests(&mut self) {
         self.status.request = self.status.request.wrapping_add(1);
     }
 
@@ -95,7 +69,7 @@ impl Verdict {
             return Err(Superseded);
         }
         self.status.state = State::Running;
-        self.status.is_stage |= answer.is_stage;
+        self.status.is_stage = answer.is_stage;
         self.status.named = answer.named.or(self.status.named);
         self.status.has_default |= answer.in_force.is_some() && self.status.named.is_none();
         self.status.in_force = answer.in_force;
@@ -106,8 +80,8 @@ impl Verdict {
 
     /// A step's request was turned down, and the daemon says that the GPUs are as they were
     /// `before` it.
-    pub fn keep_mode(&mut self, request: u32, before: &Verdict) {
-        if self.awaits(request) && request == before.status.request.wrapping_add(1) {
+    pub fn keep_mode(&mut self, before: &Verdict) {
+        if self.awaits(before.status.request.wrapping_add(1)) {
             self.status.named = before.status.named;
             self.status.is_stage = before.status.is_stage;
             self.status.in_force = before.status.in_force;
@@ -125,32 +99,19 @@ impl Verdict {
 
     /// Stops the job. The first cause is kept, since it explains the others, but a drain is never
     /// lost.
-    pub fn refuse_job(&mut self, text: &str, owed: Owed) {
+    pub fn refuse_job(&mut self, text: &str, stop: Stop) {
         self.overtake_requests();
         self.withdraw_mode();
-        let keeps_first = match self.status.owed() {
+        let keeps_first = match self.status.stop() {
             None => false,
-            Some(first) => first.is_drain() || !owed.is_drain(),
+            Some(first) => first.is_drain() || !stop.is_drain(),
         };
         if !keeps_first {
             self.status.state = State::Refused(Refusal {
                 text: text.to_owned(),
-                owed: Some(owed),
+                stop: Some(stop),
             });
         }
-    }
-
-    /// Stops one step. The job goes on.
-    pub fn refuse_step(&mut self, step_id: u32, text: &str) {
-        self.overtake_requests();
-        let steps = &mut self.status.refused_steps;
-        if steps.len() >= REFUSED_STEPS_KEPT {
-            steps.remove(0);
-        }
-        steps.push(RefusedStep {
-            step_id,
-            text: text.to_owned(),
-        });
     }
 
     /// No step is bound to the mode that steps have named, so the job is again one that named none.
@@ -161,10 +122,10 @@ impl Verdict {
     }
 
     /// A step was given its mode on the wrong GPUs. Its job is again one that is due none.
-    pub fn take_back_steps_mode(&mut self, step_id: u32, text: &str) {
+    pub fn take_back_steps_mode(&mut self) {
         self.end_stage();
         self.withdraw_mode();
-        self.refuse_step(step_id, text);
+        self.overtake_requests();
     }
 
     /// The GPUs are losing their mode. The job goes on, but its later steps are refused if it is due
@@ -175,7 +136,7 @@ impl Verdict {
         self.withdraw_mode();
         if is_due && self.status.refusal().is_none() {
             let text = format!("{what_happened}; submit it again");
-            self.status.state = State::Refused(Refusal { text, owed: None });
+            self.status.state = State::Refused(Refusal { text, stop: None });
         }
     }
 }
@@ -218,7 +179,7 @@ mod tests {
         let mut verdict = with_default();
         verdict.begin_request(P2P);
         verdict.revoke("put back");
-        assert_eq!(verdict.status.refusal().unwrap().owed, None);
+        assert_eq!(verdict.status.refusal().unwrap().stop, None);
     }
 
     #[test]
@@ -226,42 +187,30 @@ mod tests {
         let before = with_default();
         let mut verdict = before.clone();
         verdict.begin_request(P2P);
-        let request = verdict.status.request;
         assert_eq!(verdict.status.in_force, None);
 
         let mut revoked = verdict.clone();
         revoked.revoke("put back");
-        revoked.keep_mode(request, &before);
+        revoked.keep_mode(&before);
         assert_eq!(revoked.status.in_force, None);
 
-        verdict.keep_mode(request, &before);
+        verdict.keep_mode(&before);
         assert_eq!(verdict.status.in_force, EXCLUSIVE);
     }
 
     #[test]
     fn the_first_refusal_stands_unless_a_drain_follows() {
         let mut verdict = with_default();
-        for (text, owed, expected) in [
-            ("a", Owed::Requeue, "a"),
-            ("b", Owed::Fail, "a"),
-            ("c", Owed::Drain(Cause::GpuLost), "c"),
-            ("d", Owed::Drain(Cause::GpuHung), "c"),
+        for (text, stop, expected) in [
+            ("a", Stop::Requeue, "a"),
+            ("b", Stop::Fail, "a"),
+            ("c", Stop::Drain("gpu_lost".into()), "c"),
+            ("d", Stop::Drain("gpu_hung".into()), "c"),
         ] {
-            verdict.refuse_job(text, owed);
+            verdict.refuse_job(text, stop);
             verdict.revoke("put back");
             verdict.run_without_mode();
             assert_eq!(verdict.status.refusal().unwrap().text, expected);
         }
-    }
-
-    #[test]
-    fn only_the_latest_refused_steps_are_kept() {
-        let mut verdict = with_default();
-        (0..1000).for_each(|step_id| verdict.refuse_step(step_id, "no"));
-        let steps = &verdict.status.refused_steps;
-        assert_eq!(
-            (steps.len(), steps.last().unwrap().step_id),
-            (REFUSED_STEPS_KEPT, 999)
-        );
     }
 }

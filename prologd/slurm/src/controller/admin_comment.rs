@@ -1,13 +1,11 @@
 //! Our line in a job's `AdminComment`, beside whatever the site has there.
 //!
 //! The line ends in `[run N]`, so that a later run does not take it for its own. If we requeue the
-//! job, it ends in `[run N, requeue M]`, which counts our requeues. If the job excluded nodes
-//! before that requeue, their number follows, as in `[run 2, requeue 2, excluded 1]`.
+//! job, it ends in `[run N, requeue M]`, which counts our requeues.
 
 const START: &str = "gpu-mode: ";
 const RUN: &str = " [run ";
 const REQUEUE: &str = ", requeue ";
-const EXCLUDED: &str = ", excluded ";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OurLine {
@@ -17,8 +15,6 @@ pub struct OurLine {
     pub run: u32,
     /// 0 if the job was not requeued after this run.
     pub requeue: u32,
-    /// How many nodes the job's `ExcNodeList` had before that requeue.
-    pub excluded: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,13 +27,12 @@ pub struct AdminComment {
 fn parse_line(text: &str) -> Option<(OurLine, &str)> {
     let (message, rest) = text.split_once(RUN)?;
     let (numbers, after) = rest.split_once(']')?;
-    let (numbers, excluded) = numbers.split_once(EXCLUDED).unwrap_or((numbers, "0"));
     let (run, requeue) = numbers.split_once(REQUEUE).unwrap_or((numbers, "0"));
     let line = OurLine {
         message: message.to_owned(),
         run: run.parse().ok()?,
-        requeue: requeue.parse().ok()?,
-        excluded: excluded.parse().ok()?,
+        // Version 0.2.0 put one more number after this one.
+        requeue: requeue.split(',').next()?.parse().ok()?,
     };
     Some((line, after))
 }
@@ -88,12 +83,8 @@ impl AdminComment {
             0 => String::new(),
             number => format!("{REQUEUE}{number}"),
         };
-        let excluded = match line.excluded {
-            0 => String::new(),
-            count => format!("{EXCLUDED}{count}"),
-        };
         format!(
-            "{}{space}{message}{RUN}{}{requeue}{excluded}]",
+            "{}{space}{message}{RUN}{}{requeue}]",
             self.sites_text, line.run
         )
     }
@@ -113,7 +104,6 @@ mod tests {
             message: message.into(),
             run,
             requeue,
-            excluded: 0,
         }
     }
 
@@ -164,14 +154,9 @@ mod tests {
     }
 
     #[test]
-    fn the_number_of_excluded_nodes_is_read_back() {
-        let line = OurLine {
-            excluded: 12,
-            ..line("gpu-mode: n1: no", 2, 2)
-        };
-        let written = AdminComment::default().with(&line);
-        assert_eq!(written, "gpu-mode: n1: no [run 2, requeue 2, excluded 12]");
-        assert_eq!(AdminComment::parse(&written).ours, Some(line));
+    fn a_line_that_an_earlier_release_wrote_still_counts_its_requeues() {
+        let read = AdminComment::parse("gpu-mode: n1: no [run 2, requeue 2, excluded 12]");
+        assert_eq!(read.ours, Some(line("gpu-mode: n1: no", 2, 2)));
     }
 
     #[test]

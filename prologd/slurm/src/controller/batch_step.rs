@@ -8,8 +8,9 @@ use gpu_mode_job::verdict::Facts;
 
 use crate::controller::commands::{Commands, is_controller_away, persist};
 use crate::controller::listing::{Listing, Prologs, QueuedJob};
+use crate::program;
 
-/// A pause is a fifth of the wait so far, within these limits. So the script starts soon after the
+/// A pause is a fifth of the time that the job has had, within these limits. So the script starts soon after the
 /// last prolog, and a long one costs the controller few calls.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
@@ -20,25 +21,23 @@ fn pause_after(waited: Duration) -> Duration {
 
 /// Whether any component of a heterogeneous job has asked for GPUs or other GRES.
 pub fn has_gres(slurm: &dyn Commands, job: &Facts) -> io::Result<bool> {
-    let listing = persist(slurm, &|| Listing::fetch(slurm, job))?;
+    let listing = persist(slurm, || Listing::fetch(slurm, job))?;
     Ok(listing.components.iter().any(|job| job.asks_for_gres))
 }
 
 /// The job once the controller shows no prolog as running. One that has refused the job may be about
 /// to requeue it, so the script's step must not fail any sooner.
 fn wait_for_controller(slurm: &dyn Commands, job: &Facts) -> io::Result<Listing> {
-    let mut waited = Duration::ZERO;
     loop {
         let listing = Listing::fetch(slurm, job)?;
         if !listing.leader.is_running || listing.prologs() != Prologs::Running {
             return Ok(listing);
         }
-        slurm.pause(pause_after(waited))?;
-        waited += pause_after(waited);
+        slurm.pause(pause_after(listing.leader.time_used))?;
     }
 }
 
-/// Asks each node itself. slurmd starts a step only after the job's prolog, and our task hook fails
+/// Asks each node itself. slurmd starts a step only after the job's prolog, and our plugin fails
 /// one whose job was refused there.
 fn run_empty_steps(slurm: &dyn Commands, job: &Facts, listing: &Listing) -> io::Result<()> {
     for component in &listing.components {
@@ -54,7 +53,7 @@ fn run_empty_steps(slurm: &dyn Commands, job: &Facts, listing: &Listing) -> io::
             "--job-name=gpu-mode",
             "/bin/true",
         ];
-        slurm.run_as(job, "srun", &words)?.into_output()?;
+        program::successful(slurm.run_as(job, "srun", &words)?)?;
     }
     Ok(())
 }
@@ -71,7 +70,7 @@ pub fn after_all_prologs(
     long_prolog: Duration,
 ) -> io::Result<QueuedJob> {
     // srun times out on a prolog that takes more than about 20 seconds, and is then run again.
-    persist(slurm, &|| {
+    persist(slurm, || {
         let listing = wait_for_controller(slurm, job)?;
         let leader = &listing.leader;
         let is_sure = listing.prologs() == Prologs::Ended

@@ -4,24 +4,16 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use gpu_mode_job::cause::Cause;
+use gpu_mode_job::child::Finished;
 use gpu_mode_job::files;
 use gpu_mode_job::text::printable;
 use gpu_mode_job::verdict::Facts;
 
+use crate::program::successful;
+
 /// How often something is tried while the controller is up.
 const ATTEMPTS: u32 = 3;
 const BETWEEN_ATTEMPTS: Duration = Duration::from_secs(1);
-
-/// How Slurm's commands say that no controller has answered, as opposed to one that has said no.
-const NO_ANSWER: [&str; 6] = [
-    "Unable to contact slurm controller",
-    "Communication connection failure",
-    "Connection re",
-    "Socket timed out",
-    "Zero Bytes were transmitted",
-    "in standby mode",
-];
 
 /// How long a caller can spend on the controller.
 #[derive(Clone, Copy, Debug)]
@@ -34,38 +26,17 @@ pub struct TimeLimits {
 
 impl TimeLimits {
     /// For a caller that tries each command once.
-    pub const NO_WAITING: TimeLimits = TimeLimits {
-        waiting: Duration::ZERO,
-        total: Duration::from_secs(3600),
-    };
-
+    pub const NO_WAITING: TimeLimits = TimeLimits::of_seconds(0, 3600);
     /// For a question that a hook can do without, if it has to.
-    pub const THROUGH_A_RESTART: TimeLimits = TimeLimits {
-        waiting: Duration::from_secs(15),
-        total: Duration::from_secs(60),
-    };
-}
+    pub const THROUGH_A_RESTART: TimeLimits = TimeLimits::of_seconds(15, 60);
+    /// The plugin gives a step's helper 45 seconds in all.
+    pub const IN_A_STEP: TimeLimits = TimeLimits::of_seconds(10, 30);
 
-/// What a command printed, and how it ended.
-pub struct Finished {
-    pub succeeded: bool,
-    pub output: String,
-}
-
-impl Finished {
-    /// A failure is told by the last line.
-    pub fn into_output(self) -> io::Result<String> {
-        if self.succeeded {
-            return Ok(self.output);
+    pub const fn of_seconds(waiting: u64, total: u64) -> TimeLimits {
+        TimeLimits {
+            waiting: Duration::from_secs(waiting),
+            total: Duration::from_secs(total),
         }
-        let last_line = self.output.lines().last().unwrap_or("failed");
-        let is_unanswered = NO_ANSWER.iter().any(|text| self.output.contains(text));
-        let kind = if is_unanswered {
-            io::ErrorKind::NotConnected
-        } else {
-            io::ErrorKind::Other
-        };
-        Err(io::Error::new(kind, format!("{:.200}", last_line.trim())))
     }
 }
 
@@ -81,7 +52,7 @@ pub trait Commands {
 
 /// What a command printed, if it succeeded.
 pub fn output(slurm: &dyn Commands, program: &str, words: &[&str]) -> io::Result<String> {
-    let output = slurm.run(program, words)?.into_output();
+    let output = successful(slurm.run(program, words)?);
     output.map_err(files::at(Path::new(program)))
 }
 
@@ -94,7 +65,10 @@ pub fn is_controller_away(error: &io::Error) -> bool {
 
 /// Repeats an attempt that fails: a few times, or for as long as the controller is away and there
 /// is time.
-pub fn persist<T>(slurm: &dyn Commands, attempt: &dyn Fn() -> io::Result<T>) -> io::Result<T> {
+pub fn persist<T>(
+    slurm: &dyn Commands,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     let mut attempts_left = ATTEMPTS;
     loop {
         let error = match attempt() {
@@ -119,7 +93,7 @@ const OUT_OF_SERVICE: [&str; 4] = ["drain", "drng", "down", "fail"];
 
 /// Drains a node with our reason, unless it is out of service already. Slurm's own "Prolog error"
 /// then leaves ours in place.
-pub fn drain(slurm: &dyn Commands, node: &str, cause: Cause, text: &str) -> io::Result<()> {
+pub fn drain(slurm: &dyn Commands, node: &str, cause: &str, text: &str) -> io::Result<()> {
     let nodes = format!("--nodes={node}");
     let rows = output(
         slurm,
@@ -131,7 +105,7 @@ pub fn drain(slurm: &dyn Commands, node: &str, cause: Cause, text: &str) -> io::
         return Ok(());
     }
     // The cause comes first, since `sinfo -R` shows only 20 characters.
-    let reason = printable(&format!("Reason=gpu-mode: {}: {text}", cause.name()));
+    let reason = printable(&format!("Reason=gpu-mode: {cause}: {text}"));
     output(
         slurm,
         "scontrol",

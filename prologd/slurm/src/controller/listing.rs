@@ -7,6 +7,7 @@ use gpu_mode_job::verdict::Facts;
 
 use crate::controller::admin_comment::AdminComment;
 use crate::controller::commands::{Commands, output};
+use crate::controller::squeue;
 
 /// In any other state, one that we do not know included, a job may still be on its nodes.
 pub const ENDED_STATES: [&str; 13] = [
@@ -25,8 +26,27 @@ pub const ENDED_STATES: [&str; 13] = [
     "TIMEOUT",
 ];
 
-/// Only the last field is free text.
-const FIELDS: &str = "JobID:0|,JobArrayID:0|,State:0|,Reason:0|,BatchFlag:0|,BatchHost:0|,RestartCnt:0|,Requeue:0|,NumNodes:0|,EligibleTime:0|,exit_code:0|,TimeUsed:0|,tres-per-job:0,tres-per-node:0,tres-per-socket:0,tres-per-task:0|,admin_comment:0";
+const FIELDS: [&str; 19] = [
+    "JobID",
+    "JobArrayID",
+    "State",
+    "Reason",
+    "BatchFlag",
+    "BatchHost",
+    "RestartCnt",
+    "Requeue",
+    "NumNodes",
+    "EligibleTime",
+    "exit_code",
+    "TimeUsed",
+    "QOS",
+    "ReqNodes",
+    "admin_comment",
+    "tres-per-job",
+    "tres-per-node",
+    "tres-per-socket",
+    "tres-per-task",
+];
 
 /// What the controller shows of the prologs that `PrologFlags=Alloc` starts on a job's nodes. The
 /// least settled comes last.
@@ -56,6 +76,10 @@ pub struct QueuedJob {
     pub nodes: u32,
     pub asks_for_gres: bool,
     pub may_be_requeued: bool,
+    /// Those that it has named with `-w`.
+    pub required_nodes: String,
+    /// Empty if it has none.
+    pub qos: String,
     pub comment: AdminComment,
 }
 
@@ -89,11 +113,9 @@ fn parse_time_used(text: &str) -> Duration {
     Duration::from_secs(seconds.sum())
 }
 
-fn parse_row(row: &str) -> Option<QueuedJob> {
-    let mut fields = row.splitn(14, '|');
-    // Warnings can come before the first row.
-    let id = fields.next()?.lines().last()?.parse().ok()?;
+fn parse_row(row: [String; FIELDS.len()]) -> Option<QueuedJob> {
     let [
+        id,
         address,
         state,
         reason,
@@ -105,9 +127,11 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         eligible_time,
         exit_code,
         time_used,
-        tres,
+        qos,
+        required_nodes,
         comment,
-    ] = std::array::from_fn(|_| fields.next().unwrap_or_default());
+        tres @ ..,
+    ] = row.each_ref().map(String::as_str);
     let is_one_job = address
         .bytes()
         .all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte));
@@ -115,7 +139,7 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         return None;
     }
     Some(QueuedJob {
-        id,
+        id: id.parse().ok()?,
         address: address.to_owned(),
         is_running: state != "COMPLETING" && !ENDED_STATES.contains(&state),
         prologs: parse_prologs(reason, eligible_time, exit_code),
@@ -123,33 +147,33 @@ fn parse_row(row: &str) -> Option<QueuedJob> {
         batch_host: (is_batch != "0").then(|| batch_host.to_owned()),
         run: restarts.parse::<u32>().ok()?.checked_add(1)?,
         nodes: nodes.parse().unwrap_or(0),
-        asks_for_gres: tres.contains("gres"),
+        asks_for_gres: tres.iter().any(|list| list.contains("gres")),
         may_be_requeued: requeue != "0",
+        qos: if qos == "(null)" { "" } else { qos }.to_owned(),
+        required_nodes: required_nodes.to_owned(),
         comment: AdminComment::parse(comment),
     })
+}
+
+/// Every job that this id names: itself, and any siblings in an array or a heterogeneous job.
+pub fn jobs_under(slurm: &dyn Commands, job_id: u32) -> io::Result<Vec<QueuedJob>> {
+    let rows = squeue::rows(slurm, FIELDS, Some(job_id))?;
+    Ok(rows.into_iter().filter_map(parse_row).collect())
+}
+
+pub fn find(jobs: &[QueuedJob], job_id: u32) -> io::Result<QueuedJob> {
+    let job = jobs.iter().find(|job| job.id == job_id).cloned();
+    job.ok_or_else(|| io::Error::other(format!("job {job_id} is not known")))
 }
 
 impl Listing {
     pub fn fetch(slurm: &dyn Commands, facts: &Facts) -> io::Result<Listing> {
         let leader_id = facts.het_leader.unwrap_or(facts.job_id);
-        // A comment can have any text in it, but its author does not know this number.
-        let row_end = format!("|{}|", facts.run);
-        let format = format!("--Format={FIELDS}{row_end}");
-        let jobs = format!("--jobs={leader_id}");
-        let text = output(
-            slurm,
-            "squeue",
-            &["--noheader", "--all", "--states=all", &format, &jobs],
-        )?;
-        let rows: Vec<QueuedJob> = text.split(&row_end).filter_map(parse_row).collect();
-        let find = |id: u32| match rows.iter().find(|job| job.id == id) {
-            Some(job) => Ok(job.clone()),
-            None => Err(io::Error::other(format!("job {id} is not known"))),
-        };
+        let rows = jobs_under(slurm, leader_id)?;
         let is_component = |job: &&QueuedJob| facts.het_leader.is_some() || job.id == facts.job_id;
         Ok(Listing {
-            own: find(facts.job_id)?,
-            leader: find(leader_id)?,
+            own: find(&rows, facts.job_id)?,
+            leader: find(&rows, leader_id)?,
             components: rows.iter().filter(is_component).cloned().collect(),
         })
     }

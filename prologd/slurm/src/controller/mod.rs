@@ -6,8 +6,8 @@ pub mod batch_step;
 pub mod commands;
 pub mod job_gres;
 mod listing;
-mod other_nodes;
 pub mod queries;
+mod squeue;
 pub mod stop_job;
 
 use std::io;
@@ -17,11 +17,12 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpu_mode_core::config::Config;
+use gpu_mode_core::node::Slurmd;
+use gpu_mode_job::child::Finished;
 use gpu_mode_job::verdict::Facts;
 
-use crate::controller::commands::{Commands, Finished, TimeLimits};
+use crate::controller::commands::{Commands, TimeLimits};
 use crate::program;
-use crate::slurmd::process::Slurmd;
 
 /// Slurm's commands retry for minutes if they are left to.
 pub const COMMAND_LIMIT: Duration = Duration::from_secs(20);

@@ -9,7 +9,8 @@ use gpu_mode_job::verdict::Facts;
 
 use crate::controller::commands::{Commands, output, persist};
 use crate::controller::job_gres::{self, JobGres};
-use crate::controller::listing::ENDED_STATES;
+use crate::controller::listing::{self, ENDED_STATES, QueuedJob};
+use crate::controller::squeue;
 
 /// The node that the controller made of this host's `slurmd -F`.
 pub fn name_of_this_host(slurm: &dyn Commands) -> io::Result<String> {
@@ -35,56 +36,13 @@ pub fn name_of_this_host(slurm: &dyn Commands) -> io::Result<String> {
     }
 }
 
-/// One job, array element or component in squeue's list.
-pub struct Listed {
-    pub id: u32,
-    /// How to name exactly this job. One element of an array, and the leader of a heterogeneous
-    /// job, have an id that also names all their siblings.
-    address: String,
-    /// Empty if it has none.
-    pub qos: String,
+fn listed(slurm: &dyn Commands, job_id: u32) -> io::Result<QueuedJob> {
+    listing::find(&listing::jobs_under(slurm, job_id)?, job_id)
 }
 
-fn parse_listed(line: &str) -> Option<Listed> {
-    let mut words = line.trim().splitn(3, ' ');
-    let (id, address) = (words.next()?.parse().ok()?, words.next()?);
-    let is_one_job = address
-        .bytes()
-        .all(|byte| byte.is_ascii_digit() || b"_+".contains(&byte));
-    let qos = words
-        .next()
-        .filter(|qos| *qos != "(null)")
-        .unwrap_or_default();
-    is_one_job.then(|| Listed {
-        id,
-        address: address.to_owned(),
-        qos: qos.to_owned(),
-    })
-}
-
-/// Every job that this id names.
-pub fn listed_under(slurm: &dyn Commands, job_id: u32) -> io::Result<Vec<Listed>> {
-    let id = job_id.to_string();
-    let text = output(
-        slurm,
-        "squeue",
-        &[
-            "--noheader",
-            "--all",
-            "--states=all",
-            "--format=%A %i %q",
-            "--jobs",
-            &id,
-        ],
-    )?;
-    Ok(text.lines().filter_map(parse_listed).collect())
-}
-
-pub fn listed(slurm: &dyn Commands, job_id: u32) -> io::Result<Listed> {
-    let job = listed_under(slurm, job_id)?
-        .into_iter()
-        .find(|job| job.id == job_id);
-    job.ok_or_else(|| io::Error::other(format!("job {job_id} is not known")))
+/// Empty if the job has none.
+pub fn qos(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
+    Ok(listed(slurm, job_id)?.qos)
 }
 
 fn show_job(slurm: &dyn Commands, address: &str) -> io::Result<String> {
@@ -101,7 +59,7 @@ fn details(slurm: &dyn Commands, job_id: u32) -> io::Result<String> {
 }
 
 pub fn job_gres(slurm: &dyn Commands, job_id: u32, node: &str) -> Result<JobGres, String> {
-    let text = persist(slurm, &|| details(slurm, job_id))
+    let text = persist(slurm, || details(slurm, job_id))
         .map_err(|error| format!("the controller did not tell ({error}); try again"))?;
     job_gres::parse(&text, job_id, node)
 }
@@ -112,13 +70,8 @@ pub fn job_gpus(slurm: &dyn Commands, job: &Facts) -> io::Result<u32> {
     let Some(leader) = job.het_leader else {
         return count(details(slurm, job.job_id)?, job.job_id);
     };
-    let components = listed_under(slurm, leader)?;
-    if components
-        .iter()
-        .all(|component| component.id != job.job_id)
-    {
-        return Err(io::Error::other(format!("job {} is not known", job.job_id)));
-    }
+    let components = listing::jobs_under(slurm, leader)?;
+    listing::find(&components, job.job_id)?;
     components
         .iter()
         .map(|component| count(show_job(slurm, &component.address)?, component.id))
@@ -163,28 +116,12 @@ fn with_processes_on(slurm: &dyn Commands, node: &str) -> io::Result<Vec<u32>> {
 /// The jobs that are, or may still be, allocated a node. squeue's own `--nodelist` is no use: it takes a
 /// name for that of another node's host if there is one, and `localhost` for this host's.
 fn allocated_on(slurm: &dyn Commands, node: &str) -> io::Result<BTreeSet<u32>> {
-    let text = output(
-        slurm,
-        "squeue",
-        &[
-            "--noheader",
-            "--all",
-            "--states=all",
-            "--format=job %A %T %N",
-        ],
-    )?;
     let mut jobs = BTreeSet::new();
-    for line in text.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["job", _, state, ..] if ENDED_STATES.contains(&state) => {}
-            ["job", _, _, nodes] if hostlist::contains(nodes, node) == Some(false) => {}
-            ["job", id, _, _] => {
-                jobs.insert(id.parse().map_err(io::Error::other)?);
-            }
-            _ if line.contains("error: Invalid") => {
-                return Err(io::Error::other(format!("squeue: {line:.200}")));
-            }
-            _ => {}
+    for [id, state, nodes] in squeue::rows(slurm, ["%A", "%T", "%N"], None)? {
+        if !ENDED_STATES.contains(&state.as_str())
+            && hostlist::contains(&nodes, node) != Some(false)
+        {
+            jobs.insert(id.parse().map_err(io::Error::other)?);
         }
     }
     // An empty list ends every job, so it must not come of a wrong name. This fails for a node that

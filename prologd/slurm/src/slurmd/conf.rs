@@ -8,10 +8,19 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpu_mode_core::hostlist;
+use gpu_mode_core::node::Release;
 use gpu_mode_job::files;
 
-use crate::release::Release;
-use gpu_mode_core::hostlist;
+/// Where Slurm keeps its configuration unless told otherwise. The last is a configless node's.
+pub const USUAL_CONFS: [&str; 3] = [
+    "/etc/slurm/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+];
+
+/// For reading by today's rules where the release is not known.
+pub const LATEST: Release = Release(u32::MAX, 0);
 
 const INCLUDE_DEPTH: u32 = 32;
 /// From this release on, a relative include is looked for beside slurm.conf, and not beside the

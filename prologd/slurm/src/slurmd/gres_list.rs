@@ -5,27 +5,15 @@
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use serde::{Deserialize, Serialize};
-
 use gpu_mode_core::allocation::{Device, Layout};
 use gpu_mode_core::devices::FIRST_CONTROL_MINOR;
 use gpu_mode_core::gpu::{Minor, Position};
 use gpu_mode_core::hostlist;
+use gpu_mode_core::node::GresList;
 
 const NVIDIA_MAJOR: u64 = 195;
 /// The names under which Slurm hands out GPUs and shares of them.
 const GPU_NAMES: [&str; 3] = ["gpu", "shard", "mps"];
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct GresList {
-    /// The device files at each position. A MIG instance has several.
-    pub files: Vec<Vec<String>>,
-    /// The distinct GPU types.
-    pub types: Vec<String>,
-    /// The files that are also handed out as shards or `gres/mps`.
-    pub shared_files: Vec<String>,
-    pub has_sharing: bool,
-}
 
 /// What follows `Gres Name=` in each row. What precedes it differs by release.
 fn rows(output: &str) -> impl Iterator<Item = &str> {
@@ -73,68 +61,66 @@ pub fn minors_of_other_gres(output: &str) -> Result<Vec<Minor>, String> {
     Ok(minors)
 }
 
-impl GresList {
-    pub fn parse(output: &str) -> Result<GresList, String> {
-        let mut list = GresList::default();
-        for row in rows(output) {
-            let field = |key: &str| field(row, key);
-            let not_understood = || not_understood(row);
-            let name = name_of(row);
-            if !GPU_NAMES.contains(&name) {
+pub fn parse(output: &str) -> Result<GresList, String> {
+    let mut list = GresList::default();
+    for row in rows(output) {
+        let field = |key: &str| field(row, key);
+        let not_understood = || not_understood(row);
+        let name = name_of(row);
+        if !GPU_NAMES.contains(&name) {
+            continue;
+        }
+        let count: usize = field("Count=")
+            .and_then(|count| count.parse().ok())
+            .ok_or_else(not_understood)?;
+        let files = field("File=")
+            .map_or(Some(Vec::new()), hostlist::expand)
+            .ok_or_else(not_understood)?;
+        match (name, count) {
+            (_, 0) => continue,
+            ("gpu", _) if files.is_empty() => {
+                return Err("gres.conf gives GPUs no File=".to_owned());
+            }
+            ("gpu", 1) => list.files.push(files),
+            ("gpu", _) if count == files.len() => {
+                list.files.extend(files.into_iter().map(|file| vec![file]))
+            }
+            ("gpu", _) => return Err(not_understood()),
+            _ => {
+                list.has_sharing = true;
+                list.shared_files.extend(files);
                 continue;
             }
-            let count: usize = field("Count=")
-                .and_then(|count| count.parse().ok())
-                .ok_or_else(not_understood)?;
-            let files = field("File=")
-                .map_or(Some(Vec::new()), hostlist::expand)
-                .ok_or_else(not_understood)?;
-            match (name, count) {
-                (_, 0) => continue,
-                ("gpu", _) if files.is_empty() => {
-                    return Err("gres.conf gives GPUs no File=".to_owned());
-                }
-                ("gpu", 1) => list.files.push(files),
-                ("gpu", _) if count == files.len() => {
-                    list.files.extend(files.into_iter().map(|file| vec![file]))
-                }
-                ("gpu", _) => return Err(not_understood()),
-                _ => {
-                    list.has_sharing = true;
-                    list.shared_files.extend(files);
-                    continue;
-                }
-            }
-            let kind = field("Type=").unwrap_or_default().to_owned();
-            if !list.types.contains(&kind) {
-                list.types.push(kind);
-            }
         }
-        Ok(list)
+        let kind = field("Type=").unwrap_or_default().to_owned();
+        if !list.types.contains(&kind) {
+            list.types.push(kind);
+        }
     }
+    Ok(list)
+}
 
-    pub fn layout(&self, confined: bool) -> Layout {
-        let device = |files: &Vec<String>| match files.iter().find_map(|file| nvidia_minor(file)) {
-            None => Device::Foreign,
-            Some(minor) if files.iter().any(|file| file.contains("/nvidia-caps/")) => {
-                Device::Mig(minor)
-            }
-            Some(minor) => Device::Whole(minor),
-        };
-        let is_shared = |files: &Vec<String>| {
-            self.has_sharing
-                && (self.shared_files.is_empty()
-                    || files.iter().any(|it| self.shared_files.contains(it)))
-        };
-        let shareable = (0..)
-            .zip(&self.files)
-            .filter(|(_, files)| is_shared(files))
-            .map(|(at, _)| Position(at));
-        Layout {
-            devices: self.files.iter().map(device).collect(),
-            shareable: shareable.collect(),
-            confined,
+pub fn layout(list: &GresList, confined: bool) -> Layout {
+    let device = |files: &Vec<String>| match files.iter().find_map(|file| nvidia_minor(file)) {
+        None => Device::Foreign,
+        Some(minor) if files.iter().any(|file| file.contains("/nvidia-caps/")) => {
+            Device::Mig(minor)
         }
+        Some(minor) => Device::Whole(minor),
+    };
+    let is_shared = |files: &Vec<String>| {
+        list.has_sharing
+            && (list.shared_files.is_empty()
+                || files.iter().any(|it| list.shared_files.contains(it)))
+    };
+    let shareable = (0..)
+        .zip(&list.files)
+        .filter(|(_, files)| is_shared(files))
+        .map(|(at, _)| Position(at));
+    Layout {
+        devices: list.files.iter().map(device).collect(),
+        shareable: shareable.collect(),
+        confined,
     }
 }
 
@@ -144,7 +130,7 @@ mod tests {
 
     #[test]
     fn positions_follow_the_rows_and_not_their_index() {
-        let list = GresList::parse(
+        let list = parse(
             "slurmd: gpu/nvml: 4 GPU system device(s) detected\nslurmd: Gres Name=gpu Type=v100 \
              Count=2 Index=7 ID=1 File=/dev/nvidia[46,47] Links=(null) \
              Flags=HAS_FILE\n[2026-01-01T00:00:00.000] Gres Name=shard Type=(null) Count=4 \
@@ -154,7 +140,7 @@ mod tests {
              Index=128 ID=1 File=/dev/dri/renderD128\n",
         )
         .unwrap();
-        let layout = list.layout(true);
+        let layout = layout(&list, true);
         let devices = [
             Device::Whole(Minor(46)),
             Device::Whole(Minor(47)),
@@ -175,7 +161,7 @@ mod tests {
             "Count=1 File=/dev/[",
         ] {
             assert!(
-                GresList::parse(&format!("Gres Name=gpu Type=a {row}")).is_err(),
+                parse(&format!("Gres Name=gpu Type=a {row}")).is_err(),
                 "{row}"
             );
         }

@@ -1,5 +1,7 @@
 //! The running slurmd's command line, read as its `getopt_long` reads it.
 
+use gpu_mode_core::node::Slurmd;
+
 /// The short options that take a value, in the same word or the next.
 const SHORT_WITH_VALUE: &str = "dfLnN";
 /// The long options that take a value, from 22.05 to 26.05. The value of a later one reads as a
@@ -28,8 +30,12 @@ fn full_name(start: &str) -> Option<&'static str> {
 }
 
 impl Options {
+    pub fn of(slurmd: &Slurmd) -> Options {
+        Options::parse(&slurmd.words)
+    }
+
     /// `words` starts with the program's name.
-    pub fn parse(words: &[String]) -> Options {
+    fn parse(words: &[String]) -> Options {
         let mut options = Options(Vec::new());
         let mut words = words.iter().skip(1).map(String::as_str);
         while let Some(word) = words.next() {

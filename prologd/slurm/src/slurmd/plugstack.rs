@@ -13,14 +13,14 @@ pub const PLUGIN_FILE: &str = "gpu_mode.so";
 const INCLUDE_DEPTH: u32 = 32;
 
 /// One plugin's line.
-pub struct Entry {
+pub struct PluginLine {
     pub file: PathBuf,
     pub required: bool,
     pub plugin: PathBuf,
     pub words: Vec<String>,
 }
 
-impl Entry {
+impl PluginLine {
     pub fn is_ours(&self) -> bool {
         self.plugin
             .file_name()
@@ -52,10 +52,12 @@ pub enum LineFault {
 pub struct Stack {
     /// plugstack.conf itself, which need not exist.
     pub path: PathBuf,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<PluginLine>,
     pub bad_lines: Vec<BadLine>,
     /// Every file that was read.
     pub files: Vec<PathBuf>,
+    /// The includes that match no file.
+    pub unmatched: Vec<PathBuf>,
 }
 
 /// The files that a pattern matches as glob(3) does, which passes over dot files. Matching nothing
@@ -98,7 +100,7 @@ impl Stack {
     }
 
     /// The line that counts, which is the first.
-    pub fn ours(&self) -> Option<&Entry> {
+    pub fn ours(&self) -> Option<&PluginLine> {
         self.entries.iter().find(|entry| entry.is_ours())
     }
 
@@ -135,12 +137,17 @@ impl Stack {
             match words[..] {
                 [] | ["\r"] => {}
                 ["include", pattern, ..] => {
-                    for file in matching(path.parent().unwrap_or(Path::new("/")), pattern)? {
+                    let folder = path.parent().unwrap_or(Path::new("/"));
+                    let files = matching(folder, pattern)?;
+                    if files.is_empty() {
+                        self.unmatched.push(folder.join(pattern));
+                    }
+                    for file in files {
                         self.add(&file, depth)?;
                     }
                 }
                 [kind @ ("required" | "optional"), plugin, ref words @ ..] => {
-                    self.entries.push(Entry {
+                    self.entries.push(PluginLine {
                         file: path.to_owned(),
                         required: kind == "required",
                         plugin: plugin.into(),

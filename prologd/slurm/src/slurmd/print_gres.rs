@@ -16,13 +16,13 @@ use std::time::Duration;
 use std::{fs, io};
 
 use gpu_mode_core::gpu::Minor;
+use gpu_mode_core::node::{GresList, Release};
 use gpu_mode_job::files;
 
 use crate::program;
-use crate::release::Release;
-use crate::slurmd::gres_list::{self, GresList};
-use crate::slurmd::process::Process;
-use crate::slurmd::read_only;
+use crate::slurmd::options::Options;
+use crate::slurmd::process::RunningSlurmd;
+use crate::slurmd::{gres_list, read_only};
 
 /// It repeats GPU autodetection, which takes seconds for each GPU without persistence mode.
 const LIMIT: Duration = Duration::from_secs(40);
@@ -44,7 +44,7 @@ const MAIN_FILE: &str = "gpu-mode-slurm.conf";
 
 /// What `slurmd -G` is to read.
 pub struct Setup<'a> {
-    pub process: &'a Process,
+    pub process: &'a RunningSlurmd,
     pub release: Release,
     pub slurm_conf: &'a Path,
     /// slurm.conf, gres.conf and all that they include.
@@ -148,7 +148,7 @@ fn write_configuration(setup: &Setup<'_>, scratch: &Path) -> io::Result<PathBuf>
 /// registers the node.
 fn command_for(setup: &Setup<'_>, main_file: &Path) -> Command {
     let slurmd = &setup.process.slurmd;
-    let options = slurmd.options();
+    let options = Options::of(slurmd);
     let mut command = Command::new(&slurmd.program);
     command.arg0(slurmd.words.first().map_or("slurmd", String::as_str));
     command.arg("-G").arg("-f").arg(main_file);
@@ -194,7 +194,7 @@ fn run_in(temporary: &Path, setup: &Setup<'_>) -> io::Result<Printed> {
     let scratch = Scratch(made.map_err(|errno| files::at(temporary)(errno.into()))?);
     let main_file = write_configuration(setup, &scratch.0)?;
     let output = program::output(command_for(setup, &main_file), LIMIT)?;
-    let gres = GresList::parse(&output).map_err(io::Error::other)?;
+    let gres = gres_list::parse(&output).map_err(io::Error::other)?;
     let other_gres = gres_list::minors_of_other_gres(&output).map_err(io::Error::other)?;
     let name = match setup.name {
         Some(name) => name.to_owned(),

@@ -1,14 +1,15 @@
 //! A view of the node in which Slurm's sockets, state and cgroups cannot be changed.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpu_mode_job::files;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+use procfs::process::MountInfo;
 
-use crate::slurmd::conf::read_text;
+use crate::mounts::mounts;
 
 /// In the view, this is an empty file system of its own.
 const PRIVATE_FOLDER: &str = "/dev/shm";
@@ -22,37 +23,26 @@ const LOCAL_KINDS: [&str; 9] = [
 ];
 const NONE: Option<&str> = None;
 
-/// A row of /proc's mountinfo.
-struct Mount {
-    point: PathBuf,
-    /// The flags that a container may not drop, and that a remount must therefore repeat.
-    flags: MsFlags,
-    kind: String,
+/// The flags that a container may not drop, and that a remount must therefore repeat.
+fn flags_to_keep(mount: &MountInfo) -> MsFlags {
+    let mut flags = MsFlags::empty();
+    flags.set(
+        MsFlags::MS_NOSUID,
+        mount.mount_options.contains_key("nosuid"),
+    );
+    flags.set(MsFlags::MS_NODEV, mount.mount_options.contains_key("nodev"));
+    flags.set(
+        MsFlags::MS_NOEXEC,
+        mount.mount_options.contains_key("noexec"),
+    );
+    flags
 }
 
-impl Mount {
-    fn parse(row: &str) -> Option<Mount> {
-        let (own_fields, file_system) = row.split_once(" - ")?;
-        let mut fields = own_fields.split(' ').skip(4);
-        let point = PathBuf::from(fields.next()?.replace("\\040", " "));
-        let options: Vec<&str> = fields.next()?.split(',').collect();
-        let mut flags = MsFlags::empty();
-        flags.set(MsFlags::MS_NOSUID, options.contains(&"nosuid"));
-        flags.set(MsFlags::MS_NODEV, options.contains(&"nodev"));
-        flags.set(MsFlags::MS_NOEXEC, options.contains(&"noexec"));
-        Some(Mount {
-            point,
-            flags,
-            kind: file_system.split(' ').next()?.to_owned(),
-        })
-    }
-
-    fn is_protected(&self) -> bool {
-        let overlaps =
-            |top: &&str| self.point.starts_with(top) || Path::new(top).starts_with(&self.point);
-        let is_local = LOCAL_KINDS.contains(&self.kind.as_str());
-        self.point == Path::new("/") || (is_local && PROTECTED.iter().any(overlaps))
-    }
+fn is_protected(mount: &MountInfo) -> bool {
+    let point = &mount.mount_point;
+    let overlaps = |top: &&str| point.starts_with(top) || Path::new(top).starts_with(point);
+    let is_local = LOCAL_KINDS.contains(&mount.fs_type.as_str());
+    point == Path::new("/") || (is_local && PROTECTED.iter().any(overlaps))
 }
 
 /// Moves this thread, and what it starts, into a mount namespace from which no mount reaches the
@@ -76,18 +66,14 @@ fn enter() -> io::Result<()> {
 
 /// Tries every mount, and returns the last failure.
 fn make_read_only() -> io::Result<()> {
-    let table = read_text(Path::new("/proc/thread-self/mountinfo"))?;
     let mut result = Ok(());
-    for protected in table
-        .lines()
-        .filter_map(Mount::parse)
-        .filter(Mount::is_protected)
-    {
-        let flags = protected.flags | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
-        match mount(NONE, &protected.point, NONE, flags, NONE) {
+    for protected in mounts()?.into_iter().filter(is_protected) {
+        let flags =
+            flags_to_keep(&protected) | MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+        match mount(NONE, &protected.mount_point, NONE, flags, NONE) {
             // Nothing can be written to a mount that another covers, or that has gone.
             Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => {}
-            Err(errno) => result = Err(files::at(&protected.point)(errno.into())),
+            Err(errno) => result = Err(files::at(&protected.mount_point)(errno.into())),
         }
     }
     result

@@ -1,4 +1,4 @@
-//! Learns what the running slurmd knows of this node. That is captured when slurmd starts, because
+//! Learns what the running slurmd knows of this node. That is recorded when slurmd starts, because
 //! the files on disk may change afterwards while slurmd goes on with what it read.
 
 use std::io;
@@ -8,19 +8,21 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use gpu_mode_core::allocation::uncertain;
 use gpu_mode_core::devices;
+use gpu_mode_core::node::{Containment, Node, Release};
 use gpu_mode_core::problem::Problem;
-use gpu_mode_job::consequence::OnNodeFault;
+use gpu_mode_job::RUN_DIR;
+use gpu_mode_job::plugin_args::OnNodeFault;
 
 use crate::controller::{Controller, queries};
-use crate::node::{Containment, Node, restart_slurmd, running_slurmd};
 use crate::program;
-use crate::release::Release;
 use crate::slurmd::conf::{Conf, Line};
-use crate::slurmd::plugstack::{Entry, Stack};
+use crate::slurmd::gres_list;
+use crate::slurmd::options::Options;
+use crate::slurmd::plugstack::{PluginLine, Stack};
 use crate::slurmd::print_gres::{self, Printed, Setup};
-use crate::slurmd::process::{Loaded, Process};
+use crate::slurmd::process::{Loaded, RunningSlurmd};
 
-/// From this release on slurmd restarts to reload, which runs the capture again. Before, no hook
+/// From this release on slurmd restarts to reload, which runs our hook again. Before, no hook
 /// tells of a reload.
 const RELOAD_RESTARTS: Release = Release(23, 11);
 /// Start times in /proc are rounded to a tick.
@@ -36,12 +38,16 @@ pub fn files_changed(node: &Node) -> bool {
     node.stamps.iter().any(|(path, then)| stamp(path) != *then)
 }
 
+fn restart_slurmd(why: impl std::fmt::Display) -> Problem {
+    uncertain(why).advise("an admin must restart slurmd")
+}
+
 fn edited() -> Problem {
     restart_slurmd("the node's GPU set-up was edited after slurmd started")
 }
 
-fn not_captured() -> Problem {
-    restart_slurmd("slurmd's GRES list was not captured when it started")
+fn not_recorded() -> Problem {
+    restart_slurmd("slurmd's GRES list was not recorded when it started")
 }
 
 /// Whether a `Gres=` such as `gpu:a100:no_consume:4,nic:1` has GPUs that are not consumed.
@@ -52,8 +58,8 @@ fn has_no_consume_gpus(gres: &str) -> bool {
 }
 
 /// A dynamic node has its `Gres=` on slurmd's command line.
-fn is_no_consume(process: &Process, conf: &Conf, name: &str) -> io::Result<bool> {
-    let options = process.slurmd.options();
+fn is_no_consume(process: &RunningSlurmd, conf: &Conf, name: &str) -> io::Result<bool> {
+    let options = Options::of(&process.slurmd);
     let own_line = Line::parse(options.get("conf").unwrap_or_default());
     let own_line = own_line.ok_or_else(|| io::Error::other("slurmd's --conf is not understood"))?;
     let gres = match own_line.get("Gres") {
@@ -75,9 +81,9 @@ fn prolog_timeout(conf: &Conf) -> Option<u64> {
         .filter(|seconds| *seconds < u64::from(u16::MAX - 1))
 }
 
-fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::Result<Node> {
+fn read_files(process: &RunningSlurmd, slurm_conf: &Path, name: Option<&str>) -> io::Result<Node> {
     let slurmd = &process.slurmd;
-    let release = Release::of(program::new(
+    let release = program::release_of(program::new(
         &slurmd.program,
         Some(slurm_conf),
         slurmd.library_path.as_deref(),
@@ -93,7 +99,7 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
         .map(|path| (path.clone(), stamp(path)))
         .collect();
 
-    let printed = if name.is_none() && slurmd.options().has("F") {
+    let printed = if name.is_none() && Options::of(slurmd).has("F") {
         Printed::default()
     } else {
         print_gres::run(&Setup {
@@ -106,14 +112,14 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
     };
     let has_task_cgroup = process.plugin("task_cgroup.so")? != Loaded::No;
     let confined = has_task_cgroup && cgroup.is_on("ConstrainDevices")?;
-    let args = Stack::read(&conf)?.ours().map(Entry::args);
+    let args = Stack::read(&conf)?.ours().map(PluginLine::args);
     Ok(Node {
         no_consume: !printed.gres.files.is_empty() && is_no_consume(process, &conf, &printed.name)?,
         name: printed.name,
         slurmd: slurmd.clone(),
         release,
         slurm_conf: slurm_conf.to_owned(),
-        layout: printed.gres.layout(confined),
+        layout: gres_list::layout(&printed.gres, confined),
         gres: printed.gres,
         prolog_at_allocation: conf.prolog_at_allocation(),
         run_in_job: conf.lists("PrologFlags", &["RunInJob"]),
@@ -138,13 +144,17 @@ fn read_files(process: &Process, slurm_conf: &Path, name: Option<&str>) -> io::R
 
 /// Learns what this slurmd would know if it started now. Only a `slurmd -F` needs to be told its
 /// `name`.
-pub fn read(process: &Process, slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
+pub fn read(
+    process: &RunningSlurmd,
+    slurm_conf: &Path,
+    name: Option<&str>,
+) -> Result<Node, Problem> {
     read_files(process, slurm_conf, name).map_err(restart_slurmd)
 }
 
 /// For a child of slurmd, which has slurmd's own cgroup.
 fn read_as_child(
-    process: &Process,
+    process: &RunningSlurmd,
     slurm_conf: &Path,
     name: Option<&str>,
 ) -> Result<Node, Problem> {
@@ -158,7 +168,7 @@ fn read_as_child(
 
 /// Reads the node again for the same slurmd.
 fn read_again(stored: &Node, name: Option<&str>) -> Result<Node, Problem> {
-    let process = running_slurmd().ok_or_else(|| restart_slurmd("slurmd is not running"))?;
+    let process = RunningSlurmd::find().ok_or_else(|| restart_slurmd("slurmd is not running"))?;
     let now = read(&process, &stored.slurm_conf, name)?;
     Ok(Node {
         denied_to_slurmd: stored.denied_to_slurmd.clone(),
@@ -166,18 +176,18 @@ fn read_again(stored: &Node, name: Option<&str>) -> Result<Node, Problem> {
     })
 }
 
-/// Captures and stores the node while slurmd starts.
-pub fn at_start(process: &Process, slurm_conf: &Path) -> Result<Node, Problem> {
+/// Reads and stores the node while slurmd starts.
+pub fn at_start(process: &RunningSlurmd, slurm_conf: &Path) -> Result<Node, Problem> {
     let node = read_as_child(process, slurm_conf, None)?;
-    node.store()?;
+    node.store(Path::new(RUN_DIR))?;
     Ok(node)
 }
 
-/// Captures in a prolog what was missed at slurmd's start, which is right only if no file has
+/// Reads in a prolog what was missed at slurmd's start, which is right only if no file has
 /// changed since.
 fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
-    let process = Process::ancestor().ok_or_else(not_captured)?;
-    let started = process.start_time().ok_or_else(not_captured)?;
+    let process = RunningSlurmd::ancestor().ok_or_else(not_recorded)?;
+    let started = process.start_time().ok_or_else(not_recorded)?;
     let node = read_as_child(&process, slurm_conf, name)?;
     let is_newer =
         |changed: u64| UNIX_EPOCH + Duration::from_nanos(changed) > started + START_TIME_ERROR;
@@ -186,7 +196,7 @@ fn late(slurm_conf: &Path, name: Option<&str>) -> Result<Node, Problem> {
         .iter()
         .any(|(_, changed)| changed.is_some_and(is_newer))
     {
-        return Err(not_captured());
+        return Err(not_recorded());
     }
     Ok(node)
 }
@@ -202,7 +212,7 @@ fn would_miss_gpus(stored: &Node) -> io::Result<bool> {
     Ok(detects && Some(devices::denied()) != stored.denied_to_slurmd)
 }
 
-/// Finishes the capture of a `slurmd -F`, now that its name is known.
+/// Finishes the record of a `slurmd -F`, now that its name is known.
 fn with_gres_of(stored: &Node, name: &str) -> Result<Node, Problem> {
     if files_changed(stored) {
         return Err(edited());
@@ -216,12 +226,12 @@ fn with_gres_of(stored: &Node, name: &str) -> Result<Node, Problem> {
     read_again(stored, Some(name))
 }
 
-/// Brings the capture into line with the name that slurmd itself gave a prolog.
+/// Brings the record into line with the name that slurmd itself gave a prolog.
 fn under_name(stored: &Node, name: &str) -> Result<Node, Problem> {
     match stored.known_name() {
         None => with_gres_of(stored, name),
-        // Several slurmd share this host, and the capture is another one's.
-        Some(_) if stored.slurmd.options().has("N") => late(&stored.slurm_conf, Some(name)),
+        // Several slurmd share this host, and the record is another one's.
+        Some(_) if Options::of(&stored.slurmd).has("N") => late(&stored.slurm_conf, Some(name)),
         // The first release guessed the name, and had the right list all the same.
         Some(_) => Ok(Node {
             name: name.to_owned(),
@@ -257,16 +267,16 @@ fn certain(node: Node) -> Result<Node, Problem> {
 }
 
 /// Stores what was learned. If that fails, it is only learned again.
-fn keep(node: &Node, stored: Option<&Node>) {
+fn keep(run_dir: &Path, node: &Node, stored: Option<&Node>) {
     if stored != Some(node) {
-        let _ = node.store();
+        let _ = node.store(run_dir);
     }
 }
 
 /// The node as slurmd has it now, for a prolog. `name` is its `SLURMD_NODENAME`, and empty if it
 /// has none.
-pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
-    let stored = Node::stored();
+pub fn for_prolog(run_dir: &Path, slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
+    let stored = Node::load(run_dir);
     let name = Some(name).filter(|name| !name.is_empty());
     let node = match (&stored, name) {
         (None, _) => late(slurm_conf, name)?,
@@ -274,22 +284,22 @@ pub fn for_prolog(slurm_conf: &Path, name: &str) -> Result<Node, Problem> {
         (Some(stored), _) => stored.clone(),
     };
     let node = after_reload(node)?;
-    keep(&node, stored.as_ref());
+    keep(run_dir, &node, stored.as_ref());
     certain(node)
 }
 
 /// The node for a step. A list that is stored is not read again there, since the job's cgroup hides
 /// GPUs.
-pub fn for_step(name: &str) -> Result<Node, Problem> {
-    let stored = Node::stored().ok_or_else(not_captured)?;
+pub fn for_step(run_dir: &Path, name: &str) -> Result<Node, Problem> {
+    let stored = Node::load(run_dir).ok_or_else(not_recorded)?;
     // A `slurmd -F` has restarted under this job.
     let node = if stored.known_name().is_none() {
         with_gres_of(&stored, name)?
     } else {
         stored.clone()
     };
-    keep(&node, Some(&stored));
-    if node.slurmd.options().has("N") && node.name != name {
+    keep(run_dir, &node, Some(&stored));
+    if Options::of(&node.slurmd).has("N") && node.name != name {
         return Err(uncertain("another slurmd shares this host")
             .advise("name the mode on the job, not on the step"));
     }
@@ -307,9 +317,9 @@ pub fn completed(stored: &Node) -> Result<Node, Problem> {
 }
 
 /// The node as slurmd has it now, for an admin's command that may change things.
-pub fn for_admin(stored: &Node) -> Result<Node, Problem> {
+pub fn for_admin(run_dir: &Path, stored: &Node) -> Result<Node, Problem> {
     let node = after_reload(completed(stored)?)?;
-    keep(&node, Some(stored));
+    keep(run_dir, &node, Some(stored));
     certain(node)
 }
 
