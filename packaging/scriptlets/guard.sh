@@ -7,8 +7,9 @@ refuse_if_needed() {
         "$1" check-removal ${2:+"$2"}
         return
     fi
-    case $1:${GPU_MODE_REMOVE_ANYWAY:-} in
-        /home/*: | /tmp/*:)
+    [ "${GPU_MODE_REMOVE_ANYWAY:-}" != yes ] || return 0
+    case $1 in
+        /home/* | /tmp/*)
             echo "gpu-mode: RPM may hide $1 from this script, so it cannot tell whether Slurm still needs" \
                 "this package. Check by hand, and repeat with GPU_MODE_REMOVE_ANYWAY=yes in the environment." >&2
             return 1

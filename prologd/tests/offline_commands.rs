@@ -408,10 +408,10 @@ fn check_config_has_the_parsed_rules() {
         "user": ["root"], "group": null, "min_gpus": null, "max_gpus": 4, "min_job_gpus": 2,
         "max_job_gpus": null, "default": "p2p", "allow": ["p2p", "exclusive"], "message": null,
     });
-    assert_eq!(
-        [&report["baseline"], &report["rules"][1]],
-        [&json!("exclusive"), &second]
-    );
+    assert_eq!(report["baseline"], "exclusive");
+    for (key, value) in second.as_object().unwrap() {
+        assert_eq!(report["rules"][1].get(key), Some(value), "{key}");
+    }
 }
 
 #[test]

@@ -58,7 +58,7 @@ macro_rules! hook {
     };
 }
 
-// A failure in the first five stops slurmd, drains the node or holds a job. One in the last two
+// A failure in the first five stops slurmd, drains the node or holds a job. One in the last three
 // fails a single job.
 hook!(slurm_spank_init, init, Ok(()));
 hook!(slurm_spank_task_post_fork, step::decide, Ok(()));
@@ -77,6 +77,11 @@ hook!(
     slurm_spank_init_post_opt,
     after_options,
     fail_unless_on_node()
+);
+hook!(
+    slurm_spank_task_init_privileged,
+    step::hold_script_back,
+    Err(Failed)
 );
 hook!(slurm_spank_task_init, step::start_task, Err(Failed));
 

@@ -1,18 +1,20 @@
 //! A step's way through slurmstepd: it is decided once, as root, while Slurm holds its tasks back.
-//! Each task then only reads the answer.
+//! Each task then only reads the answer. A script that has long to wait for the job's other nodes does
+//! that in its own task.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use gpu_mode_job::device_check::{self, Access};
 use gpu_mode_job::jobs::Jobs;
-use gpu_mode_job::mps;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::{BATCH_STEP_ID, EXTERN_STEP_ID, Step};
-use gpu_mode_node::step::{self, StepStart};
+use gpu_mode_job::{mps, wait};
+use gpu_mode_node::step::{self, NoStart, StepStart};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Spank};
@@ -23,6 +25,10 @@ use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
 /// they have inherited. It is `key=value` lines, and lets them start if it ends in [`START`].
 static ANSWER: OnceLock<File> = OnceLock::new();
 const START: &str = "start";
+/// The whole answer for a script that has to wait longer than slurmstepd may.
+const WAIT: &str = "wait";
+/// More than slurmstepd takes to decide.
+const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
 /// Only slurmstepd's main thread touches this.
 static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
@@ -61,12 +67,23 @@ fn describe(spank: &Spank) -> Option<Step> {
     })
 }
 
-fn render(start: StepStart) -> String {
+fn write_answer(answer: Result<StepStart, NoStart>) -> Option<()> {
     let mut text = String::new();
-    text.extend(start.notices.iter().map(|line| format!("tell={line}\n")));
-    text.extend(start.in_force.map(|mode| format!("mode={mode}\n")));
-    text.extend(start.mps_gpus.map(|list| format!("mps={list}\n")));
-    text + START
+    match answer {
+        Ok(start) => {
+            text.extend(start.notices.iter().map(|line| format!("tell={line}\n")));
+            text.extend(start.in_force.map(|mode| format!("mode={mode}\n")));
+            text.extend(start.mps_gpus.map(|list| format!("mps={list}\n")));
+            text += START;
+        }
+        Err(NoStart::Refused(line)) => text = format!("tell={line}\n"),
+        Err(NoStart::NotYet(line)) => {
+            host::tell_user(&line);
+            text += WAIT;
+        }
+    }
+    // A later answer is longer than `WAIT`, and so covers it.
+    ANSWER.get()?.write_all_at(text.as_bytes(), 0).ok()
 }
 
 /// In slurmstepd, after a task has been forked. The extern step has no task, and comes here once.
@@ -74,16 +91,12 @@ pub fn decide(spank: &Spank, args: &Args) -> HookResult {
     if IS_DECIDED.swap(true, Relaxed) {
         return Ok(());
     }
-    match (describe(spank), ANSWER.get()) {
-        (Some(step), _) if step.step_id == EXTERN_STEP_ID => {
+    match describe(spank) {
+        Some(step) if step.step_id == EXTERN_STEP_ID => {
             step::extern_step_starts(&RealHost, args, step.job_id)
         }
-        (Some(step), Some(mut file)) => {
-            let answer = step::decide(&RealHost, args, step)
-                .map_or_else(|line| format!("tell={line}\n"), render);
-            let _ = file.write_all(answer.as_bytes());
-        }
-        _ => {}
+        Some(step) => drop(write_answer(step::decide(&RealHost, args, &step))),
+        None => {}
     }
     Ok(())
 }
@@ -93,6 +106,25 @@ fn read_answer() -> Option<String> {
     let mut bytes = vec![0; file.metadata().ok()?.len() as usize];
     file.read_exact_at(&mut bytes, 0).ok()?;
     String::from_utf8(bytes).ok()
+}
+
+/// In each task, as root, and perhaps before slurmstepd has decided. By the time of its answer, it has
+/// also moved the task to its cgroup, so a helper is not left behind in an earlier one.
+pub fn hold_script_back(spank: &Spank, args: &Args) -> HookResult {
+    if spank.step_id() != Some(BATCH_STEP_ID) {
+        return Ok(());
+    }
+    wait::until(ANSWER_LIMIT, wait::SHORT_PAUSE, || {
+        read_answer().is_none_or(|answer| !answer.is_empty())
+    });
+    if read_answer().as_deref() == Some(WAIT) {
+        write_answer(step::keep_waiting(
+            &RealHost,
+            args,
+            describe(spank).ok_or(Failed)?,
+        ));
+    }
+    Ok(())
 }
 
 /// MPS numbers the job's GPUs anew, so those that Slurm has bound the task to are named by UUID.

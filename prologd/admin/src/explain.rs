@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 
 use gpu_mode_core::groups;
-use gpu_mode_core::policy::{Candidate, Count, Fact, Grant, JobFacts, Policy, Source};
+use gpu_mode_core::policy::{Candidate, Count, Fact, Grant, Policy, RuleFacts, Source};
 use gpu_mode_core::util::join;
 use gpu_mode_hooks::{RealSystem, System};
 use gpu_mode_slurm::controller::accounts;
@@ -42,7 +42,7 @@ pub struct Explain {
     output: Output,
 }
 
-fn add_user(job: &mut JobFacts, name: &str) {
+fn add_user(job: &mut RuleFacts, name: &str) {
     let found = match name.parse() {
         Ok(uid) => User::from_uid(Uid::from_raw(uid)),
         Err(_) => User::from_name(name),
@@ -57,7 +57,7 @@ fn add_user(job: &mut JobFacts, name: &str) {
     job.add_groups(&groups::of(&user.name, user.gid.as_raw()));
 }
 
-fn add_parent_accounts(job: &mut JobFacts, account: &str) {
+fn add_parent_accounts(job: &mut RuleFacts, account: &str) {
     let node = RealSystem::default();
     let parents = node
         .slurm(None, TimeLimits::NO_WAITING)
@@ -78,8 +78,8 @@ fn open_facts(candidates: &[Candidate]) -> BTreeSet<Fact> {
 }
 
 impl Explain {
-    fn facts(&self, policy: &Policy) -> JobFacts {
-        let mut job = JobFacts::default();
+    fn facts(&self, policy: &Policy) -> RuleFacts {
+        let mut job = RuleFacts::default();
         for (fact, name) in [(Fact::Partition, &self.partition), (Fact::Qos, &self.qos)] {
             if let Some(name) = name {
                 job.add_all(fact, &[name]);

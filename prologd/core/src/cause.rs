@@ -43,9 +43,9 @@ pub enum Cause {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Any node would refuse this job.
-    JobsRefusal,
+    RefusedAnywhere,
     /// Another node might serve it.
-    NodesRefusal,
+    RefusedHere,
     /// The driver or the daemon does not answer.
     NoAnswer,
     /// A GPU is lost, hangs, does not do as it says, or may be left in any mode.
@@ -65,14 +65,14 @@ impl Cause {
             | Cause::StepConflict
             | Cause::Mig
             | Cause::SharedGpu
-            | Cause::NotNvidia => Kind::JobsRefusal,
+            | Cause::NotNvidia => Kind::RefusedAnywhere,
             Cause::NotSupported
             | Cause::Forgotten
             | Cause::Uncertain
             | Cause::PrologSkipped
             | Cause::RuleUnknown
             | Cause::Mps
-            | Cause::Internal => Kind::NodesRefusal,
+            | Cause::Internal => Kind::RefusedHere,
             Cause::Driver | Cause::Daemon => Kind::NoAnswer,
             Cause::GpuLost | Cause::GpuHung | Cause::ReadBack | Cause::Ledger => Kind::GpuFault,
             Cause::RestoreFailed => Kind::FailedRestore,
@@ -81,6 +81,6 @@ impl Cause {
 
     /// Whether the audit log calls this `refused`, rather than `failed`.
     pub fn is_refusal(self) -> bool {
-        matches!(self.kind(), Kind::JobsRefusal | Kind::NodesRefusal)
+        matches!(self.kind(), Kind::RefusedAnywhere | Kind::RefusedHere)
     }
 }

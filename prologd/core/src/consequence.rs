@@ -27,11 +27,11 @@ pub fn consequence(cause: Cause, caller: Caller, setting: OnNodeFault) -> Option
     };
     match (caller, cause.kind()) {
         // Users start steps, so nothing that a step finds may drain the node.
-        (Caller::BatchStep | Caller::Step, Kind::JobsRefusal) => Some(Stop::Fail),
+        (Caller::BatchStep | Caller::Step, Kind::RefusedAnywhere) => Some(Stop::Fail),
         (Caller::BatchStep | Caller::Step, _) => Some(Stop::Requeue),
         (_, Kind::FailedRestore) => drain,
-        (Caller::Prolog, Kind::JobsRefusal) => Some(Stop::Fail),
-        (Caller::Prolog, Kind::NodesRefusal) => Some(Stop::Requeue),
+        (Caller::Prolog, Kind::RefusedAnywhere) => Some(Stop::Fail),
+        (Caller::Prolog, Kind::RefusedHere) => Some(Stop::Requeue),
         (Caller::Prolog, Kind::NoAnswer | Kind::GpuFault) => drain_or(Some(Stop::Requeue)),
         (Caller::Reconcile, Kind::GpuFault) => drain_or(None),
         // `reconcile` sets only a mode that this GPU has taken before, so the GPU has gone bad.

@@ -18,7 +18,7 @@ use crate::audit::Record;
 use crate::config::Sees;
 use crate::gpu::{Gpu, GpuId, Inventory, Minor, NvmlIndex, Pci, Uuid};
 use crate::owner::{Job, RunId};
-use crate::policy::{Decision, Grant, JobFacts, Policy};
+use crate::policy::{Decision, Grant, Policy, RuleFacts};
 use crate::problem::Problem;
 
 pub const CONTROL_SOCKET: &str = "control.sock";
@@ -45,7 +45,7 @@ pub struct Apply {
     /// The request's number in the job's verdict.
     pub request: u32,
     /// What the helper has learned of the job for the rules.
-    pub facts: JobFacts,
+    pub facts: RuleFacts,
     /// Why a fact could not be learned.
     pub failure: Option<String>,
     /// Whether the node could run an MPS daemon. The helper looks only if a rule allows one.

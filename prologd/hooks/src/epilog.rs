@@ -1,4 +1,4 @@
-//! `gpu-mode epilog`: revokes the verdict and has the daemon put the job's GPUs back.
+//! `gpu-mode epilog`: ends the verdict and has the daemon put the job's GPUs back.
 //!
 //! It passes on nothing but the job id. An epilog's GPU variables can be wrong or missing.
 

@@ -115,7 +115,7 @@ impl ModeRequest<'_> {
         let policy = self.through_restart(|| system.daemons_policy())?;
         self.change(|verdict| verdict.begin_request(asked.map(|asked| asked.mode)))?;
         let request = self.verdict.status().request;
-        let apply = Request::Apply(self.apply(&policy, node, allocation));
+        let apply = Request::Apply(self.build_request(&policy, node, allocation));
         let Reply::Applied(applied) = self.through_restart(|| system.ask_daemon(&apply))? else {
             return Err(client::unexpected().into());
         };
@@ -133,7 +133,7 @@ impl ModeRequest<'_> {
     }
 
     /// The request, with all that the daemon's rules need to know.
-    fn apply(&self, policy: &Policy, node: &Node, allocation: Allocation) -> Apply {
+    fn build_request(&self, policy: &Policy, node: &Node, allocation: Allocation) -> Apply {
         let check_mps = || match node.obstacles_to_mps().into_iter().next() {
             Some(obstacle) => Err(obstacle),
             None => self.system.mps().check_installed(),

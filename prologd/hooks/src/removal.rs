@@ -13,10 +13,10 @@ use gpu_mode_job::{RUN_DIR, variable};
 use gpu_mode_slurm::slurmd::conf::{Conf, LATEST, USUAL_CONFS};
 use gpu_mode_slurm::slurmd::plugstack::{PluginLine, Stack};
 
-/// Looks for an include beside the file that has it.
+/// This release looks for an included file in another place than later ones, so both are tried.
 const OLDEST: Release = Release(22, 5);
 
-/// Each has its way out in it.
+/// The reasons against a removal. Each says what the admin can do about it.
 #[derive(Default)]
 pub struct Objections(pub BTreeSet<String>);
 
@@ -91,9 +91,10 @@ impl Objections {
     }
 
     pub fn check_ledger(&mut self) {
-        if Ledger::load(Path::new(RUN_DIR)).is_ok_and(|ledger| !ledger.holdings.is_empty()) {
-            let text = "a job holds GPUs that must be put back. Wait for it, or run: gpu-mode restore --all --force";
-            self.0.insert(text.to_owned());
+        match Ledger::load(Path::new(RUN_DIR)) {
+            Ok(ledger) if ledger.holdings.is_empty() => {}
+            Ok(_) => drop(self.0.insert("a job holds GPUs that must be put back. Wait for it, or run: gpu-mode restore --all --force".to_owned())),
+            Err(error) => self.doubt(error),
         }
     }
 
@@ -107,10 +108,14 @@ impl Objections {
 
 /// `prefix` is that of a Slurm which no package owns.
 pub fn check_plugin(prefix: Option<&Path>) -> ExitCode {
-    let has_slurm =
-        |prefix: &Path| prefix.join("bin/sbatch").exists() || prefix.join("sbin/slurmd").exists();
+    // A Slurm that is gone needs no plugin. Its folder is still there, unless RPM hides it from us.
+    let is_gone = |prefix: &Path| {
+        prefix.is_dir()
+            && !prefix.join("bin/sbatch").exists()
+            && !prefix.join("sbin/slurmd").exists()
+    };
     let mut objections = Objections::default();
-    if prefix.is_none_or(has_slurm) {
+    if !prefix.is_some_and(is_gone) {
         objections.check_ledger();
         for conf in objections.read_confs(prefix) {
             objections.check_plugstack(&conf, |_| true);

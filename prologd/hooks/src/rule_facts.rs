@@ -4,7 +4,7 @@
 use std::io;
 
 use gpu_mode_core::groups;
-use gpu_mode_core::policy::{Count, Decision, Fact, JobFacts, Policy};
+use gpu_mode_core::policy::{Count, Decision, Fact, Policy, RuleFacts};
 use gpu_mode_core::protocol::Apply;
 use gpu_mode_job::verdict::{Facts, Verdict};
 use gpu_mode_slurm::controller::commands::{Commands, TimeLimits, persist};
@@ -13,8 +13,8 @@ use gpu_mode_slurm::controller::{accounts, queries};
 use crate::system::System;
 
 /// What the verdict and the name service say. `gpu_count` is for this node.
-pub fn known_on_node(policy: &Policy, job: &Facts, gpu_count: Option<u32>) -> JobFacts {
-    let mut facts = JobFacts::default();
+pub fn known_on_node(policy: &Policy, job: &Facts, gpu_count: Option<u32>) -> RuleFacts {
+    let mut facts = RuleFacts::default();
     facts.add_all(Fact::Partition, &[&job.partition]);
     facts.add_all(Fact::User, &[&job.user, &job.uid.to_string()]);
     facts.add_account(&job.account);
@@ -27,7 +27,7 @@ pub fn known_on_node(policy: &Policy, job: &Facts, gpu_count: Option<u32>) -> Jo
 }
 
 /// A prolog is told the QOS from Slurm 26.05. A step's helper is told nothing.
-fn add_from_environment(system: &dyn System, verdict: &Verdict, facts: &mut JobFacts) {
+fn add_from_environment(system: &dyn System, verdict: &Verdict, facts: &mut RuleFacts) {
     if let Some(qos) = system.variable("SLURM_JOB_QOS") {
         facts.add_all(Fact::Qos, &[qos]);
     }
@@ -43,7 +43,7 @@ fn add_from_controller(
     slurm: &dyn Commands,
     job: &Facts,
     fact: Fact,
-    facts: &mut JobFacts,
+    facts: &mut RuleFacts,
 ) -> io::Result<()> {
     match fact {
         Fact::Qos => facts.add_all(fact, &[queries::qos(slurm, job.job_id)?]),

@@ -42,10 +42,6 @@ pub fn run(system: &dyn System, step: &Step) -> Exit {
 fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exit> {
     let mut verdict = refusal::settle_without_prolog(system, verdict, caller(step));
     check_not_refused(system, step, &verdict)?;
-    if let Some(question) = step.question(&verdict) {
-        other_nodes::check(system, &verdict, question)?;
-        verdict = read_again(system, step, &verdict)?;
-    }
     if step.has_unmet_mode(&verdict) {
         let _lock = mode_lock(system, step)
             .map_err(|problem| refuse_step(system, &verdict, None, problem.into()))?;
@@ -60,6 +56,10 @@ fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exi
     }
     check_prolog_knew_gpus(system, step, &verdict)?;
     check_devices(system, step, &verdict)?;
+    if let Some(question) = step.question(&verdict) {
+        other_nodes::check(system, &verdict, question)?;
+        verdict = read_again(system, step, &verdict)?;
+    }
     if verdict.status().in_force != Some(JobMode::Mps) {
         return Ok(Exit::Done);
     }
@@ -83,7 +83,7 @@ fn caller(step: &Step) -> Caller {
     }
 }
 
-/// The job goes on.
+/// Puts the refusal of just this step on record. The job goes on.
 fn refuse_step(
     system: &dyn System,
     verdict: &Verdict,
@@ -116,7 +116,7 @@ fn check_not_refused(system: &dyn System, step: &Step, verdict: &Verdict) -> Res
     )))
 }
 
-/// For after a wait.
+/// The job may have been refused, or have ended, while this step waited.
 fn read_again(system: &dyn System, step: &Step, before: &Verdict) -> Result<Verdict, Exit> {
     let verdict = system.jobs().read_run(step.job_id, before.facts().run);
     let verdict =
@@ -128,8 +128,15 @@ fn read_again(system: &dyn System, step: &Step, before: &Verdict) -> Result<Verd
 /// Refuses the job, or only this step if it alone has named a mode. A verdict is stored so that
 /// later steps and `reconcile` find that out.
 fn without_verdict(system: &dyn System, step: &Step) -> Exit {
-    let may_have_default = due::site_has_default(system) && !system.present_gpus().is_empty();
-    if step.is_script() && step.job_mode.is_none() && !may_have_default {
+    let has_holding = system
+        .ledger()
+        .is_ok_and(|ledger| ledger.has_job(step.job_id));
+    let is_marked = system.jobs().is_marked(step.job_id);
+    // Only a script is sure to be the start of its job, and so to be due the site's default.
+    let may_have_default =
+        step.is_script() && due::site_has_default(system) && !system.present_gpus().is_empty();
+    let names_mode = step.job_mode.is_some() || (step.step_mode.is_some() && !step.is_script());
+    if !has_holding && !names_mode && !may_have_default {
         return Exit::Done;
     }
     let slurm_conf = system
@@ -147,8 +154,21 @@ fn without_verdict(system: &dyn System, step: &Step) -> Exit {
     };
     let named = step.job_mode.as_ref().and_then(|value| value.parse().ok());
     let mut verdict = Verdict::without_prolog(facts, named);
+    if has_holding && !is_marked {
+        // No verdict is stored, since the daemon would take that of a new run for the end of this one.
+        let problem = Problem::new(
+            Cause::Internal,
+            "this node has lost its record of the job's mode",
+        );
+        return refuse_step(
+            system,
+            &verdict,
+            None,
+            problem.advise("submit it again").into(),
+        );
+    }
     // The verdict may have been taken away, and a mark left in its place.
-    if system.jobs().is_marked(step.job_id) {
+    if is_marked {
         verdict.inherit_holding();
     }
     // What keeps a verdict from being written now is most likely why the prolog left none.

@@ -68,7 +68,7 @@ impl DeviceCheck {
         })
     }
 
-    /// A GPU that a confined task can open although it was not set. A task that is denied no GPU is
+    /// A GPU that a confined process can open although it was not set. One that is denied no GPU is
     /// not confined.
     pub fn unset_gpu(&self, access: impl Fn(u32) -> Access) -> Option<u32> {
         let first = |minors: &[u32], answer: Access| {

@@ -3,7 +3,7 @@
 #[derive(Debug, PartialEq, Eq)]
 pub enum Exit {
     Done,
-    /// The hook succeeds, and has something to say.
+    /// The hook succeeds, and has a line: a remark, or for a step with MPS the list of its GPUs.
     Tell(String),
     /// The command was not started by Slurm.
     NoJob,

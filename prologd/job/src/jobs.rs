@@ -1,7 +1,7 @@
 //! The folder of verdicts, and the only code that writes one.
 //!
-//! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, which revokes it and marks
-//! the job as over for the daemon, in one step that works on a full disk. `ID.told` says that the
+//! `ID` is a live job's verdict. The epilog renames it to `ID.ended`, a *mark* that the job
+//! is over and its GPUs are to go back. That is one step that works on a full disk. `ID.told` says that the
 //! notices were shown. Each step that names a mode has a shared lock on `ID.MODE` for as long as it
 //! runs, and the one that is changing the mode has `ID.lock`.
 
@@ -169,7 +169,7 @@ impl Jobs {
         assumed
     }
 
-    /// Revokes the verdict, and leaves a mark if the daemon may hold GPUs for the job.
+    /// Takes the verdict away, and leaves a mark if the daemon may hold GPUs for the job.
     pub fn end(&self, job_id: u32) {
         // The job's processes are gone, so one that still has the lock is not waited for any
         // longer.
@@ -227,7 +227,7 @@ impl Jobs {
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
     }
 
-    /// Whether a task has shown the notices that the verdict has now.
+    /// Whether a step has shown the notices that the verdict has now.
     pub fn was_told(&self, job_id: u32) -> bool {
         self.path(job_id, ".told").exists()
     }

@@ -9,6 +9,7 @@ use gpu_mode_job::exit::Exit;
 use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::{BATCH_STEP_ID, Step};
+use gpu_mode_node::step::NoStart;
 use gpu_mode_node::{Failed, epilog, prolog};
 
 use crate::checks::{self, PartOfProlog};
@@ -276,7 +277,12 @@ fn run_task(world: &World, job: &Job, node: usize, task: &Step) -> bool {
         place.has_step_asked |= task.step_mode.is_some();
     });
     let result = unless_killed(&[Party::Plugin], || {
-        gpu_mode_node::step::decide(&process, &args(world), task.clone())
+        match gpu_mode_node::step::decide(&process, &args(world), task) {
+            Err(NoStart::NotYet(_)) => {
+                gpu_mode_node::step::keep_waiting(&process, &args(world), task.clone())
+            }
+            answer => answer,
+        }
     });
     change_place(world, job, node, |place| place.tasks_starting -= 1);
     let now = world.state().jobs[&job.id].clone();

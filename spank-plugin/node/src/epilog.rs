@@ -1,4 +1,4 @@
-//! The SPANK epilog: revokes the job's verdict, and has the helper see to its GPUs. It runs under
+//! The SPANK epilog: ends the job's verdict, and has the helper see to its GPUs. It runs under
 //! `disabled=yes` too, for the jobs that started before.
 
 use gpu_mode_job::exit::Exit;
@@ -11,8 +11,8 @@ pub fn run(host: &dyn Host, args: &Args) -> HookResult {
     let Some(job_id) = job_id else { return Ok(()) };
     let jobs = host.jobs();
     let verdict = jobs.read(job_id);
-    // The mark comes first, so the daemon restores at its next chance even if the helper never
-    // runs.
+    // This comes first. It leaves a mark if the job may hold GPUs, on which the daemon restores at its
+    // next chance even if the helper never runs.
     jobs.end(job_id);
     let is_marked = jobs.is_marked(job_id);
     if verdict.is_some() && !is_marked {

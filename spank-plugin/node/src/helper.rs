@@ -1,5 +1,6 @@
 //! Runs the helper, with a cleared environment and a deadline.
 
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use gpu_mode_job::exit::Exit;
@@ -37,7 +38,12 @@ pub fn run(host: &dyn Host, program: &str, words: &[&str], limit: Duration) -> H
         result = host.run(&words, &environment, limit.saturating_sub(start.elapsed()));
     }
     let broken = |fault: &str| format!("the helper {program} {fault}; tell your admin");
-    let end = result.map_err(|error| broken(&format!("cannot run: {error}")))?;
+    let end = result.map_err(|error| match error.kind() {
+        ErrorKind::TimedOut => broken(&format!(
+            "gave {error}, so a GPU or the controller may hang"
+        )),
+        _ => broken(&format!("cannot run: {error}")),
+    })?;
     let code = end.code.ok_or_else(|| broken("was killed"))?;
     Exit::of(code, &end.output).ok_or_else(|| broken(&format!("exited with {code}")))
 }

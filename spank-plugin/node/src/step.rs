@@ -17,9 +17,17 @@ use crate::{Host, report};
 /// longer than `UnkillableStepTimeout`, which is 60 seconds by default.
 const HELPER_LIMIT: Duration = Duration::from_secs(45);
 
-/// The helper waits about ten seconds for a job's other nodes, and less if the job is cancelled. So
-/// a script waits for about an hour at most.
+/// How long a script waits for its other nodes. The helper waits about ten seconds each time.
+const WAIT_LIMIT: Duration = Duration::from_secs(3600);
 const WAITS_LIMIT: u32 = 360;
+
+/// Why a step does not start. Each has the line that the user is told.
+#[derive(Debug)]
+pub enum NoStart {
+    Refused(String),
+    /// The script has to [`keep_waiting`] for the job's other nodes.
+    NotYet(String),
+}
 
 /// What the tasks of a step that may start are told.
 #[derive(Debug, Default)]
@@ -53,9 +61,9 @@ fn run_helper(
 
 fn needs_helper(host: &dyn Host, step: &Step, verdict: Option<&Verdict>) -> bool {
     let Some(verdict) = verdict else {
-        // Slurm has skipped our prolog, or the job started before gpu-mode was switched on. Only a
-        // script is sure to be the start of its job, and so to be due the site's default.
-        return step.names_mode() || (step.is_script() && step.has_gpus);
+        // Slurm has skipped our prolog, the verdict was removed, or the job started before gpu-mode
+        // was switched on.
+        return step.names_mode() || step.has_gpus;
     };
     !step.is_allowed_by(verdict)
         || step.question(verdict).is_some()
@@ -66,20 +74,23 @@ fn needs_helper(host: &dyn Host, step: &Step, verdict: Option<&Verdict>) -> bool
         || verdict.status().in_force == Some(JobMode::Mps)
 }
 
-/// Asks again for as long as the helper is waiting for the job's other nodes.
-fn ask_helper(host: &dyn Host, args: &Args, step: &mut Step) -> HelperResult {
-    for _ in 0..WAITS_LIMIT {
-        let step_words = step.to_words();
-        let mut words = vec!["step", "--"];
-        words.extend(step_words.iter().map(String::as_str));
-        match run_helper(host, args, step.job_id, &words, HELPER_LIMIT)? {
-            Exit::StillWaiting(line) if !step.has_waited => host.tell_user(&line),
-            Exit::StillWaiting(_) => {}
-            answer => return Ok(answer),
-        }
-        step.has_waited = true;
+fn ask_helper(
+    host: &dyn Host,
+    args: &Args,
+    step: &Step,
+    verdict: Option<&Verdict>,
+) -> HelperResult {
+    let step_words = step.to_words();
+    let mut words = vec!["step", "--"];
+    words.extend(step_words.iter().map(String::as_str));
+    let result = run_helper(host, args, step.job_id, &words, HELPER_LIMIT);
+    if let Some(verdict) = verdict.filter(|verdict| result.is_err() && step.has_unmet_mode(verdict))
+    {
+        // The helper may have left a request with the daemon, which must not set that mode later.
+        host.jobs()
+            .change_or_assume(verdict, &Verdict::overtake_requests);
     }
-    Err("cannot learn whether the job's other nodes have its mode; submit it again".to_owned())
+    result
 }
 
 /// Whether nothing is at stake for this step, so that it starts even if no helper works.
@@ -129,29 +140,28 @@ fn node_name(host: &dyn Host, verdict: Option<&Verdict>) -> String {
     verdict.map_or_else(|| host.hostname(), |verdict| verdict.facts().node.clone())
 }
 
-fn admit(host: &dyn Host, args: &Args, mut step: Step) -> Result<StepStart, String> {
+fn admit(host: &dyn Host, args: &Args, step: &Step) -> Result<StepStart, NoStart> {
     let before = host.jobs().read(step.job_id);
-    let from_this_node = |cause: String| message(&node_name(host, before.as_ref()), &cause);
+    let refused =
+        |cause: String| NoStart::Refused(message(&node_name(host, before.as_ref()), &cause));
     let (mut verdict, mut mps_gpus) = (before.clone(), None);
-    if needs_helper(host, &step, before.as_ref()) {
-        match ask_helper(host, args, &mut step) {
-            Ok(Exit::StepRefused(line)) => return Err(line),
+    if needs_helper(host, step, before.as_ref()) {
+        match ask_helper(host, args, step, before.as_ref()) {
+            Ok(Exit::StepRefused(line)) => return Err(NoStart::Refused(line)),
+            Ok(Exit::StillWaiting(line)) => return Err(NoStart::NotYet(line)),
             Ok(Exit::Tell(list)) => mps_gpus = Some(list),
-            Err(cause) if !is_unconcerned(&step, before.as_ref()) => {
-                return Err(from_this_node(cause));
-            }
+            Err(cause) if !is_unconcerned(step, before.as_ref()) => return Err(refused(cause)),
             Ok(_) | Err(_) => {}
         }
         verdict = host.jobs().read(step.job_id);
     }
-    if verdict.is_none() && is_unconcerned(&step, before.as_ref()) {
+    if verdict.is_none() && is_unconcerned(step, before.as_ref()) {
         return Ok(StepStart::default());
     }
-    start_by_verdict(host, &step, verdict, mps_gpus).map_err(from_this_node)
+    start_by_verdict(host, step, verdict, mps_gpus).map_err(refused)
 }
 
-/// An error is the line that tells the user why the step does not start.
-pub fn decide(host: &dyn Host, args: &Args, step: Step) -> Result<StepStart, String> {
+pub fn decide(host: &dyn Host, args: &Args, step: &Step) -> Result<StepStart, NoStart> {
     if !args.disabled {
         return admit(host, args, step);
     }
@@ -164,9 +174,9 @@ pub fn decide(host: &dyn Host, args: &Args, step: Step) -> Result<StepStart, Str
         job_mode: None,
         step_mode: None,
         has_gpus: false,
-        ..step
+        ..step.clone()
     };
-    let mut start = admit(host, args, plain)?;
+    let mut start = admit(host, args, &plain)?;
     if drops_mode {
         let node = node_name(host, verdict.as_ref());
         start.notices.push(message(
@@ -175,6 +185,26 @@ pub fn decide(host: &dyn Host, args: &Args, step: Step) -> Result<StepStart, Str
         ));
     }
     Ok(start)
+}
+
+/// This can take long, so it is for the script's own task, which Slurm can end at any time.
+pub fn keep_waiting(host: &dyn Host, args: &Args, step: Step) -> Result<StepStart, NoStart> {
+    let (step, start) = (
+        Step {
+            has_waited: true,
+            ..step
+        },
+        Instant::now(),
+    );
+    for _ in (0..WAITS_LIMIT).take_while(|_| start.elapsed() < WAIT_LIMIT) {
+        match decide(host, args, &step) {
+            Err(NoStart::NotYet(_)) => {}
+            answer => return answer,
+        }
+    }
+    let node = node_name(host, host.jobs().read(step.job_id).as_ref());
+    let text = "cannot learn whether the job's other nodes have its mode; submit it again";
+    Err(NoStart::Refused(message(&node, text)))
 }
 
 /// After the prolog, and before any task or login: has the helper start the job's MPS daemon. It

@@ -42,7 +42,7 @@ type Hook = unsafe extern "C" fn(sys::spank_t, c_int, *const *const c_char) -> c
 
 #[test]
 fn a_panic_fails_one_job_at_most_and_never_a_node() {
-    let hooks: [(Hook, u32, c_int); 9] = [
+    let hooks: [(Hook, u32, c_int); 10] = [
         (slurm_spank_init, sys::S_CTX_SLURMD, 0),
         (slurm_spank_exit, sys::S_CTX_REMOTE, 0),
         (slurm_spank_task_post_fork, sys::S_CTX_REMOTE, 0),
@@ -52,6 +52,7 @@ fn a_panic_fails_one_job_at_most_and_never_a_node() {
         (slurm_spank_init_post_opt, sys::S_CTX_REMOTE, 0),
         (slurm_spank_init_post_opt, sys::S_CTX_ALLOCATOR, -1),
         (slurm_spank_init_post_opt, sys::S_CTX_LOCAL, -1),
+        (slurm_spank_task_init_privileged, sys::S_CTX_REMOTE, -1),
     ];
     for (number, (hook, context, expected)) in hooks.into_iter().enumerate() {
         CONTEXT.store(context, Relaxed);

@@ -4,7 +4,7 @@
 use e2e::{Release, Spec};
 use fastrand::Rng;
 use gpu_mode_core::config::Config;
-use gpu_mode_core::policy::{Count, Decision, Fact, Grant, JobFacts, Policy, Source};
+use gpu_mode_core::policy::{Count, Decision, Fact, Grant, Policy, RuleFacts, Source};
 use gpu_mode_job::mode::JobMode;
 
 scenarios![
@@ -65,7 +65,7 @@ struct Case {
     /// What slurmctld would give the module.
     lua: String,
     /// What the job's first node would learn.
-    facts: JobFacts,
+    facts: RuleFacts,
     mode: JobMode,
     /// The submission tells every fact but the groups and the accounts above.
     is_plain: bool,
@@ -82,7 +82,7 @@ fn random_case(rng: &mut Rng) -> Case {
         rng.choice(QOS).unwrap(),
     );
     let (uid, nodes, each) = (rng.u32(1..4), rng.u32(1..3), rng.u32(1..4));
-    let mut facts = JobFacts::default();
+    let mut facts = RuleFacts::default();
     facts.add_all(Fact::Partition, &[partition]);
     facts.add_account(account);
     facts.add_all(

@@ -30,7 +30,7 @@ fn the_plugin_exports_only_its_hooks(release: Release) {
     .is(
         "plugin_name plugin_type plugin_version slurm_spank_exit slurm_spank_init \
          slurm_spank_init_post_opt slurm_spank_job_epilog slurm_spank_job_prolog \
-         slurm_spank_task_init slurm_spank_task_post_fork",
+         slurm_spank_task_init slurm_spank_task_init_privileged slurm_spank_task_post_fork",
     );
     host(&format!("readelf -d {plugin}"))
         .ok()

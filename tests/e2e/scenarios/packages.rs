@@ -65,7 +65,7 @@ fn upgrade_and_remove(cluster: &Cluster, upgrade: &str, remove: &str) {
     cluster
         .root(remove)
         .fails()
-        .has("/usr/libexec/gpu-mode/epilog, named in /etc/slurm/slurm.conf, calls gpu-mode");
+        .has("/usr/libexec/gpu-mode/epilog, a prolog or an epilog, calls gpu-mode");
     let switch_off = documented("docs/install.md", "Remove");
     cluster
         .root(&format!("{switch_off}\n{remove}\n{switch_off}"))

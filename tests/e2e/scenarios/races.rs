@@ -239,7 +239,9 @@ fn refused_steps_side_by_side_ask_once_each(release: Release) {
 /// `start_daemon` is for a node whose daemon systemd does not start again.
 pub fn check_wiped_run_folder(cluster: &Cluster, start_daemon: &dyn Fn()) {
     let node = cluster.n1();
-    let job = cluster.submit(P2P, "hold; modes | grep -c D").held();
+    let job = cluster
+        .submit(P2P, "hold; srun echo ran; gpu-mode status | grep yours")
+        .held();
     // On a slow machine, the daemon would save its ledger before rm had finished with the folder.
     node.root("pkill -STOP -x prologd; rm -r /run/gpu-mode; pkill -CONT -x prologd")
         .ok();
@@ -251,7 +253,11 @@ pub fn check_wiped_run_folder(cluster: &Cluster, start_daemon: &dyn Fn()) {
         node.as_user("alice", "gpu-mode status | grep yours")
             .succeeded()
     });
-    job.go().completes().is("1");
+    job.go()
+        .completes()
+        .has("has lost its record")
+        .has(" p2p ")
+        .lacks_line("ran");
     cluster
         .submit(P2P, "printenv SLURM_JOB_GPU_MODE")
         .completes()

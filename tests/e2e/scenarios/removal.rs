@@ -134,7 +134,7 @@ fn a_hook_is_found_however_it_is_named(release: Release) {
          /usr/libexec/gpu-mode/prolog'",
         "add slurm.conf Prolog=$PWD/site/a; add site/a hooks=/usr/libexec/gpu-mode '$hooks/prolog'",
         "add slurm.conf Prolog=$PWD/site/a; add site/a \"run-parts $PWD/prolog.d\"
-        mkdir prolog.d; add prolog.d/50 /usr/libexec/gpu-mode/prolog",
+        mkdir prolog.d; add prolog.d/50 /usr/libexec/gpu-mode/prolog; chmod +x prolog.d/50",
     ];
     for set_up in set_ups {
         configure(&cluster, set_up);
@@ -190,10 +190,18 @@ fn what_is_not_understood_is_refused_with_a_way_out(release: Release) {
         assert_refused(&cluster, "gpu-mode", "", why);
         assert_allowed(&cluster, "gpu-mode", ANYWAY);
     }
-    for remove in [
-        "dnf remove gpu-mode gpu-mode-spank",
-        "dpkg --remove gpu-mode gpu-mode-spank",
+    // Each removal takes away the programs that the other kind of package asks.
+    for (install, remove) in [
+        (
+            "rpm -i --force dist/*.rpm",
+            "dnf remove gpu-mode gpu-mode-spank",
+        ),
+        (
+            "dpkg -i dist/*.deb",
+            "dpkg --remove gpu-mode gpu-mode-spank",
+        ),
     ] {
+        cluster.root(install).ok();
         cluster.root(remove).fails().has(ANYWAY);
         cluster.root(&format!("{ANYWAY} {remove}")).ok();
     }

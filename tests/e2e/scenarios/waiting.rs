@@ -12,7 +12,7 @@ scenarios![
         a_refusal_that_cannot_be_told_never_starts,
         a_reconfigure_during_the_prolog_loses_no_job,
         defer_batch_still_works,
-        a_script_that_is_cancelled_while_it_waits_drains_nothing,
+        a_script_that_waits_for_long_can_be_killed,
     ],
     one_release: [
         a_long_wait_says_what_it_is_for,
@@ -200,17 +200,24 @@ fn a_job_that_is_due_nothing_does_not_wait(release: Release) {
     cluster.assert_clean();
 }
 
-/// Slurm cannot end a step while it is being decided, and drains the node if that lasts too long.
-fn a_script_that_is_cancelled_while_it_waits_drains_nothing(release: Release) {
+/// Slurm cannot end a step while slurmstepd is deciding it, and drains the node if that lasts too long.
+fn a_script_that_waits_for_long_can_be_killed(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     let job = submit_with_slow_n2(&cluster, P2P, "echo ran");
-    job.cancel();
+    cluster.wait_for_text(&format!("/work/{}.out", job.id), "the script waits for");
+    // The job goes on running, so only Slurm's signal can end the wait.
+    cluster
+        .user(&format!("scancel --batch --signal=KILL {}", job.id))
+        .ok();
     wait_until(
         "the first node to be left, while the second is still in its prolog",
-        || cluster.root("sinfo -h -n n1 -o %T").ok().text == "idle",
+        || {
+            cluster.processes("-f 'gpu-mode-helper [s]tep'").is_empty()
+                && cluster.processes("-f '[.]batch]'").is_empty()
+        },
     );
     cluster.node("n2").unswitch("0.hang-read");
-    assert_eq!(job.end(), "CANCELLED");
+    assert_ne!(job.end(), "COMPLETED");
     job.never_ran();
     cluster.assert_clean();
 }

@@ -3,7 +3,7 @@
 pub(crate) mod file;
 pub mod open_changes;
 mod printer;
-mod rotations;
+pub(crate) mod rotations;
 mod search;
 
 use std::io;

@@ -1,7 +1,7 @@
 //! What has gone wrong on this node for a cause of its own, and has not gone right since, by its audit
 //! log.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpu_mode_core::audit::{Event, GpuChange, Outcome, Record};
 use gpu_mode_core::cause::{Cause, Kind};
@@ -10,6 +10,8 @@ use jiff::Timestamp;
 
 use super::Diagnosis;
 use crate::audit::file::LogFile;
+use crate::audit::rotations;
+use crate::script_search;
 
 /// A job's own text can get it refused for a cause that is usually the node's, so a few such
 /// refusals say little.
@@ -20,7 +22,7 @@ struct Fault {
     /// `None` if it lies with the node as a whole.
     minor: Option<Minor>,
     cause: Cause,
-    /// These two are of the latest time.
+    /// The reason and the time are those of its latest record.
     reason: String,
     time: Timestamp,
     times: u32,
@@ -71,7 +73,7 @@ impl Faults {
         // A daemon that writes records is running, and `doctor` has its own check of a failed
         // start.
         let is_the_nodes =
-            |cause: &Cause| cause.kind() != Kind::JobsRefusal && *cause != Cause::Daemon;
+            |cause: &Cause| cause.kind() != Kind::RefusedAnywhere && *cause != Cause::Daemon;
         let Some(cause) = record
             .cause
             .filter(is_the_nodes)
@@ -99,12 +101,14 @@ impl Faults {
 
 pub fn check(audit_log: &Path, node: &str, report: &mut Diagnosis) {
     let mut faults = Faults::default();
-    // The file before this one counts too, so that a rotation hides nothing. It is not compressed.
-    for path in [
-        PathBuf::from(format!("{}.1", audit_log.display())),
-        audit_log.to_owned(),
-    ] {
-        let Ok(mut file) = LogFile::open(&path) else {
+    // The file before this one counts too, so that a rotation hides nothing.
+    let files = script_search::matching(Path::new(&format!("{}*", audit_log.display())));
+    let logs = rotations::into_logs(files);
+    for path in logs
+        .iter()
+        .flat_map(|log| &log[log.len().saturating_sub(2)..])
+    {
+        let Ok(mut file) = LogFile::open(path) else {
             continue;
         };
         let entries = std::iter::from_fn(|| file.next(&mut |_| {}));

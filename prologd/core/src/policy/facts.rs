@@ -120,13 +120,13 @@ struct Names {
 
 /// By default, nothing is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobFacts {
+pub struct RuleFacts {
     names: BTreeMap<Fact, Names>,
     pub gpus: Count,
     pub job_gpus: Count,
 }
 
-impl JobFacts {
+impl RuleFacts {
     /// The job has these names, and may have more.
     pub fn add_some(&mut self, fact: Fact, names: &[impl AsRef<str>]) {
         let known = &mut self.names.entry(fact).or_default().known;

@@ -12,7 +12,7 @@ use crate::cause::Cause;
 use crate::problem::Problem;
 use crate::util::join;
 
-pub use facts::{Count, Fact, JobFacts};
+pub use facts::{Count, Fact, RuleFacts};
 pub use rule::{Coverage, Rule, USUALLY_ALLOWED};
 
 /// Who chose a mode.
@@ -143,7 +143,7 @@ impl Policy {
 
     /// In the file's order. The last applies if none of the others does, and with all facts known
     /// it is the only one.
-    pub fn candidates(&self, job: &JobFacts) -> Vec<Candidate> {
+    pub fn candidates(&self, job: &RuleFacts) -> Vec<Candidate> {
         let mut candidates = Vec::new();
         for (number, rule) in (1..).zip(&self.rules) {
             let Some(open_facts) = rule.open_facts(job) else {
@@ -160,7 +160,7 @@ impl Policy {
     }
 
     /// Only a job that `asked` can be refused. A fact that is not known never decides for the job.
-    pub fn decide(&self, job: &JobFacts, asked: Option<Grant>) -> Decision {
+    pub fn decide(&self, job: &RuleFacts, asked: Option<Grant>) -> Decision {
         let candidates = self.candidates(job);
         let mut decisions = candidates
             .iter()
@@ -209,8 +209,8 @@ mod tests {
         default = "p2p"
     "#;
 
-    fn job(partition: &str, group: &str, gpus: u32) -> JobFacts {
-        let mut job = JobFacts::default();
+    fn job(partition: &str, group: &str, gpus: u32) -> RuleFacts {
+        let mut job = RuleFacts::default();
         job.add_all(Fact::Partition, &[partition]);
         job.add_all(Fact::User, &["1000"]);
         job.add_all(Fact::Group, &[group]);
@@ -219,12 +219,12 @@ mod tests {
         job
     }
 
-    fn with(mut job: JobFacts, fact: Fact, names: &[&str]) -> JobFacts {
+    fn with(mut job: RuleFacts, fact: Fact, names: &[&str]) -> RuleFacts {
         job.add_all(fact, names);
         job
     }
 
-    fn decide(job: &JobFacts, asked: Option<JobMode>) -> String {
+    fn decide(job: &RuleFacts, asked: Option<JobMode>) -> String {
         let asked = asked.map(|mode| Grant {
             mode,
             source: Source::Option,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpu_mode_job::mode::JobMode;
 use serde::{Deserialize, Serialize};
 
-use super::facts::{Count, Fact, Holds, JobFacts};
+use super::facts::{Count, Fact, Holds, RuleFacts};
 
 /// What a job may name where no rule says otherwise.
 pub const USUALLY_ALLOWED: [JobMode; 2] = [JobMode::P2p, JobMode::Exclusive];
@@ -39,7 +39,7 @@ impl Default for Rule {
 impl Rule {
     /// `None` if the rule does not apply. Otherwise it does, unless one of these facts turns out
     /// against it.
-    pub(super) fn open_facts(&self, job: &JobFacts) -> Option<Vec<Fact>> {
+    pub(super) fn open_facts(&self, job: &RuleFacts) -> Option<Vec<Fact>> {
         let named = self
             .names
             .iter()

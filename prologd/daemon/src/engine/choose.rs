@@ -3,6 +3,7 @@
 //!
 //! With a device cgroup, a job has the GPUs of its device files, and no other matters. Without one,
 //! it has what CUDA opens, and CUDA counts: so every GPU that comes before the job's matters too.
+//! `earlier` is always the last inventory in which all GPUs answered.
 
 use crate::nvml::{Scan, View};
 use gpu_mode_core::allocation::{Allocation, Layout};
@@ -25,36 +26,36 @@ fn chosen_in(allocation: &Allocation, inventory: Inventory) -> Result<Chosen, Pr
     Ok(Chosen { gpus, inventory })
 }
 
-/// The GPUs of `kept` that decide which ones the job has. `None` if `kept` cannot tell.
-fn deciding<'a>(allocation: &Allocation, kept: &'a Inventory) -> Option<Vec<&'a Gpu>> {
+/// The GPUs of `earlier` that decide which ones the job has. `None` if `earlier` cannot tell.
+fn deciding<'a>(allocation: &Allocation, earlier: &'a Inventory) -> Option<Vec<&'a Gpu>> {
     let own = allocation
-        .resolve(kept)
+        .resolve(earlier)
         .ok()
-        .filter(|_| kept.is_complete())?;
+        .filter(|_| earlier.is_complete())?;
     if !allocation.uuids.is_empty() {
         return Some(own);
     }
     let last = own.iter().map(|gpu| gpu.index).max()?;
-    Some(kept.known().filter(|gpu| gpu.index <= last).collect())
+    Some(earlier.known().filter(|gpu| gpu.index <= last).collect())
 }
 
-/// `kept` is the last inventory in which all GPUs answered.
-pub fn view_for(allocation: &Allocation, kept: Option<&Inventory>) -> View {
+pub fn view_for(allocation: &Allocation, earlier: Option<&Inventory>) -> View {
     if allocation.goes_by_file() {
         return View::only(allocation.minors());
     }
-    let Some((kept, deciding)) = kept.and_then(|kept| Some((kept, deciding(allocation, kept)?)))
+    let Some((earlier, deciding)) =
+        earlier.and_then(|earlier| Some((earlier, deciding(allocation, earlier)?)))
     else {
         return View::All;
     };
-    // A GPU that is new stays in sight, and so shows that `kept` is out of date.
-    let needless = kept.known().filter(|gpu| !deciding.contains(gpu));
+    // A GPU that is new stays in sight, and so shows that `earlier` is out of date.
+    let needless = earlier.known().filter(|gpu| !deciding.contains(gpu));
     View::Without(needless.map(|gpu| gpu.id.minor).collect())
 }
 
 /// The GPUs that a scan must show: Slurm has them, they were there before, and they are in sight.
-pub fn expected(view: &View, layout: &Layout, kept: Option<&Inventory>) -> Vec<Minor> {
-    let known = kept
+pub fn expected(view: &View, layout: &Layout, earlier: Option<&Inventory>) -> Vec<Minor> {
+    let known = earlier
         .into_iter()
         .flat_map(Inventory::known)
         .map(|gpu| gpu.id.minor);
@@ -79,9 +80,9 @@ fn choose_by_file(allocation: &Allocation, scan: &Scan) -> Result<Chosen, Proble
     )
 }
 
-/// Whether a scan of the GPUs that decide shows them as `kept` has them.
-fn confirms(allocation: &Allocation, scan: &Scan, kept: &Inventory) -> bool {
-    let Some(deciding) = deciding(allocation, kept) else {
+/// Whether a scan of the GPUs that decide shows them as `earlier` has them.
+fn confirms(allocation: &Allocation, scan: &Scan, earlier: &Inventory) -> bool {
+    let Some(deciding) = deciding(allocation, earlier) else {
         return false;
     };
     let are_there = deciding
@@ -91,7 +92,7 @@ fn confirms(allocation: &Allocation, scan: &Scan, kept: &Inventory) -> bool {
         .iter()
         .zip(scan.gpus())
         .all(|(gpu, seen)| *gpu == seen);
-    scan.fits(kept) && are_there && (are_first || !allocation.uuids.is_empty())
+    scan.fits(earlier) && are_there && (are_first || !allocation.uuids.is_empty())
 }
 
 /// The job's GPUs, from a scan with [`view_for`]'s view or with all. `None` if all must be seen to
@@ -100,13 +101,13 @@ pub fn choose(
     allocation: &Allocation,
     view: &View,
     scan: &Scan,
-    kept: Option<&Inventory>,
+    earlier: Option<&Inventory>,
 ) -> Result<Option<Chosen>, Problem> {
     if allocation.goes_by_file() {
         return choose_by_file(allocation, scan).map(Some);
     }
-    // A GPU that does not answer may shift CUDA's numbers for all after it, so it is a fault of the
-    // whole node. Names are not shifted.
+    // A GPU that does not answer may shift CUDA's numbers for all after it, so the job fails on any
+    // that is in its view. A job that is given UUIDs does not depend on numbers.
     if allocation.uuids.is_empty() {
         let faulty = scan.unlisted.iter().map(|(minor, _)| *minor);
         check_faults(
@@ -114,9 +115,9 @@ pub fn choose(
             scan,
         )?;
     }
-    let inventory = match kept {
+    let inventory = match earlier {
         _ if *view == View::All => scan.inventory(),
-        Some(kept) if confirms(allocation, scan, kept) => kept.clone(),
+        Some(earlier) if confirms(allocation, scan, earlier) => earlier.clone(),
         Some(_) | None => return Ok(None),
     };
     chosen_in(allocation, inventory).map(Some)
@@ -185,14 +186,14 @@ mod tests {
             (STRAIGHT, false, false, hung(3), 2, Err(Cause::GpuHung)),
         ] {
             let (node, job) = (inventory(&minors), job(&STRAIGHT, confined, &[position]));
-            let kept = Some(&node).filter(|_| seen_before);
+            let earlier = Some(&node).filter(|_| seen_before);
             // The second is a child that could not be kept from any GPU.
-            for seen in [view_for(&job, kept), View::All] {
+            for seen in [view_for(&job, earlier), View::All] {
                 let chosen = choose(
                     &job,
-                    &view_for(&job, kept),
+                    &view_for(&job, earlier),
                     &scan(&node, &seen, fault.clone()),
-                    kept,
+                    earlier,
                 );
                 let answer = chosen
                     .map(|chosen| chosen.unwrap().gpus[0].minor.0)
@@ -207,14 +208,14 @@ mod tests {
 
     #[test]
     fn an_inventory_that_is_out_of_date_is_not_used() {
-        let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, false, &[1]));
-        let view = view_for(&job, Some(&kept));
+        let (earlier, job) = (inventory(&STRAIGHT), job(&STRAIGHT, false, &[1]));
+        let view = view_for(&job, Some(&earlier));
         assert_eq!(
             choose(
                 &job,
                 &view,
                 &scan(&inventory(&SHUFFLED), &view, None),
-                Some(&kept)
+                Some(&earlier)
             ),
             Ok(None)
         );
@@ -222,12 +223,15 @@ mod tests {
 
     #[test]
     fn a_gpu_that_has_vanished_is_lost_if_it_was_seen_before() {
-        let (kept, job) = (inventory(&STRAIGHT), job(&STRAIGHT, true, &[3]));
+        let (earlier, job) = (inventory(&STRAIGHT), job(&STRAIGHT, true, &[3]));
         let view = view_for(&job, None);
-        for (kept, cause) in [(Some(&kept), Cause::GpuLost), (None, Cause::Uncertain)] {
+        for (earlier, cause) in [(Some(&earlier), Cause::GpuLost), (None, Cause::Uncertain)] {
             let mut scan = scan(&inventory(&[0, 1, 2]), &view, None);
-            scan.add_vanished(expected(&view, &job.layout, kept));
-            assert_eq!(choose(&job, &view, &scan, kept).unwrap_err().cause, cause);
+            scan.add_vanished(expected(&view, &job.layout, earlier));
+            assert_eq!(
+                choose(&job, &view, &scan, earlier).unwrap_err().cause,
+                cause
+            );
         }
     }
 }

@@ -19,14 +19,14 @@ impl Engine {
     }
 
     pub(super) fn keep_inventory(&self, inventory: &Inventory) {
-        let mut kept = lock(&self.inventory);
-        if kept.as_ref() != Some(inventory) {
+        let mut earlier = lock(&self.inventory);
+        if earlier.as_ref() != Some(inventory) {
             lock(&self.metrics)
                 .keep_only(|minor| inventory.known().any(|gpu| gpu.id.minor == minor));
             // Without the file, the next daemon only has to search again.
             let json = serde_json::to_vec(inventory).unwrap_or_default();
             let _ = files::replace(&self.run_dir.join(INVENTORY_FILE), &json, 0o600);
-            *kept = Some(inventory.clone());
+            *earlier = Some(inventory.clone());
         }
     }
 }
@@ -38,15 +38,15 @@ impl<'a> Work<'a> {
         allocation: &Allocation,
         view: &View,
     ) -> Result<Option<Chosen>, Problem> {
-        let kept = self.engine.inventory();
+        let earlier = self.engine.inventory();
         let scan = self.session.scan(view);
         lock(&self.engine.metrics).scanned(scan.as_ref());
         let mut scan = scan.map_err(|error| error.about("the GPUs"))?;
-        scan.add_vanished(choose::expected(view, &allocation.layout, kept.as_ref()));
+        scan.add_vanished(choose::expected(view, &allocation.layout, earlier.as_ref()));
         if *view == View::All && scan.is_whole() {
             self.engine.keep_inventory(&scan.inventory());
         }
-        choose::choose(allocation, view, &scan, kept.as_ref())
+        choose::choose(allocation, view, &scan, earlier.as_ref())
     }
 
     fn choose(&mut self, allocation: &Allocation) -> Result<Chosen, Problem> {

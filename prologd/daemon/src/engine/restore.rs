@@ -11,7 +11,7 @@ use super::undo::Reason;
 use super::work::Work;
 
 impl Engine {
-    /// Puts back what one owner holds, although it goes on.
+    /// Puts back what one owner holds while it still runs.
     pub(super) fn release(&self, id: OwnerId) -> Report {
         self.for_each_owner(&[id], None, |work, id| {
             work.release_if(id, Reason::Restore, |_| true)
@@ -45,7 +45,7 @@ impl Work<'_> {
     pub fn restore(&mut self, job_id: Option<u32>) -> Result<(), Problem> {
         let engine = self.engine;
         let _claim = self.claim(vec![Key::owner(job_id)])?;
-        // An epilog has revoked its own verdict, so one that is there belongs to a later run.
+        // An epilog has ended its own verdict, so one that is there belongs to a later run.
         let later_run = match (job_id, &self.admin) {
             (Some(job_id), None) => engine
                 .jobs

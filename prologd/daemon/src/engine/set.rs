@@ -48,7 +48,7 @@ impl Failure {
 impl Work<'_> {
     /// Brings claimed GPUs, in the state of `readings`, to the mode that is wanted.
     ///
-    /// `may_begin` is asked with the ledger locked. An epilog revokes the verdict before it reads
+    /// `may_begin` is asked with the ledger locked. An epilog ends the verdict before it reads
     /// the ledger, so either it finds this holding, or `may_begin` finds no verdict.
     pub fn set(
         &mut self,

@@ -77,11 +77,11 @@ fn not_read_yet(gpu: &Gpu, scan: &Scan) -> Seen {
 
 /// Each GPU in its place. Those that do not answer keep theirs if an earlier inventory has it, and
 /// else come last.
-fn arrange(scan: &Scan, kept: Option<&Inventory>) -> Vec<Seen> {
-    if let Some(kept) =
-        kept.filter(|kept| kept.is_complete() && !scan.is_whole() && scan.fits(kept))
+fn arrange(scan: &Scan, earlier: Option<&Inventory>) -> Vec<Seen> {
+    if let Some(earlier) =
+        earlier.filter(|earlier| earlier.is_complete() && !scan.is_whole() && scan.fits(earlier))
     {
-        return kept.known().map(|gpu| not_read_yet(gpu, scan)).collect();
+        return earlier.known().map(|gpu| not_read_yet(gpu, scan)).collect();
     }
     let mut unlisted = scan.unlisted.clone();
     let mut all = Vec::new();
@@ -158,14 +158,14 @@ impl Engine {
         };
         let mut session = self.parts.driver.session(terms);
         let mut scan = session.scan(&View::All);
-        let kept = self.inventory();
+        let earlier = self.inventory();
         let node = Node::load(&self.run_dir);
         if let (Ok(scan), Some(node)) = (&mut scan, node) {
-            scan.add_vanished(choose::expected(&View::All, &node.layout, kept.as_ref()));
+            scan.add_vanished(choose::expected(&View::All, &node.layout, earlier.as_ref()));
         }
         let mut gpus = scan
             .as_ref()
-            .map(|scan| arrange(scan, kept.as_ref()))
+            .map(|scan| arrange(scan, earlier.as_ref()))
             .unwrap_or_default();
         self.read_free_gpus(&mut *session, purpose, &mut gpus);
 

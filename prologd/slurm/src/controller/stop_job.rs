@@ -224,8 +224,8 @@ impl RefusedJob<'_> {
         let ends_anyway = self.caller == Caller::BatchStep
             || (self.caller == Caller::Prolog && self.stop.is_drain());
         match persist(slurm, || self.attempt(slurm)) {
-            // A controller that has restarted has forgotten the launch of a batch step that it had
-            // deferred.
+            // A controller that has restarted has forgotten the launch of a batch step that
+            // `PrologFlags=DeferBatch` had put off, so no step would fail the job.
             Ok(Action::LeaveToStep) if !ends_anyway => {
                 persist(slurm, || self.cancel_if_running(slurm))
             }
