@@ -34,7 +34,7 @@ END
 make -s install-programs PREFIX=/usr DESTDIR="$top/programs" GLIBC="$GLIBC"
 gzip -9n "$top"/programs/usr/share/man/*/*
 install -D -m 644 -t "$top/programs/usr/share/doc/gpu-mode/docs" docs/*
-install -m 644 -t "$top/programs/usr/share/doc/gpu-mode" README.md CHANGELOG.md
+install -m 644 -t "$top/programs/usr/share/doc/gpu-mode" README.md CHANGELOG.md CONTRIBUTING.md
 # If a release changes one of these, even in a comment, dpkg stops to ask at every site that has edited it. So new keys
 # are described in prologd.toml(5), and not in the shipped file.
 printf '%s\n' /etc/gpu-mode/prologd.toml /etc/logrotate.d/gpu-mode >"$top/programs/DEBIAN/conffiles"

@@ -121,7 +121,7 @@ printf '%%%%attr(755, root, root) %%s\n' "$plugin" "$(dirname "$plugin")/gpu-mod
 # These would keep the modes of the checkout, and so its owner's umask.
 %defattr(644, root, root, 755)
 %license LICENSE-MIT LICENSE-APACHE
-%doc README.md CHANGELOG.md docs
+%doc README.md CHANGELOG.md CONTRIBUTING.md docs
 
 %files %{spank} -f target/scriptlets/spank-files
 /usr/share/gpu-mode

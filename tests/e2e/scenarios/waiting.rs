@@ -1,6 +1,6 @@
 //! A script on several nodes starts once each of them has its mode, with `PrologFlags=Alloc` alone.
 
-use e2e::{Cluster, Job, Release, Spec, wait_until};
+use e2e::{Cluster, Job, Release, Spec, host, root, wait_until};
 
 use crate::stopping::{intercept, with_quick_requeues};
 
@@ -12,9 +12,9 @@ scenarios![
         a_refusal_that_cannot_be_told_never_starts,
         a_reconfigure_during_the_prolog_loses_no_job,
         defer_batch_still_works,
-        a_script_that_waits_for_long_can_be_killed,
     ],
     one_release: [
+        a_script_that_waits_for_long_can_be_killed,
         a_long_wait_says_what_it_is_for,
         a_job_that_is_due_nothing_does_not_wait,
     ],
@@ -202,13 +202,23 @@ fn a_job_that_is_due_nothing_does_not_wait(release: Release) {
 
 /// Slurm cannot end a step while slurmstepd is deciding it, and drains the node if that lasts too long.
 fn a_script_that_waits_for_long_can_be_killed(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
+    // proctrack/linuxproc signals no process that still has slurmstepd's name, as a waiting task has.
+    let cluster = Spec::new(release).confined().two_nodes().start();
     let job = submit_with_slow_n2(&cluster, P2P, "echo ran");
     cluster.wait_for_text(&format!("/work/{}.out", job.id), "the script waits for");
-    // The job goes on running, so only Slurm's signal can end the wait.
-    cluster
-        .user(&format!("scancel --batch --signal=KILL {}", job.id))
-        .ok();
+    // Unlike scancel, this ends the batch step alone, and leaves the job running.
+    let program = format!(
+        "int main() {{ slurm_init(0); return slurm_terminate_job_step({}, SLURM_BATCH_SCRIPT); }}",
+        job.id
+    );
+    host(&format!(
+        "echo '{program}' | gcc -I{root}/usr/include -include slurm/slurm.h -xc - -xnone \
+         {root}/usr/lib/*/libslurm.so -Wl,--allow-shlib-undefined -o {}",
+        cluster.path("/work/end-script").display(),
+        root = root(release).display()
+    ))
+    .ok();
+    cluster.user("./end-script").ok();
     wait_until(
         "the first node to be left, while the second is still in its prolog",
         || {

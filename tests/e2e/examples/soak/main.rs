@@ -108,6 +108,10 @@ impl Soak<'_> {
                     .root(&format!("scontrol release {id}"))
                     .result();
             }
+            // Slurm holds a job that needs all three nodes once n3 has sent it away.
+            for id in ids_with("PENDING BadConstraints") {
+                self.cluster.root(&format!("scancel {id}")).ok();
+            }
             let room = QUEUE_DEPTH
                 .saturating_sub(queue.lines().count())
                 .min(total - self.submitted);
