@@ -48,9 +48,10 @@ $(plugin): $(call sources,slurm-sys spank-plugin prologd/job) | need-headers $(t
 	SLURM_INCLUDE_DIR='$(abspath $(SLURM_INCLUDE_DIR))' $(cargo_build) -p spank-plugin
 	install -D $(cargo_out)/libgpu_mode.so $@
 
-$(out)/prologd: $(call sources,$(filter-out prologd/tests,$(wildcard prologd/*))) | $(tools)
+$(out)/prologd: $(call sources,spank-plugin/pam $(filter-out prologd/tests,$(wildcard prologd/*))) | $(tools)
 	$(need_rust)
-	$(cargo_build) -p prologd -p gpu-mode-hooks
+	$(cargo_build) -p prologd -p gpu-mode-hooks -p gpu-mode-pam
+	install -D $(cargo_out)/libpam_gpu_mode.so $(out)/pam_gpu_mode.so
 	install -D -t $(out) $(cargo_out)/gpu-mode $(cargo_out)/gpu-mode-helper $(cargo_out)/prologd
 
 $(zig)/bin/cargo-zigbuild:
@@ -68,6 +69,7 @@ install: install-plugin install-programs
 install-programs: $(out)/prologd
 	install -D $(out)/prologd $(DESTDIR)$(PREFIX)/sbin/prologd
 	install -D $(out)/gpu-mode $(DESTDIR)$(PREFIX)/bin/gpu-mode
+	install -D $(out)/pam_gpu_mode.so $(DESTDIR)$(PREFIX)/libexec/gpu-mode/pam_gpu_mode.so
 	@set -e; $(foreach file,$(wildcard packaging/hooks/*),$(call place,755,$(file),$(PREFIX)/libexec/gpu-mode))
 	@set -e; $(foreach file,$(wildcard packaging/systemd/*),$(call place,644,$(file),$(unit_dir)))
 	install -D -m 644 packaging/gpu-mode.bash $(DESTDIR)$(PREFIX)/share/bash-completion/completions/gpu-mode

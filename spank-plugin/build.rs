@@ -1,5 +1,5 @@
 fn main() {
-    // Slurm calls dlclose, after which destructors that Rust registered for its threads would point
-    // at nothing.
+    // Slurm and PAM call dlclose, after which destructors that Rust registered for its threads would
+    // point at nothing.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 }

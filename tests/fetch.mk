@@ -17,7 +17,7 @@ has_cgroup_v1 := $(and $(shell findmnt -n -t cgroup -O devices),$(shell findmnt 
 for-demo: small-root-$(SLURM) $(drivers)
 for-bench: root-$(SLURM) $(drivers)
 for-core: root-24.11 $(drivers) lua-checker $(if $(has_cgroup_v1),,disk-24.11)
-for-extra: builder disk-22.05 disk-26.05 disk-24.11 $(drivers) workflows el8-glibc
+for-extra: builder disk-22.05 disk-26.05 disk-24.11 $(drivers) workflows el8-glibc apptainer
 for-aarch64: disk-aarch64
 
 # One apt at a time, so everything else waits for this.
@@ -57,6 +57,9 @@ workflows: root-24.11
 
 lua-checker: host
 	$(call from_conda_forge,$(CACHE)/lua-checker,lua-language-server=3.17.1)
+
+apptainer: host
+	$(call from_conda_forge,$(CACHE)/apptainer,apptainer=1.4.5)
 
 # conda-forge's sysroot is EL8's own build of glibc.
 el8-glibc: host

@@ -171,10 +171,15 @@ impl Spank {
 
     /// A variable of the task, which is the user's to forge. One too long for a mode reads as "?".
     pub fn task_variable(&self, name: &str) -> Option<String> {
-        self.long_task_variable(name, &mut [0; 64])
+        self.read_task_variable(name, &mut [0; 64])
     }
 
-    pub fn long_task_variable(&self, name: &str, buffer: &mut [u8]) -> Option<String> {
+    /// The same, for one that may be as long as a path.
+    pub fn long_task_variable(&self, name: &str) -> Option<String> {
+        self.read_task_variable(name, &mut [0; libc::PATH_MAX as usize])
+    }
+
+    fn read_task_variable(&self, name: &str, buffer: &mut [u8]) -> Option<String> {
         let size = buffer.len() as c_int;
         // SAFETY: the handle is live and Slurm writes at most `size` bytes.
         match unsafe {
@@ -229,6 +234,22 @@ impl Spank {
     /// Counted from 0 on each node.
     pub fn task_id(&self) -> Option<u32> {
         self.number(sys::S_TASK_ID)
+    }
+
+    /// Whether this is the first task of the whole step.
+    pub fn is_first_task(&self) -> bool {
+        self.number(sys::S_TASK_GLOBAL_ID) == Some(0)
+    }
+
+    /// The task's command line. That of a batch step starts with the file of its script.
+    pub fn command(&self) -> Vec<String> {
+        let (mut count, mut words): (c_int, *const *const c_char) = (0, std::ptr::null());
+        // SAFETY: the handle is live, and this item is written through these two pointers. It has
+        // `count` C strings that outlive the call.
+        unsafe {
+            sys::spank_get_item(self.0, sys::S_JOB_ARGV, &raw mut count, &raw mut words);
+            (0..count as usize).map(|at| text(*words.add(at))).collect()
+        }
     }
 
     pub fn step_id(&self) -> Option<u32> {

@@ -11,3 +11,5 @@ mod listed_twice;
 mod real_host;
 mod step;
 mod submit;
+mod task_mps;
+mod task_sharing;

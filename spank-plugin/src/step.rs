@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use gpu_mode_job::device_check::{self, Access};
 use gpu_mode_job::jobs::Jobs;
+use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::{BATCH_STEP_ID, EXTERN_STEP_ID, Step};
+use gpu_mode_job::text::{message, printable};
 use gpu_mode_job::{mps, wait};
 use gpu_mode_node::step::{self, NoStart, StepStart};
 use gpu_mode_node::{Failed, HookResult};
@@ -20,6 +21,7 @@ use gpu_mode_node::{Failed, HookResult};
 use crate::host::{self, Spank};
 use crate::real_host::RealHost;
 use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
+use crate::{task_mps, task_sharing};
 
 /// The tasks are forked before the step is decided, so the answer reaches them through a file that
 /// they have inherited. It is `key=value` lines, and lets them start if it ends in [`START`].
@@ -35,7 +37,7 @@ static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
 
 /// Slurm calls the deciding hook once for each task, and every hook once for each line that lists us.
 static IS_DECIDED: AtomicBool = AtomicBool::new(false);
-static HAS_TOLD_USER: AtomicBool = AtomicBool::new(false);
+static HAS_STARTED_TASK: AtomicBool = AtomicBool::new(false);
 
 /// In slurmstepd, before the tasks are forked. What fails here refuses the step later, where that
 /// drains nothing.
@@ -67,13 +69,17 @@ fn describe(spank: &Spank) -> Option<Step> {
     })
 }
 
-fn write_answer(answer: Result<StepStart, NoStart>) -> Option<()> {
+fn write_answer(spank: &Spank, answer: Result<StepStart, NoStart>) -> Option<()> {
     let mut text = String::new();
     match answer {
         Ok(start) => {
             text.extend(start.notices.iter().map(|line| format!("tell={line}\n")));
             text.extend(start.in_force.map(|mode| format!("mode={mode}\n")));
             text.extend(start.mps_gpus.map(|list| format!("mps={list}\n")));
+            text.extend(start.minors.iter().map(|minor| format!("minor={minor}\n")));
+            // Slurm has not yet narrowed this down to a task's own.
+            let steps_gpus = spank.long_task_variable(mps::DEVICES_VARIABLE);
+            text.extend(steps_gpus.map(|list| format!("gpus={}\n", printable(&list))));
             text += START;
         }
         Err(NoStart::Refused(line)) => text = format!("tell={line}\n"),
@@ -86,17 +92,13 @@ fn write_answer(answer: Result<StepStart, NoStart>) -> Option<()> {
     ANSWER.get()?.write_all_at(text.as_bytes(), 0).ok()
 }
 
-/// In slurmstepd, after a task has been forked. The extern step has no task, and comes here once.
+/// In slurmstepd, after a task has been forked. The extern step runs nothing of the user's.
 pub fn decide(spank: &Spank, args: &Args) -> HookResult {
     if IS_DECIDED.swap(true, Relaxed) {
         return Ok(());
     }
-    match describe(spank) {
-        Some(step) if step.step_id == EXTERN_STEP_ID => {
-            step::extern_step_starts(&RealHost, args, step.job_id)
-        }
-        Some(step) => drop(write_answer(step::decide(&RealHost, args, &step))),
-        None => {}
+    if let Some(step) = describe(spank).filter(|step| step.step_id != EXTERN_STEP_ID) {
+        write_answer(spank, step::decide(&RealHost, args, &step));
     }
     Ok(())
 }
@@ -118,48 +120,67 @@ pub fn hold_script_back(spank: &Spank, args: &Args) -> HookResult {
         read_answer().is_none_or(|answer| !answer.is_empty())
     });
     if read_answer().as_deref() == Some(WAIT) {
-        write_answer(step::keep_waiting(
-            &RealHost,
-            args,
-            describe(spank).ok_or(Failed)?,
-        ));
+        let script = describe(spank).ok_or(Failed)?;
+        write_answer(spank, step::keep_waiting(&RealHost, args, script));
     }
     Ok(())
 }
 
-/// MPS numbers the job's GPUs anew, so those that Slurm has bound the task to are named by UUID.
-fn lead_to_mps(spank: &Spank, job_id: u32, jobs_gpus: &str) {
-    for (name, value) in mps::variables(&job_id) {
-        spank.set_task_variable(name, Some(&value));
-    }
-    let from_slurm = spank.long_task_variable(mps::DEVICES_VARIABLE, &mut [0; 1024]);
-    let can_open = |minor| device_check::access_to_gpu(minor) != Access::Denied;
-    if let Some(uuids) = mps::visible_devices(jobs_gpus, from_slurm.as_deref(), &can_open) {
-        spank.set_task_variable(mps::DEVICES_VARIABLE, Some(&uuids));
-    }
-}
-
-/// In each task, as the user. A failure here fails the step and drains nothing.
-pub fn start_task(spank: &Spank, _: &Args) -> HookResult {
-    let answer = read_answer().unwrap_or_default();
+/// Sets the task's variables for its mode. Returns the notices for the user, or why it cannot start.
+fn give_mode(spank: &Spank, answer: &str) -> Result<Vec<&'static str>, &'static str> {
     let values = |key| {
         answer
             .lines()
             .filter_map(move |line| line.strip_prefix(key))
     };
-    if spank.task_id() == Some(0) && !HAS_TOLD_USER.swap(true, Relaxed) {
-        values("tell=").for_each(host::tell_user);
+    let value = |key| values(key).next();
+    let mut notices = Vec::new();
+    spank.set_task_variable(STEP_VARIABLE, None);
+    spank.set_task_variable(IN_FORCE_VARIABLE, value("mode="));
+    // A step can bring the MPS variables of another job, or of another component.
+    for name in mps::inherited(&|name| spank.long_task_variable(name)) {
+        spank.set_task_variable(name, None);
+    }
+    let steps_gpus = value("gpus=").unwrap_or_default();
+    task_sharing::take_flag_back(spank, steps_gpus)?;
+    if value("mode=") == Some(JobMode::P2p.name()) && spank.is_first_task() {
+        let minors = Vec::from_iter(values("minor=").filter_map(|minor| minor.parse().ok()));
+        notices.extend(task_sharing::notice_of_hidden_peers(steps_gpus, &minors));
+    }
+    if let Some(jobs_gpus) = value("mps=") {
+        notices.extend(task_mps::lead_to_daemon(spank, jobs_gpus)?);
+    }
+    Ok(notices)
+}
+
+/// In each task, as the user. A failure here fails the step and drains nothing.
+pub fn start_task(spank: &Spank, _: &Args) -> HookResult {
+    if HAS_STARTED_TASK.swap(true, Relaxed) {
+        return Ok(());
+    }
+    let answer = read_answer().unwrap_or_default();
+    if spank.task_id() == Some(0) {
+        let lines = answer.lines().filter_map(|line| line.strip_prefix("tell="));
+        lines.for_each(host::tell_user);
     }
     if answer.lines().last() != Some(START) {
         return Err(Failed);
     }
-    spank.set_task_variable(STEP_VARIABLE, None);
-    spank.set_task_variable(IN_FORCE_VARIABLE, values("mode=").next());
-    // A step can bring the MPS variables of another job, or of another component.
-    mps::inherited(&|name| spank.task_variable(name))
-        .for_each(|name| spank.set_task_variable(name, None));
-    if let Some(jobs_gpus) = values("mps=").next() {
-        lead_to_mps(spank, spank.job_id().ok_or(Failed)?, jobs_gpus);
+    let line = |text| {
+        let node = spank.long_task_variable("SLURMD_NODENAME");
+        message(&node.unwrap_or_else(host::hostname), text)
+    };
+    match give_mode(spank, &answer) {
+        Ok(notices) if spank.is_first_task() => {
+            notices.iter().for_each(|text| host::tell_user(&line(text)));
+        }
+        Ok(_) => {}
+        Err(refusal) => {
+            let job_id = spank.job_id().unwrap_or_default();
+            host::syslog(&format!("gpu-mode: job {job_id}: {refusal}"));
+            host::tell_user(&line(refusal));
+            return Err(Failed);
+        }
     }
     Ok(())
 }

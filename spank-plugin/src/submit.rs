@@ -11,7 +11,7 @@ use gpu_mode_job::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Context, OptionCallback, Spank};
-use crate::listed_twice;
+use crate::{listed_twice, task_sharing};
 
 /// The job's mode in its own environment. Slurm derives the name from [`JOB_CONTROL_NAME`].
 pub const JOB_VARIABLE: &str = "SLURM_SPANK_GPU_MODE";
@@ -52,6 +52,10 @@ fn program_is(name: &str) -> bool {
     host::program_name().contains(name)
 }
 
+fn is_in_job() -> bool {
+    variable("SLURM_JOB_ID").is_some() || variable("SLURM_JOBID").is_some()
+}
+
 pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
     spank.register(
         GPU_MODE,
@@ -73,6 +77,11 @@ pub fn offer_options(spank: &Spank, args: &Args, callback: OptionCallback) {
 pub fn command_starts(spank: &Spank, args: &Args, callback: OptionCallback) {
     if listed_twice::is_first_to_start() {
         offer_options(spank, args, callback);
+        if host::context() == Context::Srun && !args.disabled {
+            let jobs_mode = || variable(IN_FORCE_VARIABLE).or(variable(JOB_VARIABLE));
+            let mode = variable("SRUN_GPU_MODE").or_else(|| jobs_mode().filter(|_| is_in_job()));
+            task_sharing::add_flag(mode);
+        }
     }
 }
 
@@ -163,10 +172,7 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
         );
     }
 
-    let in_job = context == Context::Srun
-        && variable("SLURM_JOB_ID")
-            .or(variable("SLURM_JOBID"))
-            .is_some();
+    let in_job = context == Context::Srun && is_in_job();
     name_step_mode(
         mode.filter(|_| context == Context::Srun),
         in_job || has_jobid_option(),
@@ -181,7 +187,9 @@ pub fn after_options(spank: &Spank, args: &Args) -> HookResult {
     if !in_job {
         host::set_own_variable(JOB_VARIABLE, job_mode.as_deref());
         host::set_own_variable(IN_FORCE_VARIABLE, None);
-        mps::inherited(&variable).for_each(|name| host::set_own_variable(name, None));
+        for name in mps::inherited(&variable) {
+            host::set_own_variable(name, None);
+        }
     }
     if !spank.set_for_prolog(JOB_CONTROL_NAME, job_mode.as_deref()) && mode.is_some() {
         return Err(fail(

@@ -1,19 +1,16 @@
 //! `gpu-mode mps-env`: the variables that a task of the job gets, for an ssh login.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-
-use std::time::Duration;
+use std::{fs, io};
 
 use gpu_mode_core::util::join;
-use gpu_mode_hooks::mps::program::{self, MpsAnswer};
+use gpu_mode_hooks::{RealSystem, System};
 use gpu_mode_job::{mps, variable};
+use gpu_mode_slurm::controller::batch_step::EMPTY_STEP;
+use gpu_mode_slurm::controller::commands::{self, TimeLimits};
 use nix::unistd::getuid;
 
-use crate::{CommandResult, job_number, say};
-
-/// Every login waits this long for a daemon that is stopped.
-const LOGIN_LIMIT: Duration = Duration::from_secs(5);
+use crate::{CommandResult, job_number, jobs_here, say};
 
 #[derive(clap::Args)]
 pub struct MpsEnv {
@@ -22,9 +19,9 @@ pub struct MpsEnv {
     job: Option<u32>,
 }
 
-/// The jobs whose folder is the caller's.
+/// The jobs whose link is the caller's.
 fn own_jobs() -> Vec<u32> {
-    let entries = fs::read_dir(mps::FOLDERS).into_iter().flatten().flatten();
+    let entries = fs::read_dir(mps::RECORDS).into_iter().flatten().flatten();
     let own = entries.filter(|entry| {
         entry
             .metadata()
@@ -53,22 +50,46 @@ fn choose(named: Option<u32>, adopted_by: Option<u32>, own: &[u32]) -> Result<Op
     }
 }
 
+/// Only a step can start the daemon inside the job's limits, so Slurm is asked for one.
+fn run_empty_step(job_id: u32) -> io::Result<()> {
+    let system = RealSystem::default();
+    let job = format!("--jobid={job_id}");
+    let node = format!("--nodelist={}", jobs_here::named_node(&system)?.name);
+    let words = [&[&job, &node, "--nodes=1", "--ntasks=1"], &EMPTY_STEP[..]].concat();
+    let slurm = system.slurm(None, TimeLimits::NO_WAITING)?;
+    commands::output(&*slurm, "srun", &words).map(drop)
+}
+
+fn is_in_reach(folder: &str) -> bool {
+    mps::is_users(folder, getuid().as_raw()) && mps::is_listening(&mps::pipe_folder(folder))
+}
+
 pub fn run(options: &MpsEnv) -> CommandResult {
+    // This shell is a task of the job, or has a daemon of the user's own.
+    if options.job.is_none() && variable(mps::PIPE_VARIABLE).is_some() {
+        return Ok(true);
+    }
     let adopted_by = variable("SLURM_JOB_ID").and_then(|id| id.parse().ok());
     let Some(job_id) = choose(options.job, adopted_by, &own_jobs())? else {
         return Ok(true);
     };
-    let answer = program::ask(&job_id, LOGIN_LIMIT)?;
-    if answer != MpsAnswer::Yes {
+    let folder = mps::folder(job_id);
+    if !is_in_reach(&folder) {
+        run_empty_step(job_id)
+            .map_err(|error| format!("cannot start the MPS daemon of job {job_id}: {error}"))?;
+    }
+    if !is_in_reach(&folder) {
         return Err(format!(
-            "the MPS daemon of job {job_id} does not answer; any step on this node wakes it or \
-             starts a new one"
+            "this login has another /dev/shm than the tasks of job {job_id}, so it cannot use \
+             their MPS daemon; start your programs with srun"
         )
         .into());
     }
     say("export SLURM_JOB_GPU_MODE=mps")?;
-    for (name, value) in mps::variables(&job_id) {
-        say(&format!("export {name}={value}"))?;
+    for (name, value) in mps::variables(&folder) {
+        if name != mps::LOG_VARIABLE || variable(name).is_none() {
+            say(&format!("export {name}={value}"))?;
+        }
     }
     Ok(true)
 }

@@ -61,16 +61,12 @@ pub struct Node {
     pub unprotected: Option<String>,
 }
 
-/// How Slurm keeps a job's processes together, which an MPS daemon depends on.
+/// What an MPS daemon needs of slurmd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Containment {
     /// Its tasks would otherwise get neither a daemon nor the way to one.
     #[serde(rename = "plugin_has_mps")]
     pub has_plugin: bool,
-    pub has_extern_step: bool,
-    pub tracks_by_cgroup: bool,
-    /// `namespace/linux`, which can give a job PID and user namespaces too.
-    pub has_linux_namespaces: bool,
 }
 
 /// A release of Slurm: its year and its month.
@@ -198,43 +194,13 @@ impl Node {
         Ok(())
     }
 
-    /// What keeps a job from having an MPS daemon that Slurm ends with it.
-    pub fn obstacles_to_mps(&self) -> Vec<Problem> {
-        let obstacle = |what: &str, fix: &str| {
-            Problem::new(Cause::Mps, what).advise(format!("an admin must {fix}"))
-        };
-        let Some(slurm) = self.containment else {
-            return vec![obstacle(
-                "slurmd was started before gpu-mode had mps",
-                "restart slurmd",
-            )];
-        };
-        let mut obstacles = Vec::new();
-        if !slurm.has_plugin {
-            obstacles.push(obstacle(
-                "mps needs the plugin, which slurmd has not loaded",
-                "add it to plugstack.conf, and restart slurmd",
-            ));
+    pub fn check_can_give_mps(&self) -> Result<(), Problem> {
+        if self.containment.is_some_and(|slurmd| slurmd.has_plugin) {
+            return Ok(());
         }
-        if !slurm.has_extern_step {
-            obstacles.push(obstacle(
-                "mps needs the job's extern step",
-                "add Contain to PrologFlags, and restart slurmctld and slurmd",
-            ));
-        }
-        if !slurm.tracks_by_cgroup {
-            obstacles.push(obstacle(
-                "mps needs Slurm to track processes by cgroup",
-                "set ProctrackType=proctrack/cgroup, and restart slurmd",
-            ));
-        }
-        if slurm.has_linux_namespaces {
-            obstacles.push(obstacle(
-                "mps cannot join a job's namespace/linux",
-                "use namespace/tmpfs, or take mps out of the rules",
-            ));
-        }
-        obstacles
+        let text = "mps needs the plugin, which slurmd has not loaded";
+        Err(Problem::new(Cause::Mps, text)
+            .advise("an admin must have it in plugstack.conf, and restart slurmd"))
     }
 
     /// What the positions and UUIDs in a verdict amount to.

@@ -48,7 +48,7 @@ pub struct Apply {
     pub facts: RuleFacts,
     /// Why a fact could not be learned.
     pub failure: Option<String>,
-    /// Whether the node could run an MPS daemon. The helper looks only if a rule allows one.
+    /// Whether the node could run an MPS daemon. The helper looks only if the job may get one.
     pub mps: Option<Result<(), Problem>>,
 }
 

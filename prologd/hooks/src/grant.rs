@@ -134,10 +134,12 @@ impl ModeRequest<'_> {
 
     /// The request, with all that the daemon's rules need to know.
     fn build_request(&self, policy: &Policy, node: &Node, allocation: Allocation) -> Apply {
-        let check_mps = || match node.obstacles_to_mps().into_iter().next() {
-            Some(obstacle) => Err(obstacle),
-            None => self.system.mps().check_installed(),
+        let check_mps = || {
+            node.check_can_give_mps()?;
+            self.system.mps().check_installed()
         };
+        let may_get_mps = policy.may_allow(JobMode::Mps)
+            && self.asked.is_none_or(|asked| asked.mode == JobMode::Mps);
         let gpu_count = allocation.positions.len() as u32;
         let mut apply = Apply {
             job: self.verdict.facts().into(),
@@ -146,7 +148,7 @@ impl ModeRequest<'_> {
             request: self.verdict.status().request,
             facts: rule_facts::known_on_node(policy, self.verdict.facts(), Some(gpu_count)),
             failure: None,
-            mps: policy.may_allow(JobMode::Mps).then(check_mps),
+            mps: may_get_mps.then(check_mps),
         };
         apply.failure = rule_facts::complete(self.system, policy, &self.verdict, &mut apply).err();
         apply

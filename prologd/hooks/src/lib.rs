@@ -41,7 +41,9 @@ pub enum HelperCommand {
     #[command(flatten)]
     Hook(Hook),
     #[command(hide = true)]
-    MpsEnter(mps::Enter),
+    KeepMps(mps::JobsDaemon),
+    #[command(hide = true)]
+    BecomeMpsDaemon(mps::JobsDaemon),
 }
 
 #[derive(clap::Subcommand)]
@@ -59,8 +61,6 @@ pub enum Hook {
     #[command(hide = true)]
     Step { words: Vec<String> },
     #[command(hide = true)]
-    StartMps { job_id: u32 },
-    #[command(hide = true)]
     FailedProlog { on_node_fault: String, why: String },
 }
 
@@ -70,7 +70,13 @@ impl HelperCommand {
         let _ = SigSet::empty().thread_set_mask();
         match self {
             HelperCommand::Hook(hook) => print(&hook.run_fenced(&RealSystem::default())),
-            HelperCommand::MpsEnter(enter) => enter.run(),
+            HelperCommand::KeepMps(daemon) => print(&start_mps::keep(daemon)),
+            HelperCommand::BecomeMpsDaemon(daemon) => {
+                if let Err(error) = daemon.become_daemon() {
+                    eprintln!("{error}");
+                }
+                ExitCode::FAILURE
+            }
         }
     }
 }
@@ -99,7 +105,6 @@ impl Hook {
             Hook::Step { words } => {
                 Step::from_words(words).map_or(Exit::NoJob, |step| step::run(system, &step))
             }
-            Hook::StartMps { job_id } => start_mps::in_extern_step(system, *job_id),
             Hook::FailedProlog { on_node_fault, why } => prolog::after_failure(
                 system,
                 Problem::new(Cause::Internal, why),

@@ -90,11 +90,9 @@ fn grant(request: &mut ModeRequest<'_>) -> Result<(), Denial> {
         return Ok(());
     }
     request.run()?;
-    // With `PrologFlags=RunInJob`, the extern step has started before the prolog, and found no mode.
-    if request.verdict.status().in_force == Some(JobMode::Mps)
-        && system.stored_node().is_some_and(|node| node.run_in_job)
-    {
-        start_mps::serve(system, &request.verdict)?;
+    start_mps::remove_displaced(system, &request.verdict);
+    if request.verdict.status().in_force == Some(JobMode::Mps) {
+        system.mps().announce(request.verdict.facts())?;
     }
     Ok(())
 }

@@ -9,13 +9,13 @@ use gpu_mode_core::owner::OwnerId;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::join;
 use gpu_mode_job::exit::Exit;
-use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::mps::{BY_MINOR, BY_POSITION};
 use gpu_mode_job::plugin_args::OnNodeFault;
 use gpu_mode_job::verdict::{Known, Verdict};
 
+use crate::mps::{JobsDaemon, does_not_start, keeper};
 use crate::refusal;
-use crate::system::System;
+use crate::system::{RealSystem, System};
 
 fn records_are_lost() -> Problem {
     Problem::new(
@@ -61,7 +61,7 @@ fn numbered_gpus(node: &Node, verdict: &Verdict, gpus: &[GpuId]) -> Result<Strin
     Ok(format!("{kind}{}", join(pairs, ",")))
 }
 
-/// Makes sure that the job has a daemon that answers. Returns its GPUs, for the plugin.
+/// Makes sure that the job has a daemon. Returns its GPUs, for the plugin.
 pub fn serve(system: &dyn System, verdict: &Verdict) -> Result<String, Problem> {
     let (node, gpus) = (
         system.stored_node().ok_or_else(records_are_lost)?,
@@ -72,25 +72,46 @@ pub fn serve(system: &dyn System, verdict: &Verdict) -> Result<String, Problem> 
     numbered_gpus(&node, verdict, &gpus)
 }
 
-/// Starts the daemon before any task does, and refuses the job if that fails.
-pub fn in_extern_step(system: &dyn System, job_id: u32) -> Exit {
-    let Some(mut verdict) = system.jobs().read(job_id) else {
+/// `keep-mps`. Without a daemon, CUDA would silently run without MPS, so a job that cannot get a new
+/// one is stopped.
+pub fn keep(daemon: &JobsDaemon) -> Exit {
+    let Err(error) = keeper::run(daemon) else {
         return Exit::Done;
     };
-    if verdict.status().in_force == Some(JobMode::Mps) {
-        if let Err(problem) = serve(system, &verdict) {
-            verdict = refusal::refuse_job(
-                system,
-                &verdict,
-                &problem.into(),
-                Caller::Prolog,
-                OnNodeFault::FailJob,
-            );
+    let system: &dyn System = &RealSystem::default();
+    if let Some(verdict) = system.jobs().read(daemon.job_id) {
+        let denial = does_not_start(error).into();
+        let caller = Caller::Reconcile;
+        let verdict = refusal::refuse_job(system, &verdict, &denial, caller, OnNodeFault::FailJob);
+        // If this fails, the next step or `reconcile` tells Slurm.
+        let _ = refusal::tell_slurm(system, &verdict, caller);
+    }
+    Exit::Done
+}
+
+/// For a prolog that has just been given its GPUs. An earlier job whose epilog was skipped has lost
+/// them to it, and that job's MPS server would keep it out.
+pub fn remove_displaced(system: &dyn System, new: &Verdict) {
+    for job_id in system.mps().jobs() {
+        let Ok(ledger) = system.ledger() else { return };
+        let is_displaced = |old: Verdict| {
+            let positions = Vec::from_iter(old.gpus().positions.split(','));
+            let holding = ledger.get(OwnerId::Job(old.facts().into()));
+            holding.is_none_or(|it| it.gpus.len() < positions.len())
+                && new
+                    .gpus()
+                    .positions
+                    .split(',')
+                    .any(|it| positions.contains(&it))
+        };
+        let is_over = match system.jobs().read(job_id) {
+            Some(old) => job_id != new.facts().job_id && is_displaced(old),
+            None => !ledger.has_job(job_id),
+        };
+        if is_over {
+            remove(system, job_id);
         }
     }
-    // The refusal may be that of a first run of this hook, which was killed.
-    refusal::keep_trying_to_tell_slurm(system, &verdict);
-    Exit::Done
 }
 
 /// For a job that is over. What cannot be removed is left to `reconcile`.
@@ -98,8 +119,7 @@ pub fn remove(system: &dyn System, job_id: u32) {
     if !system.mps().jobs().contains(&job_id) {
         return;
     }
-    let removed = system.mps().remove(job_id);
-    if let Err(error) = removed {
+    if let Err(error) = system.mps().remove(job_id) {
         system.log_error(job_id, &format!("cannot remove its MPS folder: {error}"));
     }
 }

@@ -65,14 +65,19 @@ fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exi
     }
     start_mps::serve(system, &verdict)
         .map(Exit::Tell)
-        .map_err(|problem| {
-            refuse_step(
-                system,
-                &verdict,
-                refusal::grant_of(system, &verdict),
-                problem.into(),
-            )
-        })
+        .map_err(|problem| refuse_for_mps(system, step, &verdict, problem))
+}
+
+/// A job whose script has not started yet can still move to another node.
+fn refuse_for_mps(system: &dyn System, step: &Step, verdict: &Verdict, problem: Problem) -> Exit {
+    if !step.is_script() {
+        let grant = refusal::grant_of(system, verdict);
+        return refuse_step(system, verdict, grant, problem.into());
+    }
+    let line = message(&verdict.facts().node, &problem.to_string());
+    let refused = refuse_job(system, step, verdict, problem);
+    let _ = refusal::tell_slurm(system, &refused, caller(step));
+    Exit::StepRefused(line)
 }
 
 fn caller(step: &Step) -> Caller {

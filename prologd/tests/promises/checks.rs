@@ -168,15 +168,8 @@ pub fn no_job_with_processes_is_taken_to_be_over(world: &World, node: usize) {
     }
 }
 
-/// The parts of what Slurm counts as a job's prolog. Only the first can fail.
-#[derive(Clone, Copy, PartialEq)]
-pub enum PartOfProlog {
-    Hook,
-    ExternStep,
-}
-
 /// When a prolog returns, a job that it has refused can no longer start.
-pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize, part: PartOfProlog) {
+pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize) {
     let job = world.state().jobs[&job_id].clone();
     let Some(stop) =
         verdict_of(world, &job, node).and_then(|verdict| verdict.status().stop().cloned())
@@ -188,9 +181,7 @@ pub fn a_refusal_has_reached_slurm(world: &World, job_id: u32, node: usize, part
             !stop.is_drain(),
             "the prolog of job {job_id} has not failed"
         );
-        let must_fail = part == PartOfProlog::Hook
-            && stop == Stop::Requeue
-            && world.0.on_node_fault == OnNodeFault::Drain;
+        let must_fail = stop == Stop::Requeue && world.0.on_node_fault == OnNodeFault::Drain;
         let is_left_to_batch_step =
             job.is_batch && job.comment.contains(&format!("[run {}", job.restarts + 1));
         assert!(

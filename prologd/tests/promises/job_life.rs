@@ -10,9 +10,9 @@ use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::{BATCH_STEP_ID, Step};
 use gpu_mode_node::step::NoStart;
-use gpu_mode_node::{Failed, epilog, prolog};
+use gpu_mode_node::{epilog, prolog};
 
-use crate::checks::{self, PartOfProlog};
+use crate::checks;
 use crate::processes::Process;
 use crate::world::{
     Controller, GPUS, Hold, Hook, Job, JobState, LAST_GPU, NODE_WITH_SHARDS, NODES, Party, Place,
@@ -232,16 +232,11 @@ fn run_prolog(world: &World, job: Job, node: usize) {
     world.tell(&format!("n{node}: the prolog of job {}", job.id));
     change_place(world, &job, node, |place| place.prolog = Hook::AtWork);
     let process = process_of(world, &job, node);
-    let result = unless_killed(&[Party::Plugin], || {
-        prolog::run(&process, &args(world))?;
-        checks::a_refusal_has_reached_slurm(world, job.id, node, PartOfProlog::Hook);
-        gpu_mode_node::step::extern_step_starts(&process, &args(world), job.id);
-        Ok::<(), Failed>(())
-    });
+    let result = unless_killed(&[Party::Plugin], || prolog::run(&process, &args(world)));
     if result != Some(Ok(())) {
         drain_and_end(world, &job, node);
     }
-    checks::a_refusal_has_reached_slurm(world, job.id, node, PartOfProlog::ExternStep);
+    checks::a_refusal_has_reached_slurm(world, job.id, node);
     change_place(world, &job, node, |place| place.prolog = Hook::Done);
 }
 
@@ -438,11 +433,6 @@ pub fn epilog(world: &World, node: usize) {
     change_place(world, &job, node, |place| {
         (place.epilog, place.has_processes) = (Hook::AtWork, false)
     });
-    // Slurm has ended the extern step, and the daemon in it.
-    world.state().nodes[node]
-        .mps
-        .entry(job.id)
-        .and_modify(|daemon| *daemon = None);
     let is_skipped = world.one_in(8);
     world.tell(&format!(
         "n{node}: the epilog of job {}, skipped: {is_skipped}",

@@ -266,6 +266,13 @@ impl Mps for Process {
         Ok(())
     }
 
+    fn announce(&self, job: &Facts) -> Result<(), Problem> {
+        self.point();
+        let here = &mut self.world.state().nodes[self.node];
+        here.mps.entry(job.job_id).or_default();
+        Ok(())
+    }
+
     fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
         self.point();
         let here = &mut self.world.state().nodes[self.node];

@@ -39,10 +39,8 @@ put_back() {
 find "$copy" -type f -exec touch {} +
 run_the_test >/dev/null
 
-put_back "1a. A second run of the helper returns at once if the job is refused." \
+put_back "1. A second run of the helper returns at once if the job is refused." \
     hooks/src/prolog.rs 's/Ok\(\(\)\) => known\.clone\(\),/Ok(()) => return Exit::Done,/'
-put_back "1b. The same in the extern step, whose MPS daemon has not started." \
-    hooks/src/start_mps.rs 's/if verdict\.status\(\)\.in_force ==/if verdict.status().stop().is_some() { return Exit::Done; } &/'
 put_back "2. reconcile does not make a cancel that was lost." \
     admin/src/reconcile.rs 's/stop_refused_jobs\(system, &running, &mut repairs\);//'
 put_back "3. The helper stores an answer that a restore has overtaken." \

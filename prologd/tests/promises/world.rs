@@ -239,7 +239,7 @@ fn node_file_of(node: usize, on_node_fault: OnNodeFault) -> String {
         "name": name_of(node), "slurmd": {"program": "", "words": []}, "release": [24, 11],
         "slurm_conf": "", "gres": gres, "layout": layout, "prolog_at_allocation": true,
         "run_in_job": false, "disabled": false, "stamps": [], "in_doubt": false,
-        "containment": {"plugin_has_mps": true, "has_extern_step": true, "tracks_by_cgroup": true, "has_linux_namespaces": false},
+        "containment": {"plugin_has_mps": true},
         "fail_job": on_node_fault == OnNodeFault::FailJob,
     });
     node_file.to_string()

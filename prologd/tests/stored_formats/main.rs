@@ -168,7 +168,7 @@ fn the_file_of_a_running_mps_daemon_opens() {
     let file = DaemonFile::parse(&sample("second_release/mps-1.lock")).unwrap();
     let verdict = Verdict::parse(sample("second_release/verdict-mps").as_bytes()).unwrap();
     assert_eq!(file.run, verdict.facts().run);
-    assert!(file.cgroup.ends_with("job_1/step_extern"));
+    assert!(file.cgroups[0].ends_with("job_1/step_extern"));
 }
 
 #[test]
@@ -221,8 +221,12 @@ fn a_ledger_that_gives_an_owner_two_holdings_does_not_open() {
 fn the_recorded_node_and_the_inventory_open_whole() {
     let node: Node = open_whole(&sample("first_release/node.json"));
     assert!(node.layout.confined && node.fail_job && node.prolog_at_allocation);
-    let later: Node = open_whole(&sample("second_release/node.json"));
-    assert!(later.obstacles_to_mps().is_empty());
+    // That release also recorded three of Slurm's settings, which `mps` no longer depends on.
+    let mut later: Value = serde_json::from_str(&sample("second_release/node.json")).unwrap();
+    let containment = later["containment"].as_object_mut().unwrap();
+    containment.retain(|key, _| key == "plugin_has_mps");
+    let later: Node = open_whole(&later.to_string());
+    assert!(later.check_can_give_mps().is_ok());
     open_whole::<Inventory>(&sample("second_release/gpus.json"));
     let inventory: Inventory = open_whole(&sample("first_release/gpus.json"));
     assert_eq!(

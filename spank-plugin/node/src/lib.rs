@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod epilog;
-mod helper;
+pub mod helper;
 pub mod prolog;
 pub mod slurmd_start;
 pub mod step;

@@ -8,7 +8,7 @@ use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::Step;
 use gpu_mode_job::text::message;
-use gpu_mode_job::verdict::{Stop, Verdict};
+use gpu_mode_job::verdict::Verdict;
 
 use crate::helper::{self, HelperResult};
 use crate::{Host, report};
@@ -35,6 +35,8 @@ pub struct StepStart {
     pub in_force: Option<JobMode>,
     /// With `mps`, the helper's list of the job's GPUs, from which each task's are named.
     pub mps_gpus: Option<String>,
+    /// The minor numbers of the GPUs that have the mode.
+    pub minors: Vec<u32>,
     /// Lines for the user.
     pub notices: Vec<String>,
 }
@@ -132,6 +134,11 @@ fn start_by_verdict(
     Ok(StepStart {
         in_force: status.in_force,
         mps_gpus,
+        minors: status
+            .device_check
+            .iter()
+            .flat_map(|check| check.set.clone())
+            .collect(),
         notices,
     })
 }
@@ -205,28 +212,4 @@ pub fn keep_waiting(host: &dyn Host, args: &Args, step: Step) -> Result<StepStar
     let node = node_name(host, host.jobs().read(step.job_id).as_ref());
     let text = "cannot learn whether the job's other nodes have its mode; submit it again";
     Err(NoStart::Refused(message(&node, text)))
-}
-
-/// After the prolog, and before any task or login: has the helper start the job's MPS daemon. It
-/// refuses the job if that fails, because a failure of this hook would leave the job held.
-pub fn extern_step_starts(host: &dyn Host, args: &Args, job_id: u32) {
-    let verdict = host.jobs().read(job_id);
-    let Some(verdict) = verdict.filter(|it| it.status().in_force == Some(JobMode::Mps)) else {
-        return;
-    };
-    let words = ["start-mps", &job_id.to_string()];
-    let Err(cause) = run_helper(host, args, job_id, &words, helper::HOOK_LIMIT) else {
-        return;
-    };
-    // For a job that is refused, that command only tells Slurm, which may still succeed.
-    host.jobs().change_or_assume(&verdict, &|verdict| {
-        verdict.refuse_job(&cause, Stop::Requeue)
-    });
-    if let Err(why) = run_helper(host, args, job_id, &words, helper::HOOK_LIMIT) {
-        report(
-            host,
-            job_id,
-            &format!("cannot stop the refused job yet: {why}"),
-        );
-    }
 }

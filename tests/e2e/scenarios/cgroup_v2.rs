@@ -5,7 +5,7 @@ use e2e::{Cluster, Job, Release, Spec, skip, uuid, wait_until};
 
 use crate::defence::check_misread_node;
 use crate::mps::{check_binding, check_sharing, with_mps};
-use crate::mps_harm::check_recovery;
+use crate::mps_harm::{check_recovery, check_signals};
 use crate::races::check_wiped_run_folder;
 
 scenarios![
@@ -58,7 +58,9 @@ fn mps_lives_and_ends_with_its_job(release: Release) {
     if cfg!(target_arch = "aarch64") {
         skip("NVIDIA's MPS programs are not fetched for this machine");
     }
-    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2()).start();
+    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1]).cgroup_v2())
+        .set("KillWait", "6")
+        .start();
     cluster
         .root("gpu-mode doctor")
         .ok()
@@ -67,6 +69,7 @@ fn mps_lives_and_ends_with_its_job(release: Release) {
     check_sharing(&cluster);
     check_binding(&cluster, [3, 0]);
     check_recovery(&cluster);
+    check_signals(&cluster);
 }
 
 /// Before Slurm 25.05, a process that a task starts too early keeps the step's cgroups from being

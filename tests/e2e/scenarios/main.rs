@@ -37,10 +37,12 @@ macro_rules! scenarios {
 }
 
 mod accounting;
+mod bound_tasks;
 mod building;
 mod cgroup_v2;
 mod commands;
 mod conformance;
+mod containers;
 mod crashes;
 mod damage;
 mod defaults;
@@ -55,6 +57,7 @@ mod jobs;
 mod lua_policy;
 mod mps;
 mod mps_harm;
+mod mps_reach;
 mod neighbours;
 mod option;
 mod packaged;
@@ -104,6 +107,8 @@ const PROMISES: &[(&str, &[Scenario])] = files![
     accounting,
     stages,
     mps,
+    mps_reach,
+    bound_tasks,
     commands,
     doctor,
     harmless,
@@ -125,6 +130,7 @@ const SURROUNDINGS: &[(&str, &[Scenario])] = files![
     removal,
     plugin_folder,
     workflows,
+    containers,
     neighbours,
     job_submit,
     lua_policy,

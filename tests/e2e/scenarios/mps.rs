@@ -9,11 +9,12 @@ scenarios![
     each_release: [
         two_ranks_share_an_exclusive_gpu_only_with_mps,
         each_task_reaches_the_gpu_that_it_is_bound_to,
-        a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches,
+        it_needs_neither_contain_nor_cgroups,
         a_daemon_that_does_not_start_refuses_the_job,
-        run_in_job_starts_the_daemon_from_the_prolog,
+        it_works_with_run_in_job,
     ],
     one_release: [
+        slurms_numbers_stay_where_they_mean_the_same,
         tasks_that_may_share_still_get_their_own_gpu,
         without_a_device_cgroup_gpus_go_by_position,
         it_is_off_until_a_rule_allows_it_and_can_be_a_default,
@@ -27,35 +28,47 @@ pub const ALLOW: &str = "[[rule]]\nallow = ['p2p', 'exclusive', 'mps']\n";
 pub const MPS: &str = "--gres=gpu:1 --gpu-mode=mps";
 /// Prints `2` if both have got onto the job's GPUs.
 pub const TWO_RANKS: &str = "srun -n2 --overcommit open-gpus 2>&1 | grep -c ^opened";
-pub const DAEMONS: &str = "pgrep -f '^/usr/bin/nvidia-cuda-mps-control -d'";
+pub const DAEMONS: &str = "pgrep -f '^/usr/bin/nvidia-cuda-mps-control -[df]'";
 
 pub fn with_mps(spec: Spec) -> Spec {
     spec.confined()
         .set("PrologFlags", "Alloc,Contain")
         .config(ALLOW)
+        .prepare(&format!("echo '{}' >>/etc/pam.d/sshd", pam_line().trim()))
+}
+
+pub fn pam_line() -> String {
+    documented("docs/admin-guide.md", "MPS in ssh logins")
 }
 
 #[track_caller]
 pub fn assert_nothing_of_mps_is_left(cluster: &Cluster) {
     cluster.assert_clean();
     // A daemon that has ended is a zombie until the first process has reaped it.
-    assert_eq!(cluster.processes("-r R,S,D,T nvidia-cuda-mps"), [""; 0]);
+    assert_eq!(
+        cluster.processes("-r R,S,D,T 'nvidia-cuda-mps|gpu-mode-mps'"),
+        [""; 0]
+    );
     for node in cluster.nodes() {
-        node.root("[ ! -e /run/gpu-mode-mps ] || ls -A /run/gpu-mode-mps; sed -n /gpu-mode-mps/p /proc/self/mountinfo")
+        node.root("[ ! -e /run/gpu-mode-mps ] || ls -A /run/gpu-mode-mps; find /dev/shm -name 'gpu-mode-mps-*' ! -name '*.taken-*'; sed -n /gpu-mode-mps/p /proc/self/mountinfo")
             .ok()
             .is("");
     }
 }
 
-/// The daemon is alice's, in the extern step, and has nothing of slurmstepd's.
+/// The daemon is alice's, in no step's cgroup, and has nothing of slurmstepd's. What is in its cgroups
+/// can open only the job's GPU.
 fn check_the_daemon(node: Node<'_>, gpus: &str) {
     let script = format!(
-        "cd /proc/$({DAEMONS}); stat -c %U .; cat oom_score_adj; grep -a -z CUDA_VISIBLE environ | tr '\\0' '\\n'
-        grep -E '^0::/.*job|^0::/.*step|:(devices|freezer):' cgroup | sed /step_extern/d; readlink fd/* | sed -En '\\,slurm|/run/gpu-mode/,p'"
+        r"daemon=$({DAEMONS}); cd /proc/$daemon; stat -c %U .; cat oom_score_adj
+        grep -a -z CUDA_VISIBLE environ | tr '\0' '\n'
+        sed -n /step_/p cgroup; readlink fd/* | sed -En '\,slurm|/run/gpu-mode,p'
+        homes=$(grep -rlx --include=cgroup.procs $daemon /sys/fs/cgroup)
+        (for list in $homes; do echo $BASHPID >$list; done; modes)"
     );
     node.root(&script)
         .ok()
-        .is(&format!("alice\n0\nCUDA_VISIBLE_DEVICES={gpus}"));
+        .is(&format!("alice\n0\nCUDA_VISIBLE_DEVICES={gpus}\nE"));
 }
 
 /// The job gets /dev/nvidia0, which is NVML's GPU 2.
@@ -77,16 +90,16 @@ pub fn check_sharing(cluster: &Cluster) {
     check_the_daemon(node, &uuid("n1", 2));
     let daemon = cluster.root(DAEMONS).ok().text;
     node.root("gpu-mode status").ok().has(" mps ");
-    let folder = format!("/run/gpu-mode-mps/{}", job.id);
-    job.go().completes().is(&format!("2\nCUDA_MPS_LOG_DIRECTORY={folder}/log\nCUDA_MPS_PIPE_DIRECTORY={folder}/pipe\nSLURM_JOB_GPU_MODE=mps\nE"));
+    let folder = format!("/dev/shm/gpu-mode-mps-{}", job.id);
+    job.go().completes().is(&format!("2\nAPPTAINERENV_CUDA_MPS_PIPE_DIRECTORY={folder}/pipe\nCUDA_MPS_LOG_DIRECTORY={folder}/log\nCUDA_MPS_PIPE_DIRECTORY={folder}/pipe\nSLURM_JOB_GPU_MODE=mps\nE"));
     assert!(daemon.parse::<u32>().is_ok(), "{daemon}");
     assert_eq!(node.story(job.id), ["apply ok 0:D>E", "restore ok 0:E>D"]);
     assert_eq!(node.records_of(job.id)[0]["mode"], "mps");
     node.root("nvidia-smi -i 2 -c EXCLUSIVE_PROCESS").ok();
     assert_nothing_of_mps_is_left(cluster);
     // slurmstepd removes its cgroups after it has reported the end of its step.
-    wait_until("the steps' cgroups to go", || {
-        node.root("find /sys/fs/cgroup -name 'step_*'")
+    wait_until("the job's cgroups to go", || {
+        node.root("find /sys/fs/cgroup -name 'step_*' -o -name 'job_*' -o -name gpu_mode_mps")
             .result()
             .is_ok_and(|found| found.text.is_empty())
     });
@@ -170,88 +183,64 @@ fn without_a_device_cgroup_gpus_go_by_position(release: Release) {
     );
 }
 
-fn a_job_container_has_its_daemon_on_a_node_that_only_ssh_reaches(release: Release) {
-    let (key, plugin) = match release {
-        "26.05" => ("NamespaceType", "namespace/tmpfs"),
-        _ => ("JobContainerType", "job_container/tmpfs"),
-    };
-    let has_pam_module = release == "24.11";
-    let stack = "auth required pam_permit.so\naccount required pam_slurm_adopt.so\nsession \
-                 required pam_permit.so\n";
-    let conf = "AutoBasePath=true\nNodeName=n1 BasePath=/var/spool/containers-n1\nNodeName=n2 \
-                BasePath=/var/spool/containers-n2\n";
-    let cluster = with_mps(Spec::new(release).two_nodes())
-        .set(key, plugin)
-        .file("/etc/slurm/job_container.conf", conf)
-        .file("/etc/ssh/sshd_config.d/pam.conf", "UsePAM yes\n")
-        .file("/etc/pam.d/sshd", stack)
-        .prepare("touch /work/.bashrc")
-        .start();
-    cluster.write(
-        "/work/.bashrc",
-        &documented("docs/user-guide.md", "MPS in an ssh login"),
-    );
-    let job = cluster
-        .submit(
-            &format!("-N2 {MPS}"),
-            "touch /dev/shm/of-the-job; hold; srun -n4 --overcommit open-gpus",
-        )
-        .held();
-    let daemons = cluster
-        .root(&format!(
-            "for id in $({DAEMONS}); do ls /proc/$id/root/dev/shm; echo; done"
-        ))
-        .ok()
-        .text;
-    assert_eq!(
-        (
-            daemons.matches("of-the-job").count(),
-            cluster.root(DAEMONS).ok().text.lines().count()
-        ),
-        (1, 2)
-    );
-    if has_pam_module {
-        cluster
-            .user("ssh n2 'echo $SLURM_JOB_GPU_MODE; open-gpus --twice'")
-            .ok()
-            .is("mps\nopened 1 GPUs\nopened 1 GPUs");
-    }
-    assert_eq!(
-        job.go().completes().text.matches("opened 1 GPUs").count(),
-        4
-    );
+fn slurms_numbers_stay_where_they_mean_the_same(release: Release) {
+    let cluster = with_mps(Spec::new(release).minors([2, 3, 0, 1])).start();
+    let neighbour = cluster.submit_as("bob", "--gres=gpu:1", "hold").held();
+    let script = "printenv CUDA_VISIBLE_DEVICES; srun -n1 --gpus=2 printenv CUDA_VISIBLE_DEVICES
+        srun -n2 --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort";
+    // The job has NVML's GPUs 0 and 3. A task that can open only the latter is told that it is 0.
+    cluster
+        .submit("-n2 --gpus=2 --gpu-mode=mps", script)
+        .completes()
+        .is(&format!("0,1\n0,1\n0\n{}", uuid("n1", 3)));
+    neighbour.go().completes();
+}
+
+fn it_needs_neither_contain_nor_cgroups(release: Release) {
+    let cluster = Spec::new(release).config(ALLOW).start();
+    let script = format!("salloc -Q {MPS} sh -c \"{TWO_RANKS}; {DAEMONS} | wc -l\"");
+    cluster.user(&script).ok().is("2\n1");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-pub const BREAK_THE_PROGRAM: &str = "mount --bind /usr/bin/false /usr/bin/nvidia-cuda-mps-control";
+/// The program then runs, and does not start a daemon.
+pub const BREAK_THE_DAEMON: &str = r#"printf '#!/bin/sh\n[ $1 = -h ] || { echo out of luck; exit 1; }' >/work/broken
+    chmod 755 /work/broken; mount --bind /work/broken /usr/bin/nvidia-cuda-mps-control"#;
+const BREAK_THE_PROGRAM: &str = "mount --bind /usr/bin/false /usr/bin/nvidia-cuda-mps-control";
 
 fn a_daemon_that_does_not_start_refuses_the_job(release: Release) {
     let cluster = with_mps(Spec::new(release).two_nodes()).start();
+    let words = "n1: this job's MPS daemon does not start: out of luck";
+    cluster.n1().root(BREAK_THE_DAEMON).ok();
+    cluster
+        .submit(&format!("-N2 {MPS}"), "echo ran")
+        .is_sent_away(words);
+    assert_eq!(
+        cluster.n1().story(1),
+        ["apply ok 0:E>E", "refuse refused", "restore ok 0:E>E"]
+    );
+    cluster
+        .user(&format!("srun -w n1 {MPS} echo ran"))
+        .fails()
+        .has_once(words)
+        .lacks_line("ran");
+
     cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
     cluster
         .submit(&format!("-N2 {MPS}"), "echo ran")
-        .is_sent_away("n2: this job's MPS daemon does not start");
-    cluster
-        .user(&format!("salloc -w n2 {MPS} echo ran"))
-        .fails()
-        .has("MPS daemon does not start")
-        .lacks_line("ran");
-    assert_eq!(
-        cluster.node("n2").story(1),
-        ["apply ok 0:E>E", "refuse refused", "restore ok 0:E>E"]
-    );
+        .is_sent_away("n2: mps needs nvidia-cuda-mps-control, which does not run");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-fn run_in_job_starts_the_daemon_from_the_prolog(release: Release) {
+fn it_works_with_run_in_job(release: Release) {
     if release == "22.05" {
         skip("this release has no PrologFlags=RunInJob");
     }
     let cluster = with_hook_scripts(with_mps(Spec::new(release)))
         .set("PrologFlags", "Alloc,RunInJob")
         .start();
-    let script = format!("salloc {MPS} sh -c \"{DAEMONS} | wc -l; {TWO_RANKS}\"");
-    cluster.user(&script).ok().is("1\n2");
+    let script = format!("salloc {MPS} sh -c \"{TWO_RANKS}; {DAEMONS} | wc -l\"");
+    cluster.user(&script).ok().is("2\n1");
     wait_for_restore(&cluster, 1);
     assert_nothing_of_mps_is_left(&cluster);
 }
@@ -310,14 +299,7 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
     output.has("in mps mode until it ends").lacks_line("ran");
     node.start_daemon();
 
-    let spoil = "rm -r $CUDA_MPS_PIPE_DIRECTORY; touch $CUDA_MPS_PIPE_DIRECTORY";
-    cluster
-        .submit("--gres=gpu:1", &format!("{spoil}; srun echo ran; true"))
-        .completes()
-        .has("MPS daemon cannot start")
-        .lacks_line("ran");
-
-    node.root(BREAK_THE_PROGRAM).ok();
+    node.root(BREAK_THE_DAEMON).ok();
     cluster
         .submit("--gres=gpu:1", "echo ran")
         .is_sent_away("MPS daemon does not start");
@@ -325,26 +307,40 @@ fn it_is_off_until_a_rule_allows_it_and_can_be_a_default(release: Release) {
 }
 
 fn a_node_that_lacks_something_names_the_fix(release: Release) {
-    for (spec, fix) in [
-        (
-            with_mps(Spec::new(release)).set("PrologFlags", "Alloc"),
-            "add Contain to PrologFlags",
-        ),
-        (
-            with_mps(Spec::new(release)).set("ProctrackType", "proctrack/linuxproc"),
-            "ProctrackType=proctrack/cgroup",
-        ),
-        (
-            with_mps(Spec::new(release)).prepare("rm /usr/sbin/nvidia-cuda-mps-server"),
-            "install NVIDIA's MPS programs",
-        ),
-    ] {
-        let cluster = spec.start();
-        finds(&cluster, "", "error", "mps needs", fix);
-        cluster.submit(MPS, "echo ran").is_sent_away(fix);
-        assert_eq!(cluster.n1().story(1), ["refuse refused"]);
-        assert_nothing_of_mps_is_left(&cluster);
-    }
+    let cluster = with_mps(Spec::new(release))
+        .set("Prolog", "/etc/slurm/prolog.sh")
+        .file("/etc/slurm/prolog.sh", "#!/bin/sh\n")
+        .start();
+    cluster.n1().root("gpu-mode doctor --strict").ok();
+    let for_gres_mps =
+        "echo 'echo quit | $DIR/nvidia-cuda-mps-control || :' >>/etc/slurm/prolog.sh";
+    finds(
+        &cluster,
+        for_gres_mps,
+        "warning",
+        "Prolog: /etc/slurm/prolog.sh looks after MPS",
+        "keep that script off",
+    );
+    let no_module = "sed -i '/pam_gpu_mode/s/^/#/' /etc/pam.d/sshd";
+    finds(
+        &cluster,
+        no_module,
+        "warning",
+        "ssh logins",
+        pam_line().trim(),
+    );
+
+    let fix = "install NVIDIA's MPS programs";
+    finds(
+        &cluster,
+        "rm /usr/sbin/nvidia-cuda-mps-server",
+        "error",
+        "mps needs",
+        fix,
+    );
+    cluster.submit(MPS, "echo ran").is_sent_away(fix);
+    assert_eq!(cluster.n1().story(1), ["refuse refused"]);
+    assert_nothing_of_mps_is_left(&cluster);
 }
 
 fn a_share_of_a_gpu_cannot_have_it(release: Release) {

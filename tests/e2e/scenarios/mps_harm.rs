@@ -4,98 +4,110 @@ use e2e::{Cluster, Release, Spec, wait_until};
 
 use crate::crashes::without_epilog;
 use crate::mps::{
-    BREAK_THE_PROGRAM, DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps,
+    BREAK_THE_DAEMON, DAEMONS, MPS, TWO_RANKS, assert_nothing_of_mps_is_left, with_mps,
 };
-use crate::stopping::{KILL_CALLER, intercept};
 
 scenarios![
     each_release: [
-        a_later_step_gets_a_working_daemon_or_is_refused,
-        a_signal_to_the_script_spares_the_daemon,
+        the_daemon_outlives_every_signal_to_the_job,
         a_cancel_a_requeue_and_restarts_leave_nothing,
     ],
     one_release: [
-        a_refusal_outlives_the_helper_in_the_extern_step,
+        a_daemon_that_dies_is_replaced_with_no_step,
+        a_job_that_cannot_get_a_new_daemon_is_stopped,
+        a_keeper_that_is_killed_takes_its_daemon_along,
         two_users_cannot_reach_each_other,
         a_daemon_that_is_busy_with_the_user_is_left_alone,
-        what_a_user_puts_in_the_folder_harms_nobody,
-        a_daemon_that_hangs_costs_the_step_and_no_more,
-        reconcile_removes_what_an_epilog_has_not,
+        what_users_put_in_dev_shm_harms_nobody,
+        a_skipped_epilog_is_made_up_for,
     ],
 ];
 
-/// For a job's script. The first waits until the daemon is gone.
-const KILL: &str = "pkill -KILL -u alice nvidia-cuda-mps; while pgrep -r R,S,D nvidia-cuda-mps \
-                    >/dev/null; do sleep 0.05; done";
-const STOP: &str = "pkill -STOP -u alice nvidia-cuda-mps";
+/// For a job's script. It waits until a daemon answers.
+const ANSWERS: &str =
+    "until nvidia-cuda-mps-control <<<get_server_list &>/dev/null; do sleep 0.05; done";
+const OPENED_TWICE: &str = "opened 1 GPUs\nopened 1 GPUs";
 
-/// A new daemon is in the extern step too, so it outlasts the step that it was started for.
 pub fn check_recovery(cluster: &Cluster) {
-    let harms = [KILL, STOP, "rm -r $CUDA_MPS_PIPE_DIRECTORY"];
-    let script = harms
-        .map(|harm| format!("{harm}; {TWO_RANKS}; {DAEMONS} | wc -l"))
-        .join("\n");
+    let harms = [
+        "kill -KILL $old",
+        "kill -TERM $old",
+        "rm -r $CUDA_MPS_PIPE_DIRECTORY",
+        "rm -r /dev/shm/gpu-mode-mps-*",
+    ];
+    let script = harms.map(|harm| {
+        format!(
+            "old=$({DAEMONS}); {harm}; while [ -e /proc/$old ]; do sleep 0.05; done; {ANSWERS}
+            open-gpus --twice | grep -c ^opened; {DAEMONS} | wc -l"
+        )
+    });
+    let stopped = format!("kill -STOP $({DAEMONS}); open-gpus --twice | grep -c ^opened");
     cluster
-        .submit(MPS, &script)
+        .submit(MPS, &format!("{}\n{stopped}", script.join("\n")))
         .completes()
-        .is("2\n1\n2\n1\n2\n1");
+        .is(&format!("{}2", "2\n1\n".repeat(harms.len())));
     assert_nothing_of_mps_is_left(cluster);
 }
 
-fn a_later_step_gets_a_working_daemon_or_is_refused(release: Release) {
-    let cluster = with_mps(Spec::new(release)).start();
-    check_recovery(&cluster);
+fn a_daemon_that_dies_is_replaced_with_no_step(release: Release) {
+    check_recovery(&with_mps(Spec::new(release)).start());
+}
 
-    let spoil = "rm -r $CUDA_MPS_PIPE_DIRECTORY; touch $CUDA_MPS_PIPE_DIRECTORY";
-    let script = format!(
-        "{spoil}; srun -n4 --overcommit echo ran; rm $CUDA_MPS_PIPE_DIRECTORY; {TWO_RANKS}"
-    );
-    let job = cluster.submit(MPS, &script);
-    assert!(
-        job.completes()
-            .has_once("MPS daemon cannot start")
-            .lacks_line("ran")
-            .text
-            .ends_with("\n2")
-    );
+fn a_job_that_cannot_get_a_new_daemon_is_stopped(release: Release) {
+    let cluster = with_mps(Spec::new(release)).start();
+    let job = cluster.submit(MPS, "hold; echo ran").held();
+    let harm = format!("{BREAK_THE_DAEMON}; kill -KILL $({DAEMONS})");
+    cluster.n1().root(&harm).ok();
+    assert_eq!(job.end(), "CANCELLED");
+    job.output()
+        .has("MPS daemon does not start: out of luck")
+        .lacks_line("ran");
+    assert_nothing_of_mps_is_left(&cluster);
     assert_eq!(
         cluster.n1().story(job.id),
         ["apply ok 0:E>E", "refuse refused", "restore ok 0:E>E"]
     );
+}
 
+fn a_keeper_that_is_killed_takes_its_daemon_along(release: Release) {
+    let cluster = with_mps(Spec::new(release)).start();
+    let job = cluster.submit(MPS, &format!("hold; {TWO_RANKS}")).held();
+    let keeper = format!("$(ps -o ppid= -p $({DAEMONS}))");
+    cluster
+        .user(&format!("kill -KILL {keeper}"))
+        .fails()
+        .has("not permitted");
+    cluster.root(&format!("kill -KILL {keeper}")).ok();
+    wait_until("the daemon to end", || !cluster.root(DAEMONS).succeeded());
+    job.go().completes().is("2");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-fn a_signal_to_the_script_spares_the_daemon(release: Release) {
-    let cluster = with_mps(Spec::new(release)).start();
-    let script = "trap : USR1; hold; srun -n2 --overcommit open-gpus; hold; srun -n2 \
-                  --overcommit open-gpus; true";
+/// Slurm ends the extern step after a signal, at once or after five seconds or `KillWait`.
+pub fn check_signals(cluster: &Cluster) {
+    let script = "trap '' USR1 USR2 TERM; hold; open-gpus --twice
+        touch waits; until [ -e cancelled ]; do sleep 0.1; done; open-gpus --twice";
     let job = cluster.submit(MPS, script).held();
-    // Slurm gives the extern step five seconds.
-    let signal = |options: &str| {
-        drop(
-            cluster
-                .user(&format!("scancel {options} -s USR1 {}; sleep 8", job.id))
-                .ok(),
-        )
-    };
-    signal("--batch");
-    job.go().held().output().is("opened 1 GPUs\nopened 1 GPUs");
-    signal("");
-    let output = job.go().completes();
-    if release < "25.05" {
-        assert_eq!(
-            output
-                .has_once("extern step; signal only the script")
-                .text
-                .matches("opened")
-                .count(),
-            2
-        );
-    } else {
-        assert_eq!(output.text.matches("opened").count(), 4);
-    }
-    assert_nothing_of_mps_is_left(&cluster);
+    let daemon = cluster.root(DAEMONS).ok().text;
+    cluster
+        .user(&format!(
+            "scancel -s USR1 {0}; scancel --full -s USR2 {0}; sleep 8",
+            job.id
+        ))
+        .ok();
+    job.go();
+    wait_until("the script", || cluster.has_file("/work/waits"));
+    cluster.user(&format!("scancel {}; sleep 1", job.id)).ok();
+    cluster.root(DAEMONS).ok().is(&daemon);
+    cluster.user("touch cancelled").ok();
+    assert_nothing_of_mps_is_left(cluster);
+    let output = job.output().text;
+    assert_eq!(output.matches(OPENED_TWICE).count(), 2, "{output}");
+}
+
+fn the_daemon_outlives_every_signal_to_the_job(release: Release) {
+    let spec = with_mps(Spec::new(release)).set("KillWait", "6");
+    check_signals(&spec.start());
 }
 
 fn a_cancel_a_requeue_and_restarts_leave_nothing(release: Release) {
@@ -122,21 +134,6 @@ fn a_cancel_a_requeue_and_restarts_leave_nothing(release: Release) {
     assert!(job.output().text.ends_with("\n2"), "{:?}", job.output());
     job.cancel().end();
     assert_nothing_of_mps_is_left(&cluster);
-}
-
-fn a_refusal_outlives_the_helper_in_the_extern_step(release: Release) {
-    let cluster = with_mps(Spec::new(release).two_nodes()).start();
-    cluster.node("n2").root(BREAK_THE_PROGRAM).ok();
-    intercept(&cluster, "n2", "squeue", KILL_CALLER);
-    // After a second kill, the plugin runs the helper just to tell Slurm.
-    for kills in ["1", "2"] {
-        cluster.write("/work/kills", kills);
-        cluster
-            .submit(&format!("-N2 {MPS}"), "echo ran")
-            .is_sent_away("n2: this job's MPS daemon does not start");
-        assert_eq!(cluster.read("/work/kills"), "0\n");
-        assert_nothing_of_mps_is_left(&cluster);
-    }
 }
 
 /// A command that is to keep the daemon busy may be turned away, and then waits without knowing it.
@@ -172,7 +169,7 @@ fn two_users_cannot_reach_each_other(release: Release) {
     node.as_user("alice", &ask(bobs.id))
         .fails()
         .has("Cannot find MPS control daemon");
-    node.as_user("alice", &format!("ls /run/gpu-mode-mps/{}", bobs.id))
+    node.as_user("alice", &format!("ls /run/gpu-mode-mps/{}/", bobs.id))
         .fails()
         .has("Permission denied");
     node.as_user("alice", &format!("gpu-mode mps-env --job {}", bobs.id))
@@ -181,11 +178,11 @@ fn two_users_cannot_reach_each_other(release: Release) {
         .lacks("export");
     node.as_user("bob", "gpu-mode mps-env")
         .ok()
-        .has(&format!("/{}/pipe", bobs.id));
+        .has(&format!("-{}/pipe", bobs.id));
 
     let other = cluster.submit("--gres=gpu:1 --gpu-mode=p2p", "hold").held();
     let step = format!(
-        "eval $(gpu-mode mps-env); env | grep -c ^CUDA_MPS; srun --jobid={} --overlap env | grep -E '^(CUDA_MPS|SLURM_JOB_GPU_MODE)'",
+        "eval $(gpu-mode mps-env); env | grep -c ^CUDA_MPS; srun --jobid={} --overlap env | grep -E '^(APPTAINER|CUDA_MPS|SLURM_JOB_GPU_MODE)'",
         other.id
     );
     node.as_user("alice", &step)
@@ -206,89 +203,61 @@ fn two_users_cannot_reach_each_other(release: Release) {
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-fn what_a_user_puts_in_the_folder_harms_nobody(release: Release) {
+fn what_users_put_in_dev_shm_harms_nobody(release: Release) {
     let cluster = with_mps(Spec::new(release))
-        .prepare("install -d -m 700 /precious; echo kept >/precious/file")
+        .prepare("install -d -m 700 /precious; echo kept >/precious/control.log")
         .start();
     let node = cluster.n1();
-    let used = || {
-        node.root("df --output=used /run | tail -n 1")
-            .ok()
-            .text
-            .parse::<u32>()
-            .unwrap()
-    };
-    let before = used();
-    let script =
-        "cd $CUDA_MPS_LOG_DIRECTORY; ln -s /precious link; ln -sf /precious/file control.log
-        echo 1 >../pipe/nvidia-cuda-mps-control.pid; head -c 100M /dev/zero >big
-        mkdir -p $(printf 'd/%.0s' {1..1500}); hold";
-    let filler = cluster.submit(MPS, script).held();
-    assert_eq!(filler.output().text.matches("No space left").count(), 2);
-    assert!(used() < before + 1000);
-    cluster.submit_as("bob", MPS, TWO_RANKS).completes().is("2");
-    filler.go().completes();
-
-    let script = format!(
-        "{KILL}; rm -r $CUDA_MPS_PIPE_DIRECTORY; ln -s /precious $CUDA_MPS_PIPE_DIRECTORY; srun \
-         echo ran; true"
-    );
-    cluster
-        .submit(MPS, &script)
-        .completes()
-        .has("this job's MPS daemon")
-        .lacks_line("ran");
-    cluster
-        .root("ls /precious; cat /precious/file")
-        .ok()
-        .is("file\nkept");
-    assert_nothing_of_mps_is_left(&cluster);
-}
-
-fn a_daemon_that_hangs_costs_the_step_and_no_more(release: Release) {
-    let cluster = with_mps(Spec::new(release)).start();
-    let node = cluster.n1();
-    let job = cluster
-        .submit(
-            MPS,
-            &format!("hold; srun -n2 --overcommit echo ran; hold; {TWO_RANKS}"),
-        )
-        .held();
-    // Root freezes the daemon, which no signal undoes. That takes a cgroup of its own, so a process
-    // with its name stays behind for it.
-    let step = node
-        .root("find /sys/fs/cgroup/freezer -name step_extern")
-        .ok()
-        .text;
-    node.root(&format!(
-        "cd {step}; mkdir frozen; {DAEMONS} >frozen/cgroup.procs; echo FROZEN >frozen/freezer.state
-        cp /usr/bin/sleep /work/nvidia-cuda-mps; /work/nvidia-cuda-mps 999 &>/dev/null & echo $! >cgroup.procs"
-    )).ok();
-    job.go()
-        .held()
-        .output()
-        .has_once("MPS daemon does not answer")
-        .lacks_line("ran");
-    node.root(&format!(
-        "cd {step}; echo THAWED >frozen/freezer.state; {DAEMONS} >cgroup.procs; rmdir frozen"
-    ))
+    node.as_user(
+        "bob",
+        "mkdir -m 777 /dev/shm/gpu-mode-mps-1; ln -s /precious /dev/shm/gpu-mode-mps-2",
+    )
     .ok();
-    assert!(job.go().completes().text.ends_with("\n2"));
+    let owner = "stat -c %U $CUDA_MPS_PIPE_DIRECTORY/..";
+    for _ in 1..=2 {
+        let job = cluster.submit(MPS, &format!("{owner}; {TWO_RANKS}"));
+        job.completes().is("alice\n2");
+    }
+
+    let script = "cd $CUDA_MPS_LOG_DIRECTORY; ln -s /precious link; mkdir -p $(printf 'd/%.0s' {1..1500})
+        chmod 0 d; cd /work; nvidia-cuda-mps-control <<<'quit'; while pgrep -u alice nvidia-cuda-mps; do sleep 0.05; done >/dev/null
+        ln -sf /precious/control.log $CUDA_MPS_LOG_DIRECTORY; srun echo ran
+        rm $CUDA_MPS_LOG_DIRECTORY/control.log; rm -r $CUDA_MPS_PIPE_DIRECTORY; touch $CUDA_MPS_PIPE_DIRECTORY; srun echo ran
+        true";
+    cluster
+        .submit(MPS, script)
+        .completes()
+        .has("control.log: Permission denied")
+        .has("does not start: Cannot access CUDA_MPS_PIPE_DIRECTORY")
+        .lacks_line("ran");
+    cluster
+        .root("ls /precious; cat /precious/control.log")
+        .ok()
+        .is("control.log\nkept");
     assert_nothing_of_mps_is_left(&cluster);
 }
 
-fn reconcile_removes_what_an_epilog_has_not(release: Release) {
+fn a_skipped_epilog_is_made_up_for(release: Release) {
     let cluster = with_mps(Spec::new(release)).start();
     let running = cluster.submit(MPS, &format!("hold; {TWO_RANKS}")).held();
-    let job = cluster.submit(MPS, "hold").held();
-    without_epilog(&cluster, || drop(job.go().completes()));
-    wait_until("Slurm to end the daemon", || {
-        cluster.root(DAEMONS).ok().text.lines().count() == 1
-    });
-    cluster.n1().root("gpu-mode reconcile").ok().has(&format!(
-        "job {} is over, so its MPS folder was removed",
+    let daemon = cluster.root(DAEMONS).ok().text;
+    let end_without_epilog = || {
+        let job = cluster.submit(MPS, "hold").held();
+        without_epilog(&cluster, || drop(job.go().completes()));
+        cluster.root(&format!("{DAEMONS} | wc -l")).ok().is("2");
         job.id
-    ));
+    };
+    let job_id = end_without_epilog();
+    let remark = format!("job {job_id} is over, so its MPS folder was removed");
+    cluster.n1().root("gpu-mode reconcile").ok().has(&remark);
+    cluster.root(DAEMONS).ok().is(&daemon);
+
+    // The old job's server would keep the next one off the GPU.
+    end_without_epilog();
+    cluster
+        .submit("--gres=gpu:1", DAEMONS)
+        .completes()
+        .is(&daemon);
     running.go().completes().is("2");
     assert_nothing_of_mps_is_left(&cluster);
 }

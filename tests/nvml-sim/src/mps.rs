@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -28,9 +29,9 @@ fn daemon_answers() -> Option<bool> {
 /// The `CUDA_VISIBLE_DEVICES` of this process, if it is the daemon for this folder.
 fn gpus_of_daemon(process: &fs::DirEntry, folder: &str) -> Option<String> {
     let read = |file| fs::read_to_string(process.path().join(file)).ok();
-    read("cmdline").filter(|words| words.starts_with(&format!("{CONTROL}\0-")))?;
+    read("cmdline").filter(|words| words.contains("nvidia-cuda-mps-control\0-"))?;
     // The nodes of a test share one list of processes.
-    let namespace = |process: &Path| fs::read_link(process.join("ns/mnt")).ok();
+    let namespace = |process: &Path| fs::read_link(process.join("ns/uts")).ok();
     namespace(&process.path())
         .filter(|its| Some(its) == namespace(Path::new("/proc/self")).as_ref())?;
     let environment = read("environ")?;
@@ -39,7 +40,8 @@ fn gpus_of_daemon(process: &fs::DirEntry, folder: &str) -> Option<String> {
             .split('\0')
             .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     };
-    value(PIPE).filter(|its_folder| *its_folder == folder)?;
+    let identity = |path: &str| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    value(PIPE).filter(|its_folder| identity(its_folder) == identity(folder))?;
     value("CUDA_VISIBLE_DEVICES").map(str::to_owned)
 }
 

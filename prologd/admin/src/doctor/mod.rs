@@ -199,7 +199,7 @@ fn examine(report: &mut Diagnosis) {
             "Slurm has no NVIDIA GPU on this node, so it needs no daemon",
         );
     }
-    mps_setup::check(&config.policy, &node, report);
+    mps_setup::check(&site, &config.policy, &node, report);
     let audit_log = config::for_node(&config.audit_path, &node.name);
     daemon::check_audit_log(&audit_log, report);
     daemon::check_ledger(report);

@@ -3,7 +3,7 @@
 
 use std::error::Error;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, io};
@@ -13,7 +13,7 @@ use gpu_mode_core::gpu::Gpu;
 use gpu_mode_core::owner::NO_JOB;
 use gpu_mode_core::protocol::{GpuStatus, Request, Trial};
 use gpu_mode_core::util::{exits_within, join};
-use gpu_mode_hooks::mps::program::{self, MpsAnswer};
+use gpu_mode_hooks::mps::program;
 use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::{files, mps, wait};
 use nix::sys::prctl;
@@ -25,32 +25,25 @@ use crate::CommandResult;
 use crate::cuda::{Admission, Probe};
 use crate::table::or_dash;
 
-/// The folder's name, where a job's has its id. Only one selftest runs at a time.
-const FOLDER: &str = "selftest";
+/// Only one selftest runs at a time.
+const FOLDER: &str = "/run/gpu-mode-mps/selftest";
 const LIMIT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(20);
-
-fn folder() -> PathBuf {
-    Path::new(mps::FOLDERS).join(FOLDER)
-}
 
 /// `gpu-mode selftest-mps-daemon`: becomes a daemon that ends with the selftest, however that ends.
 pub fn become_daemon(gpus: &str) -> CommandResult {
     prctl::set_pdeathsig(Signal::SIGTERM)?;
-    Err(program::command(&FOLDER)
-        .arg("-f")
-        .env(mps::DEVICES_VARIABLE, gpus)
-        .exec()
-        .into())
+    let mut daemon = program::daemon(FOLDER, gpus);
+    Err(daemon.stdout(Stdio::null()).exec().into())
 }
 
 struct MpsDaemon(Child);
 
 impl MpsDaemon {
     fn start(gpus: &[&Gpu]) -> io::Result<MpsDaemon> {
-        files::ensure_dir(Path::new(mps::FOLDERS), 0o755)?;
-        files::ensure_dir(&folder(), 0o700)?;
-        mps::variables(&FOLDER)
+        files::ensure_dir(Path::new(mps::RECORDS), 0o755)?;
+        files::ensure_dir(Path::new(FOLDER), 0o700)?;
+        mps::variables(FOLDER)
             .iter()
             .try_for_each(|(_, path)| fs::create_dir_all(path))?;
         let mut command = Command::new("/proc/self/exe");
@@ -59,9 +52,9 @@ impl MpsDaemon {
             &join(gpus.iter().map(|gpu| &gpu.id.uuid), ","),
         ]);
         let daemon = MpsDaemon(command.stdin(Stdio::null()).process_group(0).spawn()?);
-        let answers = || program::ask(&FOLDER, LIMIT).is_ok_and(|answer| answer == MpsAnswer::Yes);
-        if !wait::until(LIMIT, RETRY, answers) {
-            return Err(io::Error::other("it does not answer"));
+        let listens = || mps::is_listening(&mps::pipe_folder(FOLDER));
+        if !wait::until(program::START_LIMIT, RETRY, listens) {
+            return Err(io::Error::other("it does not start"));
         }
         Ok(daemon)
     }
@@ -75,12 +68,12 @@ impl Drop for MpsDaemon {
         if !exits_within(&mut self.0, LIMIT) {
             let _ = signal::killpg(group, Signal::SIGKILL);
         }
-        let _ = fs::remove_dir_all(folder());
+        let _ = fs::remove_dir_all(FOLDER);
     }
 }
 
 fn client_of(gpu: &Gpu) -> io::Result<Probe> {
-    Probe::start(&gpu.id.uuid, &mps::variables(&FOLDER))
+    Probe::start(&gpu.id.uuid, &mps::variables(FOLDER))
 }
 
 fn two_share(gpu: &Gpu) -> io::Result<Check> {

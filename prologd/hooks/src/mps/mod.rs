@@ -1,40 +1,46 @@
-//! Runs NVIDIA's MPS control daemon for a job: as its user, in its extern step's cgroups, and in
-//! its mount namespace.
+//! Gives a job its own MPS daemon on this node.
 //!
-//! Root never looks into the daemon's folders, and knows its processes only by the cgroup that they
-//! are in.
+//! The job's first step here starts a [`keeper`], which so has the same `/dev/shm` as the job's
+//! tasks, whichever plugin has given them one. Later steps and the epilog talk to that keeper.
 
-mod enter;
-mod extern_step;
-mod folder;
-mod processes;
+mod cgroups;
+mod daemon;
+pub mod keeper;
 pub mod program;
+mod record;
 
-use std::io;
-use std::path::Path;
+use std::fs::{self, Permissions};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use gpu_mode_core::cause::Cause;
 use gpu_mode_core::gpu::Uuid;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::util::join;
+use gpu_mode_job::mps;
 use gpu_mode_job::verdict::Facts;
-use nix::sys::signal::Signal;
 
-use enter::Errand;
-use extern_step::ExternStep;
-pub use folder::DaemonFile;
-use processes::Processes;
-use program::MpsAnswer;
+pub use daemon::JobsDaemon;
+pub use record::DaemonFile;
+use record::LockedFile;
 
-pub use enter::Enter;
+/// Longer than the keeper takes with a start of its own and then ours.
+const ANSWER_LIMIT: Duration = Duration::from_secs(25);
+const REMOVAL_LIMIT: Duration = Duration::from_secs(10);
 
 /// The jobs' MPS daemons on this node. The property test puts a model behind this.
 pub trait Mps {
     /// Fails if NVIDIA's programs are missing.
     fn check_installed(&self) -> Result<(), Problem>;
-    /// Makes sure that the job has a daemon for these GPUs that answers.
+    /// Lets the job's logins know that it has `mps` here, before any step has come.
+    fn announce(&self, job: &Facts) -> Result<(), Problem>;
+    /// From a step of the job: makes sure that it has a daemon for these GPUs.
     fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem>;
-    /// The jobs that have had a daemon here, and have not been cleared away.
+    /// The jobs that have had `mps` here, and have not been cleared away.
     fn jobs(&self) -> Vec<u32>;
     /// Removes all that a job which is over had.
     fn remove(&self, job_id: u32) -> io::Result<()>;
@@ -47,92 +53,101 @@ impl Mps for RealMps {
         program::check_installed()
     }
 
+    fn announce(&self, job: &Facts) -> Result<(), Problem> {
+        claim(job).map(drop).map_err(does_not_start)
+    }
+
     fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
-        ensure(job, gpus)
+        find_or_start_keeper(job, gpus)
+            .and_then(|keeper| ask(keeper, keeper::SERVE))
+            .map_err(does_not_start)
     }
 
     fn jobs(&self) -> Vec<u32> {
-        folder::job_ids()
+        record::job_ids()
     }
 
+    /// The record stays until all else has gone, so that a failure is tried again.
     fn remove(&self, job_id: u32) -> io::Result<()> {
-        if let Some(file) = DaemonFile::of(job_id) {
-            clear(job_id, &file);
+        clear(job_id)?;
+        record::remove(job_id)
+    }
+}
+
+pub fn does_not_start(error: io::Error) -> Problem {
+    let text = format!("this job's MPS daemon does not start: {error}");
+    Problem::new(Cause::Mps, text).advise("submit the job again, or tell your admin")
+}
+
+/// Takes the job's record for this run. An earlier run's epilog may have been skipped.
+fn claim(job: &Facts) -> io::Result<LockedFile> {
+    let mut file = LockedFile::take(job.job_id)?;
+    let recorded_run = DaemonFile::of(job.job_id).map(|it| it.run);
+    if recorded_run != Some(job.run) {
+        if recorded_run.is_some() {
+            clear(job.job_id)?;
         }
-        folder::remove(job_id)
+        file.begin(job.run)?;
+    }
+    record::make_link(job)?;
+    Ok(file)
+}
+
+fn find_or_start_keeper(job: &Facts, gpus: &[Uuid]) -> io::Result<UnixStream> {
+    let mut file = claim(job)?;
+    let socket = record::socket(job.job_id);
+    if let Ok(keeper) = UnixStream::connect(&socket) {
+        return Ok(keeper);
+    }
+    for cgroup in cgroups::for_daemon(job.job_id)? {
+        file.add(&cgroup)?;
+    }
+    let _ = fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket)?;
+    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+    let daemon = JobsDaemon {
+        job_id: job.job_id,
+        uid: job.uid,
+        gid: job.gid,
+        user: job.user.clone(),
+        gpus: join(gpus, ","),
+    };
+    let mut command = daemon.own_command("keep-mps");
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    command.stdin(OwnedFd::from(listener)).spawn()?;
+    UnixStream::connect(&socket)
+}
+
+fn ask(mut keeper: UnixStream, request: u8) -> io::Result<()> {
+    let mut complaint = String::new();
+    keeper.set_read_timeout(Some(ANSWER_LIMIT))?;
+    keeper.write_all(&[request])?;
+    keeper.read_to_string(&mut complaint)?;
+    match complaint.as_str() {
+        "" => Ok(()),
+        _ => Err(io::Error::other(complaint)),
     }
 }
 
-fn problem(what_happened: impl std::fmt::Display) -> Problem {
-    Problem::new(Cause::Mps, format!("this job's MPS daemon {what_happened}"))
+/// The folder is the user's, and may be of any depth. `rm` follows none of their links or mounts.
+fn remove_folder(job_id: u32) -> io::Result<()> {
+    let mut rm = Command::new("rm");
+    rm.env_clear().env("PATH", program::PATH);
+    rm.args(["-rf", "--one-file-system", &mps::folder(job_id)]);
+    gpu_mode_slurm::program::run(rm, REMOVAL_LIMIT)
+        .and_then(gpu_mode_slurm::program::successful)
+        .map(drop)
 }
 
-fn cannot_start(error: io::Error) -> Problem {
-    let advice = match error.kind() {
-        extern_step::HAS_ENDED => "signal only the script, with --signal=B: or scancel --batch",
-        _ => "submit the job again, or tell your admin",
-    };
-    problem(format!("cannot start: {error}")).advise(advice)
-}
-
-fn ensure(job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
-    let lock = folder::lock(job.job_id).map_err(cannot_start)?;
-    if let Some(stale) = DaemonFile::of(job.job_id).filter(|file| file.run != job.run) {
-        clear(job.job_id, &stale);
+fn clear(job_id: u32) -> io::Result<()> {
+    let socket = record::socket(job_id);
+    if let Ok(keeper) = UnixStream::connect(&socket) {
+        ask(keeper, keeper::END)?;
     }
-    let step = ExternStep::find(job.job_id).map_err(cannot_start)?;
-    let file = DaemonFile {
-        run: job.run,
-        cgroup: step.tracked.clone(),
-    };
-    file.store(&lock).map_err(cannot_start)?;
-    let enter = |action| {
-        Enter::new(job, &step, action, join(gpus, ","))
-            .run_as_child()
-            .map_err(cannot_start)
-    };
-    let found = Processes::in_cgroup(&step.tracked);
-    found.signal(Signal::SIGCONT);
-    let answer = if found.is_empty() {
-        MpsAnswer::No
-    } else {
-        enter(Errand::Ask)?
-    };
-    match answer {
-        MpsAnswer::Yes => {}
-        MpsAnswer::TooLate => {
-            return Err(problem("does not answer").advise(
-                "end it with `pkill -KILL -f nvidia-cuda-mps`, and the next step gets a new one",
-            ));
-        }
-        MpsAnswer::No => {
-            end_what_is_left(&step.tracked)?;
-            if enter(Errand::Start)? != MpsAnswer::Yes {
-                return Err(problem("does not start").advise(format!(
-                    "see its log in {}",
-                    folder::of(job.job_id).display()
-                )));
-            }
-        }
+    let _ = fs::remove_file(socket);
+    for cgroup in DaemonFile::of(job_id).iter().flat_map(|it| &it.cgroups) {
+        cgroups::remove(cgroup);
     }
-    Ok(())
-}
-
-/// A server that has outlived its daemon may still work for running tasks, and keeps a new one off
-/// the GPUs.
-fn end_what_is_left(cgroup: &Path) -> Result<(), Problem> {
-    let left = Processes::in_cgroup(cgroup);
-    if left.has_server() {
-        return Err(problem("is gone, and its server still has the GPUs")
-            .advise("end that with `pkill -f nvidia-cuda-mps-server`"));
-    }
-    processes::kill_all(cgroup);
-    Ok(())
-}
-
-fn clear(job_id: u32, file: &DaemonFile) {
-    // Slurm has done both, unless the daemon is in a cgroup that Slurm did not make.
-    processes::kill_all(&file.cgroup);
-    extern_step::remove_own_cgroup(&file.cgroup);
-    folder::unmount(job_id);
+    record::remove_link(job_id)?;
+    remove_folder(job_id)
 }

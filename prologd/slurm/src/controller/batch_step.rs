@@ -15,6 +15,16 @@ use crate::program;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
+/// The end of an `srun` command for a step that takes nothing from the job's own.
+pub const EMPTY_STEP: [&str; 6] = [
+    "--overlap",
+    "--gres=none",
+    "--mpi=none",
+    "--chdir=/",
+    "--job-name=gpu-mode",
+    "/bin/true",
+];
+
 fn pause_after(waited: Duration) -> Duration {
     (waited / 5).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }
@@ -41,18 +51,13 @@ fn wait_for_controller(slurm: &dyn Commands, job: &Facts) -> io::Result<Listing>
 /// one whose job was refused there.
 fn run_empty_steps(slurm: &dyn Commands, job: &Facts, listing: &Listing) -> io::Result<()> {
     for component in &listing.components {
-        let words = [
+        let size = [
             &format!("--jobid={}", component.id),
             &format!("--nodes={}", component.nodes),
             &format!("--ntasks={}", component.nodes),
             "--ntasks-per-node=1",
-            "--overlap",
-            "--gres=none",
-            "--mpi=none",
-            "--chdir=/",
-            "--job-name=gpu-mode",
-            "/bin/true",
         ];
+        let words = [&size[..], &EMPTY_STEP].concat();
         program::successful(slurm.run_as(job, "srun", &words)?)?;
     }
     Ok(())

@@ -185,6 +185,10 @@ impl Conf {
         Ok(conf)
     }
 
+    pub fn has_task_cgroup(&self) -> bool {
+        self.lists("TaskPlugin", &["cgroup", "task/cgroup"])
+    }
+
     /// Where Slurm looks for a file that slurm.conf names.
     pub fn path_of(&self, name: &str) -> PathBuf {
         self.slurm_conf

@@ -130,14 +130,11 @@ fn read_files(process: &RunningSlurmd, slurm_conf: &Path, name: Option<&str>) ->
         other_gres: printed.other_gres,
         slurmd_id: Some(process.id),
         unprotected: printed.unprotected,
-        files_name_task_cgroup: Some(conf.lists("TaskPlugin", &["cgroup", "task/cgroup"])),
+        files_name_task_cgroup: Some(conf.has_task_cgroup()),
         denied_to_slurmd: None,
         prolog_timeout_secs: prolog_timeout(&conf),
         containment: Some(Containment {
             has_plugin: process.plugin("gpu_mode.so")? != Loaded::No,
-            has_extern_step: conf.lists("PrologFlags", &["Contain", "RunInJob", "X11"]),
-            tracks_by_cgroup: process.plugin("proctrack_cgroup.so")? != Loaded::No,
-            has_linux_namespaces: process.plugin("namespace_linux.so")? != Loaded::No,
         }),
     })
 }

@@ -3,9 +3,9 @@
 use e2e::{Cluster, wait_until};
 use fastrand::Rng;
 
-/// The job's tasks that have started already are then without MPS, so its id is noted first.
-const KILL_MPS: &str = r"pid=$(pgrep -nf '^/usr/bin/nvidia-cuda-mps-control -d') &&
-    sed -n 's,.*:freezer:.*/job_\([0-9]*\)/.*,\1,p' /proc/$pid/cgroup >>/work/mps-killed && kill -KILL $pid";
+/// A check can fall into the moment before the new daemon listens, so the job's id is noted first.
+const KILL_MPS: &str = r"pid=$(pgrep -nf '^/usr/bin/nvidia-cuda-mps-control -f') &&
+    sed -n 's,.*:freezer:.*/job_\([0-9]*\)$,\1,p' /proc/$pid/cgroup >>/work/mps-killed && kill -KILL $pid";
 
 /// Lies in wait for a job whose prologs are running, holds it, and now and then releases it at once.
 const HOLD_IN_PROLOG: &str = r#"for _ in {1..20}; do
@@ -19,6 +19,15 @@ fn catch(pattern: &str) -> String {
     format!(
         "for _ in {{1..20}}; do pid=$(pgrep --ns $$ --nslist uts -n {pattern}) && break; done; [ \
          \"$pid\" ]"
+    )
+}
+
+/// These end the job's extern step, and perhaps a task. Its script goes on to its last check.
+fn signal_job_with_mps(rng: &mut Rng) -> String {
+    let options = ["-s USR1", "-s USR2 --full"][rng.usize(..2)];
+    format!(
+        "for _ in {{1..40}}; do id=$(ls /run/gpu-mode-mps | sed -n 's/.socket$//p' | tail -n 1); \
+         [ \"$id\" ] && break; sleep 0.02; done; [ \"$id\" ] && scancel {options} $id"
     )
 }
 
@@ -60,6 +69,7 @@ pub fn do_some(cluster: &Cluster, rng: &mut Rng, running: &[&str]) -> Option<&'s
             format!("gpu-mode restore --job {id} --force | grep restore.*ok"),
         ),
         (9, _) => ("MPS daemon killed", KILL_MPS.to_owned()),
+        (14..=16, _) => ("job with mps signalled", signal_job_with_mps(rng)),
         (10..=13, _) => ("held in its prolog", HOLD_IN_PROLOG.to_owned()),
         _ => return None,
     };

@@ -50,7 +50,7 @@ fn sbatch_line(rng: &mut Rng) -> String {
         8 => ("", format!("srun --gpu-mode=p2p {}", step('D'))),
         12..=14 => ("-p defaults", life('D')),
         9 => ("--gpu-mode=prohibited", STARTED.to_owned()),
-        10 | 11 => ("--gpu-mode=mps", life('E')),
+        10 | 11 => ("--gpu-mode=mps", format!("trap : USR1 USR2; {}", life('E'))),
         _ => ("", "true".to_owned()),
     };
     format!(
