@@ -14,13 +14,13 @@ use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::step::{BATCH_STEP_ID, EXTERN_STEP_ID, Step};
 use gpu_mode_job::text::{message, printable};
-use gpu_mode_job::{mps, wait};
+use gpu_mode_job::{IN_FORCE_VARIABLE, mps, wait};
 use gpu_mode_node::step::{self, NoStart, StepStart};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Spank};
 use crate::real_host::RealHost;
-use crate::submit::{IN_FORCE_VARIABLE, JOB_VARIABLE, STEP_VARIABLE};
+use crate::submit::{JOB_VARIABLE, STEP_VARIABLE};
 use crate::{task_mps, task_sharing};
 
 /// The tasks are forked before the step is decided, so the answer reaches them through a file that

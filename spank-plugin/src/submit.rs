@@ -7,7 +7,7 @@ use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::mps;
 use gpu_mode_job::plugin_args::Args;
 use gpu_mode_job::variable;
-use gpu_mode_job::{DISABLED_CONTROL_NAME, JOB_CONTROL_NAME};
+use gpu_mode_job::{DISABLED_CONTROL_NAME, IN_FORCE_VARIABLE, JOB_CONTROL_NAME};
 use gpu_mode_node::{Failed, HookResult};
 
 use crate::host::{self, Context, OptionCallback, Spank};
@@ -17,8 +17,6 @@ use crate::{listed_twice, task_sharing};
 pub const JOB_VARIABLE: &str = "SLURM_SPANK_GPU_MODE";
 /// The mode that a step names. Slurm passes `SLURM_*` variables on even with `--export=NONE`.
 pub const STEP_VARIABLE: &str = "SLURM_STEP_GPU_MODE";
-/// The mode in force, for tasks to read.
-pub const IN_FORCE_VARIABLE: &str = "SLURM_JOB_GPU_MODE";
 
 const GPU_MODE: c_int = 0;
 const GPU_CMODE: c_int = 1;

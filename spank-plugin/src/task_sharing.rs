@@ -129,7 +129,8 @@ pub fn notice_of_hidden_peers(steps_gpus: &str, jobs_minors: &[u32]) -> Option<&
         return None;
     }
     Some(if SLURM_HAS_FLAG {
-        "this step's tasks cannot open each other's GPUs; give srun --gres-flags=allow-task-sharing"
+        "this step's tasks cannot open each other's GPUs; give srun --gpus-per-task with \
+         --gres-flags=allow-task-sharing, or --gpu-bind=none"
     } else {
         "this step's tasks cannot open each other's GPUs; give srun --gpu-bind=none"
     })

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use gpu_mode_core::util::join;
 use gpu_mode_hooks::{RealSystem, System};
-use gpu_mode_job::{mps, variable};
+use gpu_mode_job::{IN_FORCE_VARIABLE, mps, variable};
 use gpu_mode_slurm::controller::batch_step::EMPTY_STEP;
 use gpu_mode_slurm::controller::commands::{self, TimeLimits};
 use nix::unistd::getuid;
@@ -85,7 +85,7 @@ pub fn run(options: &MpsEnv) -> CommandResult {
         )
         .into());
     }
-    say("export SLURM_JOB_GPU_MODE=mps")?;
+    say(&format!("export {IN_FORCE_VARIABLE}=mps"))?;
     for (name, value) in mps::variables(&folder) {
         if name != mps::LOG_VARIABLE || variable(name).is_none() {
             say(&format!("export {name}={value}"))?;

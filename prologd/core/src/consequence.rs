@@ -9,7 +9,6 @@ use crate::cause::{Cause, Kind};
 /// What is running when a problem is met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
-    /// The start of the extern step counts too, since Slurm takes the prolog to last until then.
     Prolog,
     BatchStep,
     /// Any other step.

@@ -33,6 +33,7 @@ use gpu_mode_job::text::printable;
 use gpu_mode_slurm::slurmd::process::RunningSlurmd;
 use gpu_mode_slurm::slurmd::setup;
 use nix::sys::signal::SigSet;
+use nix::sys::stat::{Mode, umask};
 
 pub use system::{RealSystem, System};
 
@@ -68,6 +69,8 @@ impl HelperCommand {
     pub fn run(&self) -> ExitCode {
         // Slurm's daemons block signals, and what we start would inherit that.
         let _ = SigSet::empty().thread_set_mask();
+        // slurmstepd has taken on the user's umask.
+        umask(Mode::from_bits_truncate(0o022));
         match self {
             HelperCommand::Hook(hook) => print(&hook.run_fenced(&RealSystem::default())),
             HelperCommand::KeepMps(daemon) => print(&start_mps::keep(daemon)),

@@ -25,6 +25,8 @@ pub const NODE_FILE: &str = "node.json";
 /// Goes with a job in the place of a mode that `disabled=yes` has dropped. The job-submit module
 /// then knows that the option was read.
 pub const DISABLED_CONTROL_NAME: &str = "GPU_MODE_DISABLED";
+/// The mode in force, for tasks to read.
+pub const IN_FORCE_VARIABLE: &str = "SLURM_JOB_GPU_MODE";
 
 /// The name under which the job's mode travels in Slurm's job control environment.
 pub const JOB_CONTROL_NAME: &str = "GPU_MODE";

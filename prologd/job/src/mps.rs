@@ -24,9 +24,11 @@ pub const BY_MINOR: &str = "by minor ";
 pub const BY_POSITION: &str = "by position ";
 
 /// A client must share `/dev/shm` with its server anyway. So whatever can use the daemon can also
-/// reach this folder, with no mount of ours, in a container too.
+/// reach the job's folder there, with no mount of ours, in a container too.
+pub const FOLDER_PREFIX: &str = "/dev/shm/gpu-mode-mps-";
+
 pub fn folder(job_id: u32) -> String {
-    format!("/dev/shm/gpu-mode-mps-{job_id}")
+    format!("{FOLDER_PREFIX}{job_id}")
 }
 
 /// Anyone can make a file of that name, and so stand in for the daemon.

@@ -15,7 +15,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{io, panic, ptr};
 
-use gpu_mode_job::{child, mps};
+use gpu_mode_job::mode::JobMode;
+use gpu_mode_job::text::printable;
+use gpu_mode_job::{IN_FORCE_VARIABLE, child, mps};
 
 const PAM_IGNORE: c_int = 25;
 const PAM_MODUTIL_IGNORE_FD: c_int = 0;
@@ -37,6 +39,7 @@ unsafe extern "C" {
         output: c_int,
         errors: c_int,
     ) -> c_int;
+    fn pam_syslog(pam: Handle, priority: c_int, format: *const c_char, ...);
     fn pam_prompt(
         pam: Handle,
         style: c_int,
@@ -77,6 +80,14 @@ fn output_of(mut command: Command) -> io::Result<String> {
     Ok(child::finish(child, reader.into(), LIMIT)?.output)
 }
 
+/// A user can make their own process print anything, and sshd gives a login's variables to programs of
+/// root's too. So only a job's number is taken from the output.
+fn job_in(output: &str) -> Option<u32> {
+    let start = format!("export {}={}", mps::PIPE_VARIABLE, mps::FOLDER_PREFIX);
+    let rest = output.lines().find_map(|line| line.strip_prefix(&start))?;
+    rest.split('/').next()?.parse().ok()
+}
+
 /// sshd has files open that are not for the user.
 fn close_other_descriptors() -> io::Result<()> {
     let keep = PAM_MODUTIL_IGNORE_FD;
@@ -105,22 +116,24 @@ unsafe fn open_session(pam: Handle) -> Option<()> {
     command.uid(user.pw_uid).gid(user.pw_gid);
     // SAFETY: that function allocates nothing, and so may run between fork and exec.
     unsafe { command.pre_exec(close_other_descriptors) };
-    for line in output_of(command).ok()?.lines() {
-        let entry = line.strip_prefix("export ");
-        let words = CString::new(entry.unwrap_or(line)).ok()?;
-        // SAFETY: the handle is live, PAM copies the text, and the format takes one C string.
+    let output = output_of(command).unwrap_or_else(|error| format!("gpu-mode: {error}"));
+    if let Some(job_id) = job_in(&output) {
+        let mode = (IN_FORCE_VARIABLE, JobMode::Mps.name().to_owned());
+        for (name, value) in mps::variables(&mps::folder(job_id))
+            .into_iter()
+            .chain([mode])
+        {
+            let entry = CString::new(format!("{name}={value}")).ok()?;
+            // SAFETY: the handle is live, and PAM copies the text.
+            unsafe { pam_putenv(pam, entry.as_ptr()) };
+        }
+    } else if let Some(complaint) = output.lines().next() {
+        let (format, line) = (c"%s".as_ptr(), CString::new(printable(complaint)).ok()?);
+        // SAFETY: the handle is live, and the format takes one C string.
         unsafe {
-            match entry {
-                Some(_) => pam_putenv(pam, words.as_ptr()),
-                None => pam_prompt(
-                    pam,
-                    PAM_TEXT_INFO,
-                    ptr::null_mut(),
-                    c"%s".as_ptr(),
-                    words.as_ptr(),
-                ),
-            }
-        };
+            pam_syslog(pam, libc::LOG_WARNING, format, line.as_ptr());
+            pam_prompt(pam, PAM_TEXT_INFO, ptr::null_mut(), format, line.as_ptr());
+        }
     }
     Some(())
 }

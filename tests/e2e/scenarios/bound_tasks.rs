@@ -32,8 +32,8 @@ fn bound_tasks_open_their_peers_or_are_told(release: Release) {
         let srun = format!("srun {bound} --gpu-mode=p2p");
         let told = cluster.user(&format!("{srun} report")).ok();
         told.has_once(NOTICE).has("give srun --gpu-bind=none");
-        let fixed = cluster.user(&format!("{srun} --gpu-bind=none report"));
-        fixed.ok().is("0,1 DD\n0,1 DD");
+        let fixed = cluster.user(&format!("{srun} -Q --gpu-bind=none modes"));
+        fixed.ok().is("DD\nDD");
         return;
     }
     for command in [

@@ -16,6 +16,12 @@ until words=$(nvidia-cuda-mps-control <<<get_server_list 2>&1); do [[ $words != 
 echo served
 "#;
 
+/// The image is a folder with a shell, NVIDIA's program and their libraries.
+const MAKE_IMAGE: &str = r"mkdir -p /work/app.sif/{etc,work,dev,proc,sys,tmp,var/tmp}
+    programs='/bin/sh /bin/bash /usr/bin/nvidia-cuda-mps-control'
+    cp -L --parents $programs /usr/local/bin/app /etc/{passwd,group} \
+        $(ldd $programs | grep -o '/[^ ]*\.so[^ ]*' | sort -u) /work/app.sif";
+
 fn apptainer_reaches_the_jobs_daemon(release: Release) {
     let fetched = root(release).with_file_name("apptainer");
     if !fetched.join("complete").exists() {
@@ -26,20 +32,11 @@ fn apptainer_reaches_the_jobs_daemon(release: Release) {
         .start();
     // conda's programs know the folder that they were installed in.
     let files = fetched.join("files").display().to_string();
-    host(&format!(
-        "cp -a --parents {files} {}",
-        cluster.path("/").display()
-    ))
-    .ok();
-    // The image is a folder with the node's own programs, and nothing of its /run.
-    cluster
-        .n1()
-        .root(&format!(
-            "ln -s {files}/bin/apptainer /usr/local/bin; chmod -R a+rX {files}
-            mkdir -p /work/app.sif/{{usr,etc,work,dev,proc,sys,tmp,var/tmp}}; cd /work/app.sif
-            cp -a /bin /lib* /sbin .; cp /etc/passwd /etc/group etc; mount --bind /usr usr"
-        ))
-        .ok();
+    let inside = cluster.path(&files).display().to_string();
+    host(&format!("mkdir -p {inside} && cp -aT {files} {inside}")).ok();
+    let link = format!("ln -s {files}/bin/apptainer /usr/local/bin; chmod -R a+rX {files}");
+    cluster.root(&link).ok();
+    cluster.root(MAKE_IMAGE).ok();
     cluster.write(
         "/work/recipe",
         &documented("docs/user-guide.md", "MPS in a container"),

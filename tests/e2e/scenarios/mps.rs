@@ -45,12 +45,11 @@ pub fn pam_line() -> String {
 pub fn assert_nothing_of_mps_is_left(cluster: &Cluster) {
     cluster.assert_clean();
     // A daemon that has ended is a zombie until the first process has reaped it.
-    assert_eq!(
-        cluster.processes("-r R,S,D,T 'nvidia-cuda-mps|gpu-mode-mps'"),
-        [""; 0]
-    );
+    for name in ["nvidia-cuda-mps", "gpu-mode-mps"] {
+        assert_eq!(cluster.processes(&format!("-r R,S,D,T {name}")), [""; 0]);
+    }
     for node in cluster.nodes() {
-        node.root("[ ! -e /run/gpu-mode-mps ] || ls -A /run/gpu-mode-mps; find /dev/shm -name 'gpu-mode-mps-*' ! -name '*.taken-*'; sed -n /gpu-mode-mps/p /proc/self/mountinfo")
+        node.root("[ ! -e /run/gpu-mode-mps ] || ls -A /run/gpu-mode-mps; find /dev/shm -name 'gpu-mode-mps-*' ! -name '*.*'; sed -n /gpu-mode-mps/p /proc/self/mountinfo")
             .ok()
             .is("");
     }

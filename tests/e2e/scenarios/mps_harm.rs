@@ -10,12 +10,14 @@ use crate::mps::{
 scenarios![
     each_release: [
         the_daemon_outlives_every_signal_to_the_job,
+        the_daemon_lasts_through_a_grace_time,
         a_cancel_a_requeue_and_restarts_leave_nothing,
     ],
     one_release: [
         a_daemon_that_dies_is_replaced_with_no_step,
         a_job_that_cannot_get_a_new_daemon_is_stopped,
         a_keeper_that_is_killed_takes_its_daemon_along,
+        no_server_outlives_its_job,
         two_users_cannot_reach_each_other,
         a_daemon_that_is_busy_with_the_user_is_left_alone,
         what_users_put_in_dev_shm_harms_nobody,
@@ -80,6 +82,67 @@ fn a_keeper_that_is_killed_takes_its_daemon_along(release: Release) {
     cluster.root(&format!("kill -KILL {keeper}")).ok();
     wait_until("the daemon to end", || !cluster.root(DAEMONS).succeeded());
     job.go().completes().is("2");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+/// NVIDIA's server ends at once without a GPU, so the real daemon starts one that only waits.
+fn no_server_outlives_its_job(release: Release) {
+    let server = "#!/bin/bash\nexec -a mps-server-stand-in sleep 999";
+    let cluster = with_mps(Spec::new(release))
+        .file("/usr/local/bin/nvidia-cuda-mps-server", server)
+        .start();
+    let servers = || cluster.processes("-r R,S,D,T -f ^mps-server-stand-in");
+    let start = "nvidia-cuda-mps-control <<<\"start_server -uid $UID\" &>/dev/null &";
+    let with_server = |then: &str| {
+        let job = cluster.submit(MPS, &format!("{start} hold; {then}")).held();
+        wait_until("the server", || servers().len() == 1);
+        job
+    };
+    let assert_nothing_is_left = || {
+        assert_nothing_of_mps_is_left(&cluster);
+        assert_eq!(servers(), [""; 0]);
+    };
+    with_server("true").go().completes();
+    assert_nothing_is_left();
+
+    let job = with_server(&format!("kill -KILL $({DAEMONS}); srun echo ran; hold"))
+        .go()
+        .held();
+    job.output()
+        .has("server still has the GPUs")
+        .lacks_line("ran");
+    assert_eq!(servers().len(), 1);
+    job.go().completes();
+    assert_nothing_is_left();
+
+    let job = with_server("true");
+    cluster
+        .root(&format!("kill -KILL $(ps -o ppid= -p $({DAEMONS}))"))
+        .ok();
+    job.go().completes();
+    assert_nothing_is_left();
+}
+
+fn the_daemon_lasts_through_a_grace_time(release: Release) {
+    let cluster = with_mps(Spec::new(release))
+        .set("PreemptType", "preempt/partition_prio")
+        .set("PreemptMode", "cancel")
+        .set("KillWait", "1")
+        .line("PartitionName=low Nodes=ALL PriorityTier=1 GraceTime=120")
+        .line("PartitionName=high Nodes=ALL PriorityTier=9")
+        .start();
+    let step = "trap 'touch warned' TERM; touch ready; until [ -e warned ]; do sleep 0.1; done
+        sleep 7; open-gpus --twice";
+    cluster.write("/work/step", step);
+    let job = cluster.submit(
+        "-p low --gres=gpu:4 --gpu-mode=mps",
+        "trap : TERM; srun bash step",
+    );
+    wait_until("the step", || cluster.has_file("/work/ready"));
+    let urgent = cluster.submit("-p high --gres=gpu:4", "true");
+    urgent.completes();
+    assert_eq!(job.field("JobState"), "PREEMPTED");
+    job.output().has("opened 4 GPUs\nopened 4 GPUs");
     assert_nothing_of_mps_is_left(&cluster);
 }
 

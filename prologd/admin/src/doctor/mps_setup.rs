@@ -11,16 +11,18 @@ use gpu_mode_slurm::slurmd::conf::read_text;
 
 use super::Diagnosis;
 use super::site::{Site, installed};
-use crate::script_search::{Search, matching, scripts_of};
+use crate::script_search::{Search, scripts_of};
 
 const CHECK: &str = "mps";
 const SSHD_STACK: &str = "/etc/pam.d/sshd";
+const MODULE: &str = "pam_gpu_mode.so";
 /// The files from which a login can get its job's variables, and the word that shows it.
-const LOGIN_FILES: [(&str, &str); 4] = [
-    ("/etc/pam.d/*", "pam_gpu_mode.so"),
+const LOGIN_FILES: [(&str, &str); 5] = [
+    (SSHD_STACK, MODULE),
+    ("/etc/pam.d/common-session", MODULE),
+    ("/etc/pam.d/password-auth", MODULE),
     ("/etc/bash.bashrc", "mps-env"),
     ("/etc/bashrc", "mps-env"),
-    ("/etc/profile.d/*.sh", "mps-env"),
 ];
 
 /// Whether a line of the file has the word, outside a comment.
@@ -31,14 +33,11 @@ fn has_word(file: &Path, word: &str) -> bool {
 }
 
 fn check_logins(report: &mut Diagnosis) {
-    let serves_logins = |(pattern, word)| {
-        let files = matching(Path::new(pattern));
-        files.iter().any(|file| has_word(file, word))
-    };
+    let serves_logins = |(file, word)| has_word(Path::new(file), word);
     if !Path::new(SSHD_STACK).exists() || LOGIN_FILES.into_iter().any(serves_logins) {
         return;
     }
-    let module = installed("libexec/gpu-mode/pam_gpu_mode.so");
+    let module = installed("libexec/gpu-mode").join(MODULE);
     report.warning(
         CHECK,
         "a job's ssh logins, and ranks that mpirun starts through ssh, get no MPS",

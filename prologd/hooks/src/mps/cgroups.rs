@@ -3,18 +3,22 @@
 //! Slurm sets a job's limits on devices, memory and CPUs there, and signals only its steps' cgroups,
 //! which are below. So the daemon has the job's limits, and gets none of its signals.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use std::{fs, io};
 
 use gpu_mode_job::{files, wait};
 use gpu_mode_slurm::mounts::mounts;
+use gpu_mode_slurm::program;
 use procfs::process::MountInfo;
 
 /// Under cgroup v2 only a leaf may have processes, so we make this one beside the steps.
 const LEAF: &str = "gpu_mode_mps";
 /// The keeper leaves its cgroups a moment after its last answer.
-const EXIT_LIMIT: Duration = Duration::from_millis(500);
+const EXIT_LIMIT: Duration = Duration::from_millis(250);
+const NO_GROUP: u32 = 65534;
 
 /// The job's cgroup, as `/proc/self/cgroup` would name it.
 #[derive(Debug, PartialEq, Eq)]
@@ -62,13 +66,25 @@ pub fn join(cgroup: &Path) -> io::Result<()> {
         .map_err(files::at(cgroup))
 }
 
+/// For what no keeper has ended, because root has killed it or the job is from release 0.2.0. The
+/// signals are sent as the job's user, so an id that has been reused since the listing can hit nobody else.
+fn kill_users_processes(cgroup: &Path, uid: u32) {
+    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    let mut kill = Command::new("/bin/sh");
+    kill.env_clear().uid(uid).gid(NO_GROUP);
+    kill.args(["-c", r#"kill -KILL "$@""#, "kill"]);
+    // A process of another PID namespace is listed as 0, which `kill` takes for its own group.
+    kill.args(listed.lines().filter(|id| *id != "0"));
+    let _ = program::run(kill, EXIT_LIMIT);
+}
+
 /// Slurm could not remove the job's cgroup while the daemon was in it.
-pub fn remove(cgroup: &Path) {
-    // For processes that no keeper has ended. Only cgroup v2 has this file, from Linux 5.14 on.
-    let _ = fs::write(cgroup.join("cgroup.kill"), "1");
-    wait::until(EXIT_LIMIT, wait::SHORT_PAUSE, || {
-        fs::remove_dir(cgroup).is_ok() || !cgroup.exists()
-    });
+pub fn remove(cgroup: &Path, uid: u32) {
+    let is_gone = || fs::remove_dir(cgroup).is_ok() || !cgroup.exists();
+    if !wait::until(EXIT_LIMIT, wait::SHORT_PAUSE, is_gone) {
+        kill_users_processes(cgroup, uid);
+        wait::until(EXIT_LIMIT, wait::SHORT_PAUSE, is_gone);
+    }
     let levels_above = match cgroup.file_name().and_then(|name| name.to_str()) {
         // Release 0.2.0 put the daemon in the extern step's `user/task_special`.
         Some("task_special") => 3,

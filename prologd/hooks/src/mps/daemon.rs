@@ -7,9 +7,10 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::UNIX_EPOCH;
 
 use gpu_mode_job::{files, mps, wait};
-use nix::fcntl::OFlag;
+use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, renameat2};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{self, Gid, Pid, Uid};
@@ -18,6 +19,7 @@ use super::{program, record};
 
 /// How much of a failed daemon's output is read for its last line.
 const WORDS_LIMIT: u64 = 4096;
+const RENAMES_LIMIT: usize = 100;
 
 #[derive(clap::Args)]
 pub struct JobsDaemon {
@@ -35,6 +37,16 @@ fn last_line(mut log: File, start: u64) -> io::Result<Option<String>> {
     log.take(WORDS_LIMIT).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
     Ok(text.trim().lines().last().map(str::to_owned))
+}
+
+/// Another user may have taken the name, and may do so again and again. What is theirs gets the draft's.
+fn take_name(draft: &str, name: &str) -> io::Result<()> {
+    let ways = [RenameFlags::RENAME_NOREPLACE, RenameFlags::RENAME_EXCHANGE];
+    let mut tries = ways.into_iter().cycle().take(RENAMES_LIMIT);
+    if tries.any(|way| renameat2(AT_FDCWD, draft, AT_FDCWD, name, way).is_ok()) {
+        return Ok(());
+    }
+    Err(io::Error::last_os_error())
 }
 
 impl JobsDaemon {
@@ -72,18 +84,17 @@ impl JobsDaemon {
         if mps::is_users(&folder, self.uid) {
             return Ok(());
         }
-        // Another user may have taken the name.
-        let aside = format!("{folder}.taken-{}", std::process::id());
-        let _ = fs::rename(&folder, aside);
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        let draft = format!("{folder}.{}", now.as_nanos());
         // A job that release 0.2.0 started has its daemon in another folder already.
         let link = record::link(self.job_id);
-        let is_folder = link.symlink_metadata().is_ok_and(|it| it.is_dir());
-        let made = if is_folder {
-            self.as_user(|| symlink(&link, &folder))
+        let made = if link.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+            self.as_user(|| symlink(&link, &draft))
         } else {
-            self.as_user(|| DirBuilder::new().mode(0o700).create(&folder))
+            self.as_user(|| DirBuilder::new().mode(0o700).create(&draft))
         };
-        made.map_err(files::at(Path::new(&folder)))
+        made.and_then(|()| take_name(&draft, &folder))
+            .map_err(files::at(Path::new(&folder)))
     }
 
     fn open_log(&self) -> io::Result<File> {

@@ -78,14 +78,20 @@ fn move_into_job(job_id: u32) -> io::Result<()> {
     join_jobs_namespace(job_id)
 }
 
+fn children() -> impl Iterator<Item = Pid> {
+    let processes = procfs::process::all_processes().into_iter().flatten();
+    let stats = processes.filter_map(|process| process.ok()?.stat().ok());
+    let own_id = unistd::getpid().as_raw();
+    stats
+        .filter(move |stat| stat.ppid == own_id)
+        .map(|stat| Pid::from_raw(stat.pid))
+}
+
 /// The children of a child that is killed become ours, so this goes on until there are none.
 fn kill_descendants() {
-    let own_id = unistd::getpid().as_raw();
     wait::until(KILL_LIMIT, wait::SHORT_PAUSE, || {
-        let processes = procfs::process::all_processes().into_iter().flatten();
-        let stats = processes.filter_map(|process| process.ok()?.stat().ok());
-        for child in stats.filter(|stat| stat.ppid == own_id) {
-            let _ = signal::kill(Pid::from_raw(child.pid), Signal::SIGKILL);
+        for child in children() {
+            let _ = signal::kill(child, Signal::SIGKILL);
         }
         loop {
             match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
@@ -119,6 +125,7 @@ struct Keeper<'a> {
     child: Option<Pid>,
     /// A step has been told that the daemon is there, and the job has not made it quit since.
     is_relied_on: bool,
+    starts: u32,
 }
 
 impl Keeper<'_> {
@@ -156,10 +163,24 @@ impl Keeper<'_> {
             signal::kill(child, Signal::SIGKILL)?;
             waitpid(child, None)?;
         }
+        self.starts += 1;
         let started = self.daemon.start();
         self.child = started.as_ref().ok().copied().flatten();
         self.see_to_children();
         started.map(drop)
+    }
+
+    /// A server that has outlived its daemon may still work for running tasks, so it is left alone. But
+    /// it keeps the new daemon's server off the GPUs.
+    fn serve(&mut self) -> io::Result<()> {
+        self.ensure_daemon()?;
+        self.is_relied_on = true;
+        if self.starts > 1 && children().any(|child| Some(child) != self.child) {
+            return Err(io::Error::other(
+                "the last one's server still has the GPUs; end it with `pkill -f nvidia-cuda-mps-server`",
+            ));
+        }
+        Ok(())
     }
 
     /// Returns the connection of the helper that has said to end.
@@ -169,11 +190,7 @@ impl Keeper<'_> {
             self.wait_for_event()?;
             self.see_to_children();
             match next_request(&self.listener) {
-                Some((SERVE, helper)) => {
-                    let result = self.ensure_daemon();
-                    self.is_relied_on |= result.is_ok();
-                    answer(helper, &result);
-                }
+                Some((SERVE, helper)) => answer(helper, &self.serve()),
                 Some((_, helper)) => return Ok(helper),
                 None if !self.is_relied_on => {}
                 None => match self.ensure_daemon() {
@@ -201,6 +218,7 @@ pub fn run(daemon: &JobsDaemon) -> io::Result<()> {
         child_events: SignalFd::with_flags(&child_signal, flags)?,
         child: None,
         is_relied_on: false,
+        starts: 0,
     };
     let moved = move_into_job(daemon.job_id);
     if moved.is_err() {

@@ -12,7 +12,7 @@ mod record;
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -76,7 +76,7 @@ impl Mps for RealMps {
 
 pub fn does_not_start(error: io::Error) -> Problem {
     let text = format!("this job's MPS daemon does not start: {error}");
-    Problem::new(Cause::Mps, text).advise("submit the job again, or tell your admin")
+    Problem::new(Cause::Mps, text)
 }
 
 /// Takes the job's record for this run. An earlier run's epilog may have been skipped.
@@ -145,8 +145,13 @@ fn clear(job_id: u32) -> io::Result<()> {
         ask(keeper, keeper::END)?;
     }
     let _ = fs::remove_file(socket);
-    for cgroup in DaemonFile::of(job_id).iter().flat_map(|it| &it.cgroups) {
-        cgroups::remove(cgroup);
+    if let (Some(file), Ok(link)) = (
+        DaemonFile::of(job_id),
+        record::link(job_id).symlink_metadata(),
+    ) {
+        for cgroup in &file.cgroups {
+            cgroups::remove(cgroup, link.uid());
+        }
     }
     record::remove_link(job_id)?;
     remove_folder(job_id)
