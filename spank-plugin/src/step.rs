@@ -37,7 +37,7 @@ static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
 
 /// Slurm calls the deciding hook once for each task, and every hook once for each line that lists us.
 static IS_DECIDED: AtomicBool = AtomicBool::new(false);
-static HAS_STARTED_TASK: AtomicBool = AtomicBool::new(false);
+static HAS_TOLD_USER: AtomicBool = AtomicBool::new(false);
 
 /// In slurmstepd, before the tasks are forked. What fails here refuses the step later, where that
 /// drains nothing.
@@ -155,11 +155,9 @@ fn give_mode(spank: &Spank, answer: &str) -> Result<Vec<&'static str>, &'static 
 
 /// In each task, as the user. A failure here fails the step and drains nothing.
 pub fn start_task(spank: &Spank, _: &Args) -> HookResult {
-    if HAS_STARTED_TASK.swap(true, Relaxed) {
-        return Ok(());
-    }
+    let may_tell = !HAS_TOLD_USER.swap(true, Relaxed);
     let answer = read_answer().unwrap_or_default();
-    if spank.task_id() == Some(0) {
+    if may_tell && spank.task_id() == Some(0) {
         let lines = answer.lines().filter_map(|line| line.strip_prefix("tell="));
         lines.for_each(host::tell_user);
     }
@@ -171,7 +169,7 @@ pub fn start_task(spank: &Spank, _: &Args) -> HookResult {
         message(&node.unwrap_or_else(host::hostname), text)
     };
     match give_mode(spank, &answer) {
-        Ok(notices) if spank.is_first_task() => {
+        Ok(notices) if may_tell && spank.is_first_task() => {
             notices.iter().for_each(|text| host::tell_user(&line(text)));
         }
         Ok(_) => {}

@@ -38,6 +38,8 @@ const BINDING_VARIABLES: [&str; 5] = [
     "SLURM_TRES_BIND",
     "SLURM_TRES_PER_TASK",
 ];
+const OTHER_JOBS_GPU: &str = "Slurm has bound this task to a GPU that is not its step's; use \
+    --gpus-per-node, and tell your admin that this node may lack ConstrainDevices=yes";
 const HELPER_LIMIT: Duration = Duration::from_secs(5);
 
 /// The options before the user's command, each with what may be its value.
@@ -103,21 +105,18 @@ pub fn take_flag_back(spank: &Spank, steps_gpus: &str) -> Result<(), &'static st
     if spank.task_variable(ADDED_VARIABLE).is_none() {
         return Ok(());
     }
-    let flags = spank.long_task_variable(FLAGS_VARIABLE).unwrap_or_default();
-    spank.set_task_variable(FLAGS_VARIABLE, flags.strip_suffix(&format!(",{FLAG}")));
-    spank.set_task_variable(ADDED_VARIABLE, None);
     let tasks_gpus = spank.long_task_variable(DEVICES_VARIABLE);
     let is_steps = |gpu| steps_gpus.split(',').any(|it| it == gpu);
     if tasks_gpus
         .as_deref()
-        .is_none_or(|gpus| gpus.split(',').all(is_steps))
+        .is_some_and(|gpus| !gpus.split(',').all(is_steps))
     {
-        return Ok(());
+        return Err(OTHER_JOBS_GPU);
     }
-    Err(
-        "Slurm has bound this task to a GPU that is not its step's; use --gpus-per-node, and tell \
-         your admin if this node lacks the ConstrainDevices=yes of the one where srun ran",
-    )
+    let flags = spank.long_task_variable(FLAGS_VARIABLE).unwrap_or_default();
+    spank.set_task_variable(FLAGS_VARIABLE, flags.strip_suffix(&format!(",{FLAG}")));
+    spank.set_task_variable(ADDED_VARIABLE, None);
+    Ok(())
 }
 
 /// In a task of a step in `p2p` mode.

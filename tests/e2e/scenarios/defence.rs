@@ -203,9 +203,9 @@ fn shares_and_single_gpu_tasks_pass(release: Release) {
             .completes()
             .is(verified[0]["uuid"].as_str().unwrap());
         cluster
-            .submit("-n2 --gpus-per-task=1 --gpu-mode=p2p", "srun modes")
+            .submit("-n2 --gpus-per-task=1 --gpu-mode=exclusive", "srun modes")
             .completes()
-            .is("D\nD");
+            .is("E\nE");
         cluster
             .submit("--gpu-mode=p2p", "srun echo ran")
             .completes()

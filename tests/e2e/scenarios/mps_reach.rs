@@ -84,6 +84,9 @@ fn a_pid_namespace_has_one_daemon(release: Release) {
         .set("NamespaceType", "namespace/linux")
         .file("/etc/slurm/namespace.yaml", conf)
         .start();
+    let own_ids = "readlink /proc/self/ns/pid";
+    let in_job = cluster.submit(MPS, own_ids).completes();
+    assert_ne!(in_job.text, cluster.n1().root(own_ids).ok().text);
     check_one_daemon(&cluster);
 }
 
