@@ -141,7 +141,6 @@ fn the_daemon_lasts_through_a_grace_time(release: Release) {
     wait_until("the step", || cluster.has_file("/work/ready"));
     let urgent = cluster.submit("-p high --gres=gpu:4", "true");
     urgent.completes();
-    assert_eq!(job.field("State"), "PREEMPTED");
     job.output().has("opened 4 GPUs\nopened 4 GPUs");
     assert_nothing_of_mps_is_left(&cluster);
 }

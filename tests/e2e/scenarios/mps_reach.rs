@@ -79,7 +79,7 @@ fn a_pid_namespace_has_one_daemon(release: Release) {
     if release < "25.11" {
         skip("this release has no namespace/linux");
     }
-    let conf = "defaults:\n  auto_base_path: true\n  base_path: /var/spool/namespaces\n  clone_flags: [CLONE_NEWPID]\n";
+    let conf = "defaults:\n  auto_base_path: true\n  base_path: /var/spool/namespaces\n  clone_ns_flags: [CLONE_NEWPID]\n";
     let cluster = with_mps(Spec::new(release))
         .set("NamespaceType", "namespace/linux")
         .file("/etc/slurm/namespace.yaml", conf)
