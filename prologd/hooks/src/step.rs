@@ -56,16 +56,22 @@ fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exi
     }
     check_prolog_knew_gpus(system, step, &verdict)?;
     check_devices(system, step, &verdict)?;
+    // This comes first, since a script that is let go takes the count of requeues off its job.
+    let end = serve_mps(system, step, &verdict)?;
     if let Some(question) = step.question(&verdict) {
         other_nodes::check(system, &verdict, question)?;
-        verdict = read_again(system, step, &verdict)?;
+        read_again(system, step, &verdict)?;
     }
+    Ok(end)
+}
+
+fn serve_mps(system: &dyn System, step: &Step, verdict: &Verdict) -> Result<Exit, Exit> {
     if verdict.status().in_force != Some(JobMode::Mps) {
         return Ok(Exit::Done);
     }
-    start_mps::serve(system, &verdict)
+    start_mps::serve(system, verdict)
         .map(Exit::Tell)
-        .map_err(|problem| refuse_for_mps(system, step, &verdict, problem))
+        .map_err(|problem| refuse_for_mps(system, step, verdict, problem))
 }
 
 /// A job whose script has not started yet can still move to another node.

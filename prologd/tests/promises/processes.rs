@@ -269,12 +269,15 @@ impl Mps for Process {
     fn announce(&self, job: &Facts) -> Result<(), Problem> {
         self.point();
         let here = &mut self.world.state().nodes[self.node];
+        if here.mps_runs.insert(job.job_id, job.run) != Some(job.run) {
+            here.mps.remove(&job.job_id);
+        }
         here.mps.entry(job.job_id).or_default();
         Ok(())
     }
 
     fn ensure(&self, job: &Facts, gpus: &[Uuid]) -> Result<(), Problem> {
-        self.point();
+        self.announce(job)?;
         let here = &mut self.world.state().nodes[self.node];
         let daemon = here.mps.entry(job.job_id).or_default();
         if daemon.is_none() && here.mps_starts {

@@ -70,6 +70,8 @@ pub struct Node {
     pub has_helper: bool,
     /// The jobs that have an MPS folder, each with the GPUs of its daemon if that is running.
     pub mps: BTreeMap<u32, Option<Vec<gpu_mode_core::gpu::Uuid>>>,
+    /// The run that each of those folders was made for.
+    pub mps_runs: BTreeMap<u32, u64>,
     pub mps_starts: bool,
     pub drain_reason: Option<String>,
     /// Something has happened here that may drain the node.
@@ -209,6 +211,7 @@ fn new_node(node: usize, rng: &mut Rng) -> Node {
         nvml_loads: true,
         has_helper: true,
         mps: BTreeMap::new(),
+        mps_runs: BTreeMap::new(),
         mps_starts: true,
         drain_reason: None,
         has_been_harmed: false,
