@@ -196,7 +196,8 @@ fn a_login_that_is_not_adopted_has_it_too(release: Release) {
         .ready_for_open_mpi();
     let cluster = with_pam(spec, "account required pam_permit.so").start();
     let without_job = cluster.user("ssh n2 env | grep -v ^SSH").ok().text;
-    let script = "mpirun --prtemca plm ssh -n 4 open-gpus | grep -c ^opened; hold";
+    // mpirun sometimes adds warnings of its own.
+    let script = "mpirun --prtemca plm ssh -n 4 open-gpus |& grep -c ^opened; hold";
     let job = cluster
         .submit(
             "-N2 --ntasks-per-node=2 --gres=gpu:1 --gpu-mode=mps",

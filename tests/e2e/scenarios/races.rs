@@ -138,7 +138,7 @@ fn a_reused_job_id_inherits_no_refusal(release: Release) {
     )
     .ok();
     cluster
-        .root("stop slurmctld; rm -r /work/1.out /var/spool/slurmctld/*; start slurmctld -D -c")
+        .root("stop slurmctld; rm -rf /work/1.out /var/spool/slurmctld/*; start slurmctld -D -c")
         .ok();
     for node in cluster.nodes() {
         node.root("stop slurmd && start slurmd -D -c").ok();

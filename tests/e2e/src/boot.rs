@@ -152,6 +152,13 @@ impl Spec {
             cluster.root("systemctl start munge slurmctld slurmd").ok();
         }
         cluster.wait_until_idle();
+        // A node is idle as soon as it answers, but its prologs are told of no GPU until it has registered.
+        wait_until("the nodes to register", || {
+            let versions = cluster.root("sinfo -h -N -o %v").ok().text;
+            versions
+                .lines()
+                .all(|version| version.starts_with(self.release))
+        });
         if self.platform == Platform::Machine {
             cluster.root(&documented("README.md", "Switch it on")).ok();
             cluster.wait_until_idle();
