@@ -43,6 +43,11 @@ static HAS_TOLD_USER: AtomicBool = AtomicBool::new(false);
 /// drains nothing.
 pub fn prepare(spank: &Spank) -> Option<()> {
     let _ = ANSWER.set(host::file_in_memory()?);
+    let verdict = Jobs::default().read(spank.job_id()?);
+    let has_mps = verdict.is_some_and(|it| it.status().in_force == Some(JobMode::Mps));
+    if has_mps && spank.step_id() != Some(EXTERN_STEP_ID) {
+        task_mps::name_daemon(spank);
+    }
     let mode = spank.task_variable(STEP_VARIABLE)?.parse().ok()?;
     *STAGE_LOCK.try_lock().ok()? = Jobs::default().join_stage(spank.job_id()?, mode);
     Some(())
@@ -137,18 +142,15 @@ fn give_mode(spank: &Spank, answer: &str) -> Result<Vec<&'static str>, &'static 
     let mut notices = Vec::new();
     spank.set_task_variable(STEP_VARIABLE, None);
     spank.set_task_variable(IN_FORCE_VARIABLE, value("mode="));
-    // A step can bring the MPS variables of another job, or of another component.
-    for name in mps::inherited(&|name| spank.long_task_variable(name)) {
-        spank.set_task_variable(name, None);
-    }
     let steps_gpus = value("gpus=").unwrap_or_default();
     task_sharing::take_flag_back(spank, steps_gpus)?;
     if value("mode=") == Some(JobMode::P2p.name()) && spank.is_first_task() {
         let minors = Vec::from_iter(values("minor=").filter_map(|minor| minor.parse().ok()));
         notices.extend(task_sharing::notice_of_hidden_peers(steps_gpus, &minors));
     }
-    if let Some(jobs_gpus) = value("mps=") {
-        notices.extend(task_mps::lead_to_daemon(spank, jobs_gpus)?);
+    match value("mps=") {
+        Some(jobs_gpus) => notices.extend(task_mps::lead_to_daemon(spank, jobs_gpus)?),
+        None => task_mps::forget_inherited(spank),
     }
     Ok(notices)
 }

@@ -41,6 +41,28 @@ fn set_unless_users(spank: &Spank, name: &str, value: &str) {
     }
 }
 
+fn jobs_folder(spank: &Spank) -> String {
+    mps::folder(spank.job_id().unwrap_or_default())
+}
+
+/// A step can bring the MPS variables of another job, or of another component.
+pub fn forget_inherited(spank: &Spank) {
+    for name in mps::inherited(&|name| spank.long_task_variable(name)) {
+        spank.set_task_variable(name, None);
+    }
+}
+
+/// Sets the variables that are the same for all tasks, unless the user has a daemon of their own.
+/// Slurm clears 256 kB for each, so this is done before the tasks are forked where that can be.
+pub fn name_daemon(spank: &Spank) {
+    forget_inherited(spank);
+    if spank.task_variable(mps::PIPE_VARIABLE).is_none() {
+        for (name, value) in mps::variables(&jobs_folder(spank)) {
+            set_unless_users(spank, name, &value);
+        }
+    }
+}
+
 fn name_gpus(spank: &Spank, jobs_gpus: &str) {
     let from_slurm = spank.long_task_variable(mps::DEVICES_VARIABLE);
     // A container may lack the files of the GPUs that are not the task's.
@@ -57,15 +79,17 @@ pub fn lead_to_daemon(
     jobs_gpus: &str,
 ) -> Result<Option<&'static str>, &'static str> {
     let notice = (spank.is_first_task() && manages_own_daemon(spank)).then_some(OWN_DAEMON);
-    if let Some(own_folder) = spank.long_task_variable(mps::PIPE_VARIABLE) {
+    let folder = jobs_folder(spank);
+    let pipe_folder = || spank.long_task_variable(mps::PIPE_VARIABLE);
+    let is_users_own = |named: &String| *named != mps::pipe_folder(&folder);
+    if pipe_folder().as_ref().is_none_or(is_users_own) {
+        name_daemon(spank);
+    }
+    if let Some(own_folder) = pipe_folder().filter(is_users_own) {
         return Ok(notice.or((!mps::is_listening(&own_folder)).then_some(OWN_FOLDER)));
     }
-    let folder = mps::folder(spank.job_id().unwrap_or_default());
     if !spank.uid().is_some_and(|uid| mps::is_users(&folder, uid)) {
         return Err(OTHER_SHARED_MEMORY);
-    }
-    for (name, value) in mps::variables(&folder) {
-        set_unless_users(spank, name, &value);
     }
     name_gpus(spank, jobs_gpus);
     Ok(notice)
