@@ -32,6 +32,9 @@ const WAIT: &str = "wait";
 /// More than slurmstepd takes to decide.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
+/// Slurm's limit for a heterogeneous job.
+const MOST_COMPONENTS: u32 = 128;
+
 /// Only slurmstepd's main thread touches this.
 static STAGE_LOCK: Mutex<Option<File>> = Mutex::new(None);
 
@@ -53,6 +56,15 @@ pub fn prepare(spank: &Spank) -> Option<()> {
     Some(())
 }
 
+/// Slurm sets these variables over any of the user's. Only a heterogeneous job has the numbered ones.
+fn node_list(spank: &Spank) -> String {
+    let own = spank.long_task_variable("SLURM_JOB_NODELIST");
+    let of_component =
+        |number| spank.long_task_variable(&format!("SLURM_JOB_NODELIST_HET_GROUP_{number}"));
+    let others = (1..MOST_COMPONENTS).map_while(of_component);
+    Vec::from_iter(own.into_iter().chain(others)).join(",")
+}
+
 fn describe(spank: &Spank) -> Option<Step> {
     let step_id = spank.step_id()?;
     // Slurm sets or removes these two, over any variable of the user's.
@@ -66,6 +78,10 @@ fn describe(spank: &Spank) -> Option<Step> {
         step_id,
         uid: spank.uid()?,
         nodes: nodes.and_then(|text| text.parse().ok()).unwrap_or(u32::MAX),
+        node_list: match step_id {
+            BATCH_STEP_ID => node_list(spank),
+            _ => String::new(),
+        },
         has_gpus: gpus.is_some(),
         job_mode: spank.task_variable(JOB_VARIABLE),
         step_mode: spank.task_variable(STEP_VARIABLE),

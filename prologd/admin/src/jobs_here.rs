@@ -1,15 +1,16 @@
-//! What the admin commands ask the controller about this node, which the daemon cannot.
+//! Which jobs are on this node, and which GPUs they leave idle. The verdicts and slurmstepd tell
+//! that, so the controller is asked only about a job that they leave in doubt.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use gpu_mode_core::allocation::Allocation;
 use gpu_mode_core::gpu::Position;
 use gpu_mode_core::node::Node;
+use gpu_mode_core::owner::RunId;
 use gpu_mode_hooks::System;
-use gpu_mode_job::verdict::Known;
+use gpu_mode_job::verdict::{Known, Verdict};
 use gpu_mode_slurm::controller::commands::{Commands, TimeLimits};
-use gpu_mode_slurm::controller::job_gres::JobGres;
 use gpu_mode_slurm::controller::queries;
 use gpu_mode_slurm::slurmd::setup;
 
@@ -24,63 +25,102 @@ pub fn named_node(system: &dyn System) -> io::Result<Node> {
     setup::completed(&stored_node(system)?).map_err(io::Error::other)
 }
 
-/// The jobs that are on this node, by their processes or by the controller.
-pub fn running(system: &dyn System) -> io::Result<BTreeSet<u32>> {
+/// Those of these jobs that are still on this node.
+pub fn still_here(system: &dyn System, jobs: &BTreeSet<u32>) -> io::Result<BTreeSet<u32>> {
+    if jobs.is_empty() {
+        return Ok(BTreeSet::new());
+    }
     let node = named_node(system)?;
-    queries::jobs_on(&*system.slurm(None, TimeLimits::NO_WAITING)?, &node.name)
+    let slurm = system.slurm(None, TimeLimits::NO_WAITING)?;
+    queries::still_on(&*slurm, &node.name, jobs)
 }
 
-/// `None` if the job may be on any GPU: it has a share, is just starting or ending, or its text
-/// hides its GPUs.
-fn positions_of(
-    system: &dyn System,
-    slurm: &dyn Commands,
-    node: &Node,
-    job_id: u32,
-) -> io::Result<Option<Vec<Position>>> {
-    let verdict = system.jobs().read(job_id);
-    if let Some(verdict) = verdict {
-        let is_known = match verdict.gpus().known {
-            Known::Exactly => true,
-            Known::FromProlog => node.is_ordinary(),
-            Known::NotAtAll => false,
-        };
-        if is_known {
-            let allocation = node
-                .allocation_of(verdict.gpus())
-                .map_err(io::Error::other)?;
-            return Ok(Some(allocation.positions));
+/// The node's jobs, each with its GPUs. A job that has `None` may be on any.
+struct Occupants {
+    node: Node,
+    jobs: BTreeMap<u32, Option<Vec<Position>>>,
+    /// Every step has answered, so no other job has a process here.
+    is_complete: bool,
+}
+
+fn positions_by(node: &Node, verdict: &Verdict) -> Option<Vec<Position>> {
+    let gpus = verdict.gpus();
+    let is_known = match gpus.known {
+        Known::Exactly => true,
+        Known::FromProlog => node.is_ordinary() || gpus.positions.is_empty(),
+        Known::NotAtAll => false,
+    };
+    let allocation = node.allocation_of(gpus).ok().filter(|_| is_known)?;
+    Some(allocation.positions)
+}
+
+impl Occupants {
+    /// A job has a process and no verdict if it started before gpu-mode was switched on.
+    fn find(system: &dyn System, slurm: &dyn Commands) -> io::Result<Occupants> {
+        let node =
+            setup::for_admin(system.run_dir(), &stored_node(system)?).map_err(io::Error::other)?;
+        let with_processes = queries::with_processes_on(slurm, &node.name)?;
+        let is_complete = with_processes.is_some();
+        let mut jobs =
+            BTreeMap::from_iter(with_processes.into_iter().flatten().map(|id| (id, None)));
+        for verdict in system.jobs().live() {
+            jobs.insert(verdict.facts().job_id, positions_by(&node, &verdict));
+        }
+        Ok(Occupants {
+            node,
+            jobs,
+            is_complete,
+        })
+    }
+
+    /// The whole GPUs that no job has, even in part.
+    fn idle_gpus(self) -> Allocation {
+        let mut positions = self.node.layout.whole_positions();
+        if !self.is_complete {
+            positions.clear();
+        }
+        for taken in self.jobs.values() {
+            match taken {
+                Some(taken) if !self.node.no_consume => positions.retain(|at| !taken.contains(at)),
+                Some(_) | None => positions.clear(),
+            }
+        }
+        Allocation {
+            layout: self.node.layout,
+            positions,
+            ..Allocation::default()
         }
     }
-    Ok(match queries::job_gres(slurm, job_id, &node.name) {
-        Ok(JobGres {
-            gpus, part: None, ..
-        }) => Some(gpus),
-        Ok(_) | Err(_) => None,
-    })
 }
 
-/// The whole GPUs that no job has, even in part.
-pub fn idle_gpus(system: &dyn System) -> io::Result<Allocation> {
-    let node =
-        setup::for_admin(system.run_dir(), &stored_node(system)?).map_err(io::Error::other)?;
+/// The GPUs that this node itself knows to be idle, once the jobs that are `over` have let go.
+pub fn known_idle_gpus(system: &dyn System, over: &[RunId]) -> io::Result<Allocation> {
     let slurm = system.slurm(None, TimeLimits::NO_WAITING)?;
-    // A node's GresUsed would be one call, but for GPUs with no type it gives a count and no
-    // positions.
-    let jobs = queries::jobs_on(&*slurm, &node.name)?;
-    if node.no_consume && !jobs.is_empty() {
-        return Ok(Allocation::default());
+    let mut occupants = Occupants::find(system, &*slurm)?;
+    for run in over {
+        if system.jobs().read_run(run.job_id, run.run).is_some() {
+            occupants.jobs.remove(&run.job_id);
+        }
     }
-    let mut positions = node.layout.whole_positions();
-    for job_id in jobs {
-        let Some(taken) = positions_of(system, &*slurm, &node, job_id)? else {
-            return Ok(Allocation::default());
-        };
-        positions.retain(|position| !taken.contains(position));
+    Ok(occupants.idle_gpus())
+}
+
+/// The GPUs that a selftest may take. The controller is asked for those of a job that has left no
+/// record of them.
+pub fn gpus_free_to_test(system: &dyn System) -> io::Result<Allocation> {
+    let slurm = system.slurm(None, TimeLimits::NO_WAITING)?;
+    let mut occupants = Occupants::find(system, &*slurm)?;
+    let node = &occupants.node;
+    let sees_every_job = node.prolog_at_allocation && !node.disabled;
+    if !sees_every_job && queries::has_any_job(&*slurm, &node.name)? {
+        return Err(io::Error::other(
+            "this node has jobs, and our prolog does not run when a job is allocated; drain the \
+             node and wait for them to end",
+        ));
     }
-    Ok(Allocation {
-        layout: node.layout,
-        positions,
-        ..Allocation::default()
-    })
+    for (job_id, taken) in occupants.jobs.iter_mut().filter(|(_, it)| it.is_none()) {
+        let gres = queries::job_gres(&*slurm, *job_id, &node.name).ok();
+        *taken = gres.filter(|it| it.part.is_none()).map(|it| it.gpus);
+    }
+    Ok(occupants.idle_gpus())
 }

@@ -2,6 +2,7 @@
 //! and drains the node if that fails.
 
 use std::io;
+use std::time::Duration;
 
 use gpu_mode_core::allocation::Allocation;
 use gpu_mode_core::consequence::Caller;
@@ -10,11 +11,14 @@ use gpu_mode_core::owner::RunId;
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::{Reconcile, Request};
 use gpu_mode_hooks::{RealSystem, System, refusal};
+use gpu_mode_job::verdict::{State, Verdict, new_run};
 use gpu_mode_slurm::controller::stop_job::Action;
 use gpu_mode_slurm::slurmd::setup;
 
 use crate::repairs::Repairs;
 use crate::{CommandResult, Output, admin_name, jobs_here};
+
+const CPU_JOBS_CHECKED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub fn run(output: Output) -> CommandResult {
     let repairs = reconcile(&RealSystem::default(), &admin_name()?)?;
@@ -24,10 +28,13 @@ pub fn run(output: Output) -> CommandResult {
 pub fn reconcile(system: &dyn System, admin: &str) -> io::Result<Repairs> {
     let mut repairs = Repairs::default();
     complete_node_record(system, &mut repairs);
-    let (running, over) = sort_runs(system, &mut repairs)?;
+    let Sorted {
+        running,
+        over,
+        mps_over,
+    } = sort_jobs(system, &mut repairs)?;
+    remove_mps(system, &mps_over, &mut repairs);
     stop_refused_jobs(system, &running, &mut repairs);
-
-    remove_mps_of_ended_jobs(system, &mut repairs);
 
     let policy = match system.daemons_policy() {
         Ok(policy) => policy,
@@ -37,7 +44,7 @@ pub fn reconcile(system: &dyn System, admin: &str) -> io::Result<Repairs> {
         }
     };
     let idle = if policy.baseline.is_some() {
-        idle_gpus(system, &mut repairs)
+        idle_gpus(system, &over, &mut repairs)
     } else {
         Allocation::default()
     };
@@ -75,36 +82,49 @@ fn complete_node_record(system: &dyn System, repairs: &mut Repairs) {
     }
 }
 
-/// The runs that this node knows of: those that are still here, and those that are over.
-fn sort_runs(system: &dyn System, repairs: &mut Repairs) -> io::Result<(Vec<RunId>, Vec<RunId>)> {
-    // Listed before the controller is asked, so that a job that starts meanwhile cannot be taken
-    // for one that is over.
-    let mut runs: Vec<RunId> = system
-        .jobs()
-        .live()
-        .iter()
-        .map(|verdict| verdict.facts().into())
-        .collect();
-    runs.extend(
-        system
-            .ledger()?
-            .holdings
-            .iter()
-            .filter_map(|holding| holding.owner.job())
-            .map(|job| job.id),
-    );
-    if runs.is_empty() {
-        return Ok((Vec::new(), Vec::new()));
-    }
-    match jobs_here::running(system) {
-        Ok(here) => Ok(runs.into_iter().partition(|run| here.contains(&run.job_id))),
+/// The runs that this node knows of.
+#[derive(Default)]
+struct Sorted {
+    running: Vec<RunId>,
+    over: Vec<RunId>,
+    /// The jobs that are over, and still have an MPS folder.
+    mps_over: Vec<u32>,
+}
+
+/// Of a job with no GPU and no refusal, a lost epilog leaves only a small file. That is not worth a
+/// call to the controller every few minutes.
+fn can_wait(verdict: &Verdict) -> bool {
+    let age = Duration::from_nanos(new_run().saturating_sub(verdict.facts().run));
+    verdict.gpus().positions.is_empty()
+        && verdict.status().state == State::Running
+        && !verdict.status().daemon_may_hold
+        && age < CPU_JOBS_CHECKED_AFTER
+}
+
+fn sort_jobs(system: &dyn System, repairs: &mut Repairs) -> io::Result<Sorted> {
+    let mut verdicts = system.jobs().live();
+    verdicts.retain(|verdict| !can_wait(verdict));
+    let mut runs: Vec<RunId> = verdicts.iter().map(|it| it.facts().into()).collect();
+    let holdings = system.ledger()?.holdings;
+    runs.extend(holdings.iter().filter_map(|it| Some(it.owner.job()?.id)));
+    let mut with_mps = system.mps().jobs();
+    let job_ids = runs.iter().map(|run| run.job_id).chain(with_mps.clone());
+    let here = match jobs_here::still_here(system, &job_ids.collect()) {
+        Ok(here) => here,
         Err(error) => {
             repairs.failures.push(format!(
                 "no job is taken to be over, since the controller cannot be asked: {error}"
             ));
-            Ok((Vec::new(), Vec::new()))
+            return Ok(Sorted::default());
         }
-    }
+    };
+    let (running, over) = runs.into_iter().partition(|run| here.contains(&run.job_id));
+    with_mps.retain(|job_id| !here.contains(job_id));
+    Ok(Sorted {
+        running,
+        over,
+        mps_over: with_mps,
+    })
 }
 
 fn stop_refused_jobs(system: &dyn System, running: &[RunId], repairs: &mut Repairs) {
@@ -137,16 +157,8 @@ fn stop_refused_jobs(system: &dyn System, running: &[RunId], repairs: &mut Repai
 }
 
 /// For jobs whose epilog has not got as far.
-fn remove_mps_of_ended_jobs(system: &dyn System, repairs: &mut Repairs) {
-    let job_ids = system.mps().jobs();
-    if job_ids.is_empty() {
-        return;
-    }
-    // `sort_runs` has said so if the controller cannot be asked.
-    let Ok(here) = jobs_here::running(system) else {
-        return;
-    };
-    for job_id in job_ids.into_iter().filter(|id| !here.contains(id)) {
+fn remove_mps(system: &dyn System, job_ids: &[u32], repairs: &mut Repairs) {
+    for &job_id in job_ids {
         match system.mps().remove(job_id) {
             Ok(()) => repairs.remarks.push(format!(
                 "job {job_id} is over, so its MPS folder was removed"
@@ -160,17 +172,17 @@ fn remove_mps_of_ended_jobs(system: &dyn System, repairs: &mut Repairs) {
 }
 
 /// The GPUs that go to the baseline.
-fn idle_gpus(system: &dyn System, repairs: &mut Repairs) -> Allocation {
-    match jobs_here::idle_gpus(system) {
+fn idle_gpus(system: &dyn System, over: &[RunId], repairs: &mut Repairs) -> Allocation {
+    match jobs_here::known_idle_gpus(system, over) {
         Ok(mut idle) => {
             idle.positions
                 .retain(|position| !idle.layout.shareable.contains(position));
             idle
         }
         Err(error) => {
-            repairs.failures.push(format!(
-                "no GPU is taken to be idle, since the controller cannot be asked: {error}"
-            ));
+            repairs
+                .failures
+                .push(format!("no GPU is taken to be idle: {error}"));
             Allocation::default()
         }
     }

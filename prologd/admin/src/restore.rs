@@ -47,19 +47,15 @@ fn objection(job_id: u32, running: &io::Result<BTreeSet<u32>>) -> Option<String>
 pub fn restore(system: &dyn System, admin: &str, which: &Restore) -> io::Result<Repairs> {
     let mut holdings = system.ledger()?.holdings;
     holdings.retain(|holding| which.all || which.job == Some(job_id_of(holding)));
-    let running = if which.force || holdings.is_empty() {
-        Ok(BTreeSet::new())
-    } else {
-        jobs_here::running(system)
-    };
-
     let (jobs, mut repairs) = (system.jobs(), Repairs::default());
+    let in_doubt = holdings
+        .iter()
+        .filter(|it| !which.force && !it.is_over(&jobs));
+    let in_doubt: BTreeSet<u32> = in_doubt.map(job_id_of).collect();
+    let running = jobs_here::still_here(system, &(&in_doubt - &BTreeSet::from([NO_JOB])));
+
     for job_id in holdings.iter().map(job_id_of).collect::<BTreeSet<u32>>() {
-        let mut runs = holdings
-            .iter()
-            .filter(|holding| job_id_of(holding) == job_id);
-        let is_over = runs.all(|holding| holding.is_over(&jobs));
-        match objection(job_id, &running).filter(|_| !is_over) {
+        match objection(job_id, &running).filter(|_| in_doubt.contains(&job_id)) {
             Some(objection) => repairs.failures.push(objection),
             None => repairs.add(system.have_done(&Request::Restore {
                 job_id,

@@ -159,9 +159,10 @@ pub fn tell_slurm(system: &dyn System, verdict: &Verdict, caller: Caller) -> io:
         stop,
         caller,
         has_alloc: node.as_ref().is_none_or(|node| node.prolog_at_allocation),
-        script_waits: status.named.is_some()
-            || job.het_leader.is_some()
-            || due::may_have_default(system, verdict, None),
+        script_waits: !verdict.gpus().positions.is_empty()
+            && (status.named.is_some()
+                || job.het_leader.is_some()
+                || due::may_have_default(system, verdict, None)),
     };
     let limits = match (caller, &node) {
         (Caller::Prolog, Some(_)) => PROLOG_LIMITS,

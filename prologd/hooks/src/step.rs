@@ -59,7 +59,7 @@ fn admit(system: &dyn System, step: &Step, verdict: Verdict) -> Result<Exit, Exi
     // This comes first, since a script that is let go takes the count of requeues off its job.
     let end = serve_mps(system, step, &verdict)?;
     if let Some(question) = step.question(&verdict) {
-        other_nodes::check(system, &verdict, question)?;
+        other_nodes::check(system, step, &verdict, question)?;
         read_again(system, step, &verdict)?;
     }
     Ok(end)

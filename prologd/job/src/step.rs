@@ -14,6 +14,8 @@ pub struct Step {
     pub uid: u32,
     /// The job's nodes. Only the batch step is sure to be told.
     pub nodes: u32,
+    /// For a batch step, the names of those nodes, and of all other components' too.
+    pub node_list: String,
     pub has_gpus: bool,
     /// The modes in the step's environment. The user can forge them, so they can only ask for a
     /// mode or stop the step.
@@ -30,8 +32,7 @@ pub struct Step {
 pub enum Question {
     /// An earlier run may have left its reason in the job's `AdminComment`.
     EarlierRefusal,
-    /// The job has no mode here, but may have one on another node: by a default, or because another
-    /// component of a heterogeneous job has named one.
+    /// The job has no mode here or no GPU, so the helper first sees whether it may have both elsewhere.
     ModeElsewhere,
     /// The script may start only if no other node has refused the job.
     OtherNodes,
@@ -91,11 +92,12 @@ impl Step {
         let is_heterogeneous = verdict.facts().het_leader.is_some();
         // Without PrologFlags=Alloc, the other nodes have had no prolog yet.
         let has_other_nodes = (self.nodes > 1 || is_heterogeneous) && !verdict.gpus().without_alloc;
+        let has_gpus = !verdict.gpus().positions.is_empty();
         if !self.is_script() {
             None
-        } else if self.has_waited || (has_other_nodes && is_due_mode) {
+        } else if self.has_waited || (has_other_nodes && has_gpus && is_due_mode) {
             Some(Question::OtherNodes)
-        } else if is_heterogeneous || (has_other_nodes && !verdict.gpus().positions.is_empty()) {
+        } else if is_heterogeneous || (has_other_nodes && (has_gpus || is_due_mode)) {
             Some(Question::ModeElsewhere)
         } else if verdict.facts().restarts > Some(0) && is_due_mode {
             Some(Question::EarlierRefusal)
@@ -105,12 +107,13 @@ impl Step {
     }
 
     /// As the plugin passes it to the helper.
-    pub fn to_words(&self) -> [String; 9] {
+    pub fn to_words(&self) -> [String; 10] {
         [
             self.job_id.to_string(),
             self.step_id.to_string(),
             self.uid.to_string(),
             self.nodes.to_string(),
+            self.node_list.clone(),
             self.has_gpus.to_string(),
             self.job_mode.clone().unwrap_or_default(),
             self.step_mode.clone().unwrap_or_default(),
@@ -126,6 +129,7 @@ impl Step {
             step_id: words.next()?.parse().ok()?,
             uid: words.next()?.parse().ok()?,
             nodes: words.next()?.parse().ok()?,
+            node_list: words.next()?.clone(),
             has_gpus: words.next()?.parse().ok()?,
             job_mode: words.next().filter(|word| !word.is_empty()).cloned(),
             step_mode: words.next().filter(|word| !word.is_empty()).cloned(),
@@ -215,13 +219,14 @@ mod tests {
 
     #[test]
     fn most_jobs_cost_no_call() {
-        for (named, het_leader, nodes, restarts, expected) in [
-            (P2P, None, 1, 0, None),
-            (None, None, 8, 3, None),
-            (P2P, None, 1, 1, Some(Question::EarlierRefusal)),
-            (P2P, None, 2, 0, Some(Question::OtherNodes)),
-            (P2P, Some(1), 1, 0, Some(Question::OtherNodes)),
-            (None, Some(1), 1, 0, Some(Question::ModeElsewhere)),
+        for (named, positions, het_leader, nodes, restarts, expected) in [
+            (P2P, "0", None, 1, 0, None),
+            (None, "", None, 8, 3, None),
+            (P2P, "0", None, 1, 1, Some(Question::EarlierRefusal)),
+            (P2P, "0", None, 2, 0, Some(Question::OtherNodes)),
+            (P2P, "", None, 2, 0, Some(Question::ModeElsewhere)),
+            (P2P, "0", Some(1), 1, 0, Some(Question::OtherNodes)),
+            (None, "", Some(1), 1, 0, Some(Question::ModeElsewhere)),
         ] {
             let facts = Facts {
                 het_leader,
@@ -233,10 +238,12 @@ mod tests {
                 nodes,
                 ..Step::default()
             };
-            assert_eq!(
-                script.question(&Verdict::without_prolog(facts, named)),
-                expected
-            );
+            let mut verdict = Verdict::without_prolog(facts, named);
+            verdict.learn_gpus(Gpus {
+                positions: positions.into(),
+                ..Gpus::default()
+            });
+            assert_eq!(script.question(&verdict), expected);
         }
     }
 
@@ -247,6 +254,7 @@ mod tests {
             step_id: 2,
             uid: 3,
             nodes: 4,
+            node_list: "n[1-2],n4".into(),
             has_gpus: true,
             job_mode: None,
             step_mode: Some("--junk".into()),

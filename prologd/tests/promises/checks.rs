@@ -139,13 +139,15 @@ pub fn mps_serves_the_tasks_gpus(world: &World, job: &Job, node: usize, admissio
     world.count("a task was given MPS");
 }
 
-/// A share changes nothing, so it can be on a GPU whose job's epilog has never come.
+/// A share changes nothing, so it can be on a GPU whose job's epilog has never come. That job may
+/// be found to be over, and be put back, at any time after the share's prolog.
 pub fn no_earlier_mode_is_left(world: &World, job: &Job, node: usize) {
-    let (place, jobs) = (job.on(node).unwrap(), world.jobs(node));
+    let place = job.on(node).unwrap();
     let own = OwnerId::Job(verdict_of(world, job, node).unwrap().facts().into());
     let is_leftover = |holding: &Holding| {
         let is_a_jobs = holding.owner.id() != own && holding.owner.job().is_some();
-        is_a_jobs && !holding.is_share && (!place.is_shard || holding.is_over(&jobs))
+        let was_known = place.over_before_prolog.contains(&holding.owner.id());
+        is_a_jobs && !holding.is_share && (!place.is_shard || was_known)
     };
     let ledger = world.ledger(node);
     for gpu in place.gpus.iter().filter(|gpu| !is_mig(node, **gpu)) {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gpu_mode_core::util::join;
 use gpu_mode_job::child::Finished;
 use gpu_mode_job::verdict::Facts;
+use gpu_mode_slurm::controller::batch_step::BEFORE_FIRST_LOOK;
 use gpu_mode_slurm::controller::commands::Commands;
 
 use crate::job_life;
@@ -65,14 +66,25 @@ impl Job {
             "exit_code" => "0:0".to_owned(),
             "TimeUsed" => format!("0:{}", (clock - self.started_at).as_secs()),
             "admin_comment" => self.comment.clone(),
-            "tres-per-node" => "gres/gpu".to_owned(),
-            "QOS" | "ReqNodes" | "tres-per-job" | "tres-per-socket" | "tres-per-task" => {
-                String::new()
-            }
+            "QOS" | "ReqNodes" => String::new(),
             "%N" => self.node_list(),
             "%x" => join(self.excluded.iter().map(|node| name_of(*node)), ","),
             _ => panic!("the model does not know {name}"),
         }
+    }
+
+    fn summary(&self, clock: Duration) -> String {
+        let keys = [
+            ("JobState", "State"),
+            ("NodeList", "%N"),
+            ("Reason", "Reason"),
+            ("ExitCode", "exit_code"),
+            ("RunTime", "TimeUsed"),
+            ("EligibleTime", "EligibleTime"),
+            ("AdminComment", "admin_comment"),
+        ];
+        let words = keys.map(|(key, name)| format!("{key}={}", self.field(name, clock)));
+        words.join(" ").replace("N/A", "Unknown")
     }
 
     fn details(&self) -> String {
@@ -101,33 +113,25 @@ fn number_in(word: &str) -> u32 {
         .unwrap()
 }
 
-fn squeue(state: &State, format: &str, job: Option<&str>) -> Option<String> {
-    let jobs: Vec<&Job> = match job {
-        Some(job) => vec![state.jobs.get(&number_in(job))?],
-        // As for an array's element that was requeued, squeue may not show a job that is completing.
-        None => state
-            .jobs
-            .values()
-            .filter(|job| job.state == JobState::Running || job.id % 2 == 0)
-            .collect(),
-    };
+fn squeue(state: &State, format: &str, job_id: u32) -> Option<String> {
+    let job = state.jobs.get(&job_id)?;
+    // As for an array's element that was requeued, squeue may not show a job that is completing.
+    if format.contains("%T") && job.state != JobState::Running && job.id % 2 == 1 {
+        return Some(String::new());
+    }
     let end = format!("|{}|", format.split('|').nth(1).unwrap());
     let names = format.split_once('=').unwrap().1.split_terminator(&end);
-    let row = |job: &&Job| {
-        let cell = |name: &str| {
-            job.field(
-                name.trim_start_matches(',').trim_end_matches(":0"),
-                state.clock,
-            ) + &end
-        };
-        names.clone().map(cell).collect::<String>() + "\n"
+    let cell = |name: &str| {
+        let name = name.trim_start_matches(',').trim_end_matches(":0");
+        job.field(name, state.clock) + &end
     };
-    Some(jobs.iter().map(row).collect())
+    Some(names.map(cell).collect::<String>() + "\n")
 }
 
-fn list_pids(state: &State, node: usize) -> String {
+fn list_pids(state: &State, wanted: &str, node: usize) -> String {
     let has_processes = |job: &&Job| job.on(node).is_some_and(|place| place.has_processes);
     let jobs = state.jobs.values().filter(has_processes);
+    let jobs = jobs.filter(|job| wanted == "*" || wanted == job.id.to_string());
     join(jobs.map(|job| format!("4711 {} batch 0 0", job.id)), "\n")
 }
 
@@ -158,14 +162,15 @@ impl ModelCommands {
     fn answer(&self, program: &str, words: &[&str]) -> Option<String> {
         let mut state = self.world.state();
         let event = match (program, words) {
-            ("squeue", [_, _, _, format, job @ ..]) => {
-                return squeue(&state, format, job.first().copied());
-            }
+            ("squeue", [_, _, _, format, job]) => return squeue(&state, format, number_in(job)),
             ("sinfo", [.., node]) => return Some(sinfo(&state, node).to_owned()),
             ("scontrol", ["--details", "show", "job", id]) => {
                 return Some(state.jobs.get(&number_in(id))?.details());
             }
-            ("scontrol", ["listpids", "*", _]) => return Some(list_pids(&state, self.node)),
+            ("scontrol", ["show", "job", id]) => {
+                return Some(state.jobs.get(&number_in(id))?.summary(state.clock));
+            }
+            ("scontrol", ["listpids", id, _]) => return Some(list_pids(&state, id, self.node)),
             ("scontrol", ["--all", "show", _] | ["notify", _, _]) => return Some(String::new()),
             ("scontrol", ["update", job, setting]) => {
                 update_job(state.jobs.get_mut(&number_in(job))?, setting)?;
@@ -211,7 +216,7 @@ impl Commands for ModelCommands {
         };
         self.world.point(Party::Helper, self.node);
         let failure = if is_up {
-            "error"
+            "error: Invalid job id specified"
         } else {
             "Unable to contact slurm controller"
         };
@@ -237,6 +242,10 @@ impl Commands for ModelCommands {
     fn pause(&self, length: Duration) -> io::Result<()> {
         if self.world.now() + length > self.deadline {
             return Err(io::ErrorKind::TimedOut.into());
+        }
+        // The first look must be able to find a prolog that has not ended.
+        if length == BEFORE_FIRST_LOOK {
+            return Ok(());
         }
         // A prolog that this step has overtaken cannot go on first.
         if self

@@ -64,6 +64,7 @@ fn find_place(state: &mut State, node: usize) -> Option<Place> {
         steps: Vec::new(),
         has_processes: false,
         has_step_asked: false,
+        over_before_prolog: Vec::new(),
     })
 }
 
@@ -230,7 +231,12 @@ pub fn finish_prologs(world: &World, job_id: u32) -> bool {
 
 fn run_prolog(world: &World, job: Job, node: usize) {
     world.tell(&format!("n{node}: the prolog of job {}", job.id));
-    change_place(world, &job, node, |place| place.prolog = Hook::AtWork);
+    let mut over = world.ledger(node).holdings;
+    over.retain(|holding| holding.is_over(&world.jobs(node)));
+    change_place(world, &job, node, |place| {
+        place.prolog = Hook::AtWork;
+        place.over_before_prolog = over.iter().map(|holding| holding.owner.id()).collect();
+    });
     let process = process_of(world, &job, node);
     let result = unless_killed(&[Party::Plugin], || prolog::run(&process, &args(world)));
     if result != Some(Ok(())) {

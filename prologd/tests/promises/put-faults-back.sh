@@ -63,6 +63,8 @@ put_back "9. A job whose default cannot be set runs without it." \
     hooks/src/due.rs 's/policy\.decide\(&facts, None\) !=/false \&\& &/'
 put_back "10. A hold starts the script before the other nodes have its mode." \
     slurm/src/controller/listing.rs 's/reason != "None" \|\| eligible_time == "N\/A"/false/'
+put_back "10b. The same, for a job that was held and released." \
+    slurm/src/controller/glance.rs 's/&& !self\.values\("EligibleTime="\)[^\n]*//'
 put_back "11. reconcile takes a job to be over under its processes." \
-    slurm/src/controller/queries.rs 's/jobs\.extend\(with_processes_on\(slurm, node\)\?\);//'
+    slurm/src/controller/queries.rs 's/listed_pids\.lines\(\)/&.take(0)/'
 exit "$missed"

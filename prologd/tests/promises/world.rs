@@ -10,6 +10,7 @@ use fastrand::Rng;
 use gpu_mode_core::audit::Record;
 use gpu_mode_core::config::Config;
 use gpu_mode_core::ledger::Ledger;
+use gpu_mode_core::owner::OwnerId;
 use gpu_mode_core::protocol::Request;
 use gpu_mode_daemon::engine::Engine;
 use gpu_mode_job::NODE_FILE;
@@ -102,6 +103,8 @@ pub struct Place {
     pub has_processes: bool,
     /// A step has asked for a mode, which may have replaced a default.
     pub has_step_asked: bool,
+    /// The owners that the node knew to be over when this job's prolog began.
+    pub over_before_prolog: Vec<OwnerId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

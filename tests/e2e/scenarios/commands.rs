@@ -159,7 +159,9 @@ fn reconcile_reclaims_nothing_without_the_controller(release: Release) {
         .root("gpu-mode restore --job 1")
         .fails()
         .has("may still be running");
-    assert_eq!(cluster.n1().modes(), "DEEE");
+    // The node knows by itself that its other GPUs are idle.
+    assert_eq!(cluster.n1().modes(), "DDDD");
+    assert_eq!(cluster.n1().jobs_in_ledger(), [dead.id]);
 }
 
 fn promtool_accepts_the_metrics(release: Release) {

@@ -3,7 +3,6 @@
 use e2e::{Cluster, Job, Release, Spec, wait_until};
 
 use crate::doctor::NO_RIVALS;
-use crate::stopping::intercept;
 
 scenarios![
     each_release: [
@@ -227,12 +226,9 @@ fn a_job_with_no_mode_reclaims_where_the_controller_must_be_asked(release: Relea
 
     // Without the controller, a job cannot be told apart from the heir of a running job's GPUs.
     let neighbour = cluster.submit(P2P, "hold").held();
-    intercept(
-        &cluster,
-        "n1",
-        "scontrol",
-        "[[ $1 != --details ]] || exit 1",
-    );
+    cluster
+        .n1()
+        .intercept("scontrol", "[[ $2 != --details ]] || exit 1");
     cluster
         .submit("--gres=gpu:2", "echo ran")
         .is_sent_away("the controller did not tell");

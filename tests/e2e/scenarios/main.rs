@@ -43,6 +43,7 @@ mod cgroup_v2;
 mod commands;
 mod conformance;
 mod containers;
+mod controller_load;
 mod crashes;
 mod damage;
 mod defaults;
@@ -95,6 +96,7 @@ const PROMISES: &[(&str, &[Scenario])] = files![
     races,
     damage,
     real_driver,
+    controller_load,
     jobs,
     option,
     refusals,

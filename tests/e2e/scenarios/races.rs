@@ -4,7 +4,7 @@
 use e2e::{Cluster, Release, Spec, wait_until};
 
 use crate::crashes::without_epilog;
-use crate::stopping::{KILL_CALLER, intercept};
+use crate::stopping::KILL_CALLER;
 
 scenarios![
     each_release: [
@@ -29,7 +29,7 @@ fn a_helper_that_is_killed_before_it_tells_slurm_is_finished_by_the_next(release
     let cluster = Spec::new(release).two_nodes().start();
     let n2 = cluster.node("n2");
     for command in ["squeue", "sinfo"] {
-        intercept(&cluster, "n2", command, KILL_CALLER);
+        cluster.node("n2").intercept(command, KILL_CALLER);
     }
     // After a second kill, the plugin runs the helper just to tell Slurm.
     for kills in ["1", "2"] {
@@ -58,7 +58,9 @@ fn a_refusal_waits_for_a_controller_that_is_away(release: Release) {
         .set("MessageTimeout", "2")
         .start();
     let n2 = cluster.node("n2");
-    intercept(&cluster, "n2", "squeue", "echo squeue >>/work/calls");
+    cluster
+        .node("n2")
+        .intercept("squeue", "echo squeue >>/work/calls");
     cluster.write("/work/calls", "");
     n2.switch("0.set-error", "3");
     n2.hang_at("0.hang-read", || {
@@ -87,12 +89,9 @@ fn a_cancel_that_was_lost_is_made_by_reconcile_or_the_next_step(release: Release
         .set("PrologEpilogTimeout", "12")
         .start();
     let n2 = cluster.node("n2");
-    intercept(
-        &cluster,
-        "n2",
-        "squeue",
-        "[[ ! -e /work/broken ]] || exit 1",
-    );
+    cluster
+        .node("n2")
+        .intercept("squeue", "[[ ! -e /work/broken ]] || exit 1");
     n2.switch("0.set-error", "3");
     let start_unstopped = |job_id: u32| {
         cluster.write("/work/broken", "");
@@ -124,7 +123,7 @@ fn a_reused_job_id_inherits_no_refusal(release: Release) {
     let cluster = Spec::new(release).two_nodes().start();
     let n2 = cluster.node("n2");
     let keep_verdict = "cp /run/gpu-mode/jobs/1 /work/stale";
-    intercept(&cluster, "n2", "squeue", keep_verdict);
+    cluster.node("n2").intercept("squeue", keep_verdict);
     n2.switch("0.set-error", "3");
     cluster
         .submit(&format!("-N2 {P2P}"), "echo ran")

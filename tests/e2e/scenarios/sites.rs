@@ -5,6 +5,8 @@ use e2e::{Cluster, Release, Spec, skip, uuid};
 use crate::crashes::without_epilog;
 use crate::doctor::finds;
 
+use crate::which_gpus::TWO_TYPES;
+
 scenarios![
     each_release: [
         a_future_node_gets_its_name_from_the_first_job,
@@ -20,9 +22,6 @@ scenarios![
 
 const P2P: &str = "--gres=gpu:1 --gpu-mode=p2p";
 const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
-/// With two types, each job asks the controller, and finds its node in the answer.
-const TWO_TYPES: &str =
-    "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
 
 /// Replaces slurm.conf's node lines.
 fn with_nodes(spec: Spec, lines: &str) -> Spec {

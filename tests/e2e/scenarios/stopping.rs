@@ -18,7 +18,6 @@ scenarios![
         a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion,
         a_hung_controller_does_not_make_a_refusal_drain,
         an_srun_whose_prolog_drains_the_node_is_told_why,
-        only_a_job_on_several_nodes_costs_a_controller_call,
     ],
     one_release: [
         every_refused_array_element_has_its_reason,
@@ -341,7 +340,7 @@ fn a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion(release: Rel
         .start();
     refuse_every_set(&cluster, "n1");
     let kill_at_exclusion = format!("if [[ $* == *ExcNodeList* ]]; then {KILL_CALLER}; fi");
-    intercept(&cluster, "n1", "scontrol", &kill_at_exclusion);
+    cluster.n1().intercept("scontrol", &kill_at_exclusion);
     cluster.write("/work/kills", "1");
     let job = cluster.submit(&format!("-x 'n[2-3]' {P2P}"), "echo $SLURMD_NODENAME");
     job.completes().has("n4");
@@ -356,12 +355,9 @@ fn a_requeue_that_is_cut_short_still_adds_to_the_jobs_own_exclusion(release: Rel
 
 fn a_hung_controller_does_not_make_a_refusal_drain(release: Release) {
     let cluster = Spec::new(release).set("PrologEpilogTimeout", "12").start();
-    intercept(
-        &cluster,
-        "n1",
-        "squeue",
-        "[[ -e /work/answer ]] || exec sleep 100",
-    );
+    cluster
+        .n1()
+        .intercept("squeue", "[[ -e /work/answer ]] || exec sleep 100");
     let job = cluster.submit("--gres=gpu:1 --gpu-mode=prohibited", "echo ran");
     cluster.wait_for_syslog("cannot stop the refused job yet");
     cluster.write("/work/answer", "");
@@ -385,49 +381,6 @@ fn an_srun_whose_prolog_drains_the_node_is_told_why(release: Release) {
     cluster.root("sinfo -R").ok().has("gpu-mode: read_back:");
 }
 
-/// For [`intercept`]: kills the helper that runs this command, as often as `/work/kills` says.
+/// For `intercept`: kills the helper that runs this command, as often as `/work/kills` says.
 pub const KILL_CALLER: &str = "left=$(</work/kills); ((left == 0)) || { echo $((left - 1)) \
                            >/work/kills; kill -KILL $PPID; exit 1; }";
-
-/// Puts a script in front of one of Slurm's commands, on this node alone. `body` runs first.
-pub fn intercept(cluster: &Cluster, node: &'static str, command: &str, body: &str) {
-    let script =
-        format!("#!/bin/bash\nPATH=/usr/bin\n{body}\nexec /work/real-{node}/{command} \"$@\"\n");
-    let file = format!("/work/{node}-{command}");
-    cluster.write(&file, &script);
-    let real = format!("install -D -t /work/real-{node} /usr/bin/{command}");
-    cluster
-        .node(node)
-        .root(&format!(
-            "{real} && chmod 755 {file} && mount --bind {file} /usr/bin/{command}"
-        ))
-        .ok();
-}
-
-fn only_a_job_on_several_nodes_costs_a_controller_call(release: Release) {
-    let cluster = Spec::new(release).two_nodes().start();
-    for node in ["n1", "n2"] {
-        for command in ["squeue", "sinfo", "scontrol", "scancel"] {
-            intercept(
-                &cluster,
-                node,
-                command,
-                &format!("echo {command} >>/work/calls"),
-            );
-        }
-    }
-    for (options, calls) in [
-        (P2P, ""),
-        ("-N2 --gres=gpu:1", ""),
-        (&format!("-N2 {P2P}"), "squeue"),
-    ] {
-        cluster.write("/work/calls", "");
-        cluster.submit(options, "srun true").completes();
-        // The call is repeated if the other node's prolog has not ended yet.
-        assert_eq!(
-            cluster.root("uniq /work/calls").ok().text,
-            calls,
-            "{options}"
-        );
-    }
-}

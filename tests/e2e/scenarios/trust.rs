@@ -3,7 +3,6 @@
 use e2e::{Release, Spec};
 
 use crate::crashes::without_epilog;
-use crate::stopping::intercept;
 
 scenarios![
     one_release: [
@@ -53,7 +52,7 @@ fn a_group_rule_that_is_loaded_during_a_prolog_is_not_passed_over(release: Relea
     // The helper asks for the job's QOS between its asking for the rules and its request.
     let pause =
         "[[ -e /work/asked ]] || { touch /work/asked; SLURM_JOB_ID=1 /usr/local/bin/hold; }";
-    intercept(&cluster, "n1", "squeue", pause);
+    cluster.n1().intercept("squeue", pause);
     let job = cluster.submit_as("bob", P2P, "echo ran").held();
     cluster.n1().reconfigure(NOT_FOR_OPS);
     job.go().is_sent_away("depend on this job's groups");

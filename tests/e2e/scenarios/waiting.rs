@@ -2,7 +2,7 @@
 
 use e2e::{Cluster, Job, Release, Spec, host, root, wait_until};
 
-use crate::stopping::{intercept, with_quick_requeues};
+use crate::stopping::with_quick_requeues;
 
 scenarios![
     each_release: [
@@ -12,6 +12,7 @@ scenarios![
         a_refusal_that_cannot_be_told_never_starts,
         a_reconfigure_during_the_prolog_loses_no_job,
         defer_batch_still_works,
+        only_whole_nodes_give_a_job_gpus_on_some_nodes_and_not_others,
     ],
     one_release: [
         a_script_that_waits_for_long_can_be_killed,
@@ -97,7 +98,9 @@ fn a_job_that_its_second_node_refuses_moves_while_its_script_waits(release: Rele
     let n2 = cluster.node("n2");
     n2.switch("0.set-error", "3");
     // The script's step finds the reason in the comment well before the job is requeued.
-    intercept(&cluster, "n2", "scontrol", "[[ $1 != requeue ]] || sleep 2");
+    cluster
+        .node("n2")
+        .intercept("scontrol", "[[ $2 != requeue ]] || sleep 2");
     let job = submit_with_slow_n2(&cluster, P2P, "echo ran on $SLURM_JOB_NODELIST");
     n2.unswitch("0.hang-read");
     job.completes().has_once("ran on").has("ran on n[1,3]");
@@ -114,7 +117,7 @@ fn a_refusal_that_cannot_be_told_never_starts(release: Release) {
         )
         .start();
     let n2 = cluster.node("n2");
-    intercept(&cluster, "n2", "squeue", "exit 1");
+    cluster.node("n2").intercept("squeue", "exit 1");
 
     // What the user has typed drains nothing.
     let job = cluster.submit("-N2 --gres=gpu:1 --gpu-mode=exclusive", "echo ran");
@@ -230,4 +233,33 @@ fn a_script_that_waits_for_long_can_be_killed(release: Release) {
     assert_ne!(job.end(), "COMPLETED");
     job.never_ran();
     cluster.assert_clean();
+}
+
+fn only_whole_nodes_give_a_job_gpus_on_some_nodes_and_not_others(release: Release) {
+    let spec = Spec::new(release).nodes(&["n1", "n2", "n3"]);
+    let cluster = spec.without_gpus(&["n1"]).start();
+    // A first node that has GPUs, and gives the job none, takes the job to have none anywhere.
+    for (options, error) in [
+        ("-N2 --gpus=1", "Invalid generic resource"),
+        (
+            "-N2 -w n1,n2 --gpus=2",
+            "node configuration is not available",
+        ),
+    ] {
+        let test_only = format!("sbatch --test-only {options} --wrap true");
+        cluster.user(&test_only).fails().has(error);
+    }
+    for (options, first_line) in [
+        ("-N2 -w n1,n2 --exclusive --gpu-mode=p2p", ""),
+        (
+            "",
+            "#SBATCH -w n1\n#SBATCH hetjob\n#SBATCH -w n2 --exclusive --gpu-mode=p2p\n",
+        ),
+    ] {
+        let job = submit_with_slow_n2(&cluster, options, &format!("{first_line}{N2_MODES}"));
+        cluster.wait_for_text(&format!("/work/{}.out", job.id), "the script waits");
+        cluster.node("n2").unswitch("0.hang-read");
+        job.completes().has("ran\nDDDD");
+        cluster.wait_until_idle();
+    }
 }

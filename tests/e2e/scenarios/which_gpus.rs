@@ -28,7 +28,7 @@ scenarios![
 ];
 
 pub const SHUFFLED: [u32; 4] = [2, 3, 0, 1];
-const TWO_TYPES: &str =
+pub const TWO_TYPES: &str =
     "Name=gpu Type=a100 File=/dev/nvidia[0-1]\nName=gpu Type=v100 File=/dev/nvidia[2-3]";
 
 /// Runs a p2p job, and checks the node's modes while it runs and that two of its processes can open
@@ -363,7 +363,7 @@ fn a_lost_gres_list_is_made_up_only_if_no_file_changed(release: Release) {
 }
 
 fn only_an_unusual_node_asks_the_controller_and_never_to_restore(release: Release) {
-    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent -o $1 != --details ] && exec \
+    let spy = "#!/bin/sh\necho \"$*\" >>/work/calls\n[ ! -e /work/silent -o $2 != --details ] && exec \
                \"/usr/bin/${0##*/}\" \"$@\"\n";
     let spies = "mkdir -p /spy/bin; for name in scontrol squeue sinfo scancel; do ln -s \
                  /usr/local/bin/spy /spy/bin/$name; done";

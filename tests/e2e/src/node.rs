@@ -106,6 +106,21 @@ impl Node<'_> {
         })
     }
 
+    /// Puts a script in front of one of Slurm's commands, on this node alone. `body` runs first.
+    pub fn intercept(&self, command: &str, body: &str) {
+        let (real, file) = (
+            format!("/work/real-{}", self.name),
+            format!("/work/{}-{command}", self.name),
+        );
+        let script = format!("#!/bin/bash\nPATH=/usr/bin\n{body}\nexec {real}/{command} \"$@\"\n");
+        self.cluster.write(&file, &script);
+        self.root(&format!(
+            "install -D -t {real} /usr/bin/{command}; chmod 755 {file}; \
+             mount --bind {file} /usr/bin/{command}"
+        ))
+        .ok();
+    }
+
     pub fn start_daemon(&self) {
         self.root("start prologd").ok();
         // Unlike `status`, this costs no NVML session.

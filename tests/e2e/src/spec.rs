@@ -27,6 +27,7 @@ pub struct Spec {
     pub release: Release,
     pub(crate) driver: Driver,
     pub(crate) nodes: Vec<&'static str>,
+    cpu_nodes: Vec<&'static str>,
     /// In NVML's order.
     minors: Vec<u32>,
     gres: Option<(String, String)>,
@@ -62,6 +63,7 @@ impl Spec {
             release,
             driver: Driver::usual_for(release),
             nodes: vec!["n1"],
+            cpu_nodes: Vec::new(),
             minors: vec![0, 1, 2, 3],
             gres: None,
             settings: settings
@@ -106,6 +108,14 @@ impl Spec {
     pub fn gres(self, node: &str, gres_conf: &str) -> Spec {
         Spec {
             gres: Some((node.to_owned(), gres_conf.to_owned())),
+            ..self
+        }
+    }
+
+    /// Slurm knows of no GPU on these nodes.
+    pub fn without_gpus(self, names: &[&'static str]) -> Spec {
+        Spec {
+            cpu_nodes: names.to_vec(),
             ..self
         }
     }
@@ -244,7 +254,11 @@ impl Spec {
             .collect();
         let mut files = Vec::new();
         for (port, node) in (6821..).zip(&self.nodes) {
-            conf += &format!("NodeName={node} Port={port} CPUs=16 RealMemory=1000 Gres={gres}\n");
+            conf += &format!("NodeName={node} Port={port} CPUs=16 RealMemory=1000");
+            if !self.cpu_nodes.contains(node) {
+                conf += &format!(" Gres={gres}");
+            }
+            conf += "\n";
             let sim = format!("/nodes/{node}/run/nvml-sim");
             let line = |(at, minor)| {
                 format!(

@@ -146,14 +146,14 @@ fn report_stuck(holding: &Holding, report: &mut Diagnosis) {
 /// looks the same until its epilog reaches the daemon, so each is given time to go.
 fn left_behind(holdings: &[Holding]) -> Vec<&Holding> {
     let mut left: Vec<&Holding> = holdings.iter().filter(|it| it.is_held()).collect();
-    if left.is_empty() {
-        return left;
-    }
-    let running = jobs_here::running(&RealSystem::default()).ok();
+    let jobs = Jobs::default();
+    let in_doubt = left.iter().filter(|holding| !holding.is_over(&jobs));
+    let in_doubt = in_doubt.filter_map(|holding| holding.owner.id().job_id());
+    let running = jobs_here::still_here(&RealSystem::default(), &in_doubt.collect()).ok();
     left.retain(|holding| {
         let job = holding.owner.job().zip(running.as_ref());
         let is_gone = job.is_some_and(|(job, running)| !running.contains(&job.id.job_id));
-        is_gone || holding.is_over(&Jobs::default())
+        is_gone || holding.is_over(&jobs)
     });
     wait::until(EPILOG_LIMIT, EPILOG_PAUSE, || {
         let now = Ledger::load(Path::new(RUN_DIR)).unwrap_or_default();

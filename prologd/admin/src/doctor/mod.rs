@@ -183,7 +183,7 @@ fn examine(report: &mut Diagnosis) {
         .as_ref()
         .ok()
         .map(|(slurm, _)| slurm as &dyn Commands);
-    rules::check(&config.policy, slurm, report);
+    rules::check(&config.policy, &site.conf, slurm, report);
     if site.slurmd.is_none() && site.node.is_none() {
         return report.note(
             "node",

@@ -9,6 +9,7 @@ use gpu_mode_core::util::join;
 use gpu_mode_slurm::controller::accounts::{self, Parents};
 use gpu_mode_slurm::controller::commands::Commands;
 use gpu_mode_slurm::controller::queries;
+use gpu_mode_slurm::slurmd::conf::Conf;
 use nix::unistd::{Group, User};
 
 use super::Diagnosis;
@@ -126,7 +127,17 @@ fn is_number(name: &str) -> bool {
     name.parse::<u32>().is_ok()
 }
 
-pub fn check(policy: &Policy, slurm: Option<&dyn Commands>, report: &mut Diagnosis) {
+/// The controller is asked only for a name that slurm.conf lacks, since `scontrol` can add one.
+fn partitions(policy: &Policy, conf: &Conf, slurm: &dyn Commands) -> io::Result<BTreeSet<String>> {
+    let in_conf = BTreeSet::from_iter(conf.all("PartitionName").into_iter().map(str::to_owned));
+    let named = names_in(policy, Fact::Partition);
+    if named.iter().all(|(_, name)| in_conf.contains(*name)) {
+        return Ok(in_conf);
+    }
+    queries::partitions(slurm)
+}
+
+pub fn check(policy: &Policy, conf: &Conf, slurm: Option<&dyn Commands>, report: &mut Diagnosis) {
     let before = report.findings.len();
     check_names(
         policy,
@@ -145,7 +156,7 @@ pub fn check(policy: &Policy, slurm: Option<&dyn Commands>, report: &mut Diagnos
     check_listed(
         policy,
         Fact::Partition,
-        &|| queries::partitions(slurm),
+        &|| partitions(policy, conf, slurm),
         report,
     );
     check_listed(policy, Fact::Qos, &|| accounts::all_qos(slurm), report);

@@ -47,7 +47,7 @@ pub struct Selftest {
 fn idle_gpus(status: &NodeStatus) -> Result<Vec<(Gpu, &GpuStatus)>, Box<dyn Error>> {
     let inventory = status.inventory();
     let by_slurm = Node::stored()
-        .map(|_| jobs_here::idle_gpus(&RealSystem::default()))
+        .map(|_| jobs_here::gpus_free_to_test(&RealSystem::default()))
         .transpose();
     let by_slurm =
         by_slurm.map_err(|error| format!("Slurm cannot say which GPUs are idle: {error}"))?;

@@ -3,7 +3,7 @@
 //! The line ends in `[run N]`, so that a later run does not take it for its own. If we requeue the
 //! job, it ends in `[run N, requeue M]`, which counts our requeues.
 
-const START: &str = "gpu-mode: ";
+pub const START: &str = "gpu-mode: ";
 const RUN: &str = " [run ";
 const REQUEUE: &str = ", requeue ";
 

@@ -7,13 +7,17 @@ use gpu_mode_job::text::message;
 use gpu_mode_job::verdict::Facts;
 
 use crate::controller::commands::{Commands, is_controller_away, persist};
+use crate::controller::glance::Glance;
 use crate::controller::listing::{Listing, Prologs, QueuedJob};
 use crate::program;
 
-/// A pause is a fifth of the time that the job has had, within these limits. So the script starts soon after the
-/// last prolog, and a long one costs the controller few calls.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// A job's prologs start together and mostly end together. After this long, the first look at the
+/// job is therefore also the last.
+pub const BEFORE_FIRST_LOOK: Duration = Duration::from_millis(300);
+/// A later pause is a quarter of the time that the job has had, within these limits. So the script
+/// starts soon after the last prolog, and a long one costs the controller few calls.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// The end of an `srun` command for a step that takes nothing from the job's own.
 pub const EMPTY_STEP: [&str; 6] = [
@@ -26,13 +30,19 @@ pub const EMPTY_STEP: [&str; 6] = [
 ];
 
 fn pause_after(waited: Duration) -> Duration {
-    (waited / 5).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+    (waited / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }
 
-/// Whether any component of a heterogeneous job has asked for GPUs or other GRES.
-pub fn has_gres(slurm: &dyn Commands, job: &Facts) -> io::Result<bool> {
-    let listing = persist(slurm, || Listing::fetch(slurm, job))?;
-    Ok(listing.components.iter().any(|job| job.asks_for_gres))
+/// Waits for the job's prologs. True is the usual end, after which there is nothing more to ask.
+fn ends_in_order(slurm: &dyn Commands, job: &Facts, long_prolog: Duration) -> io::Result<bool> {
+    loop {
+        let glance = Glance::at(slurm, job.het_leader.unwrap_or(job.job_id))?;
+        let is_own = job.het_leader.is_some() || glance.is_of_one_job();
+        if !is_own || !glance.is_in_prolog() {
+            return Ok(glance.is_in_order() && glance.time_used() < long_prolog);
+        }
+        slurm.pause(pause_after(glance.time_used()))?;
+    }
 }
 
 /// The job once the controller shows no prolog as running. One that has refused the job may be about
@@ -67,13 +77,17 @@ fn is_stopped(job: &QueuedJob) -> bool {
     !job.is_running || job.comment.line_of(job.run).is_some()
 }
 
-/// The job once all its prologs have ended. One that has lasted `long_prolog` may have refused the
-/// job without being able to tell the controller.
+/// The job once all its prologs have ended, or `None` if it is plainly in order. A prolog that has lasted
+/// `long_prolog` may have refused the job without being able to tell the controller.
 pub fn after_all_prologs(
     slurm: &dyn Commands,
     job: &Facts,
     long_prolog: Duration,
-) -> io::Result<QueuedJob> {
+) -> io::Result<Option<QueuedJob>> {
+    slurm.pause(BEFORE_FIRST_LOOK)?;
+    if persist(slurm, || ends_in_order(slurm, job, long_prolog))? {
+        return Ok(None);
+    }
     // srun times out on a prolog that takes more than about 20 seconds, and is then run again.
     persist(slurm, || {
         let listing = wait_for_controller(slurm, job)?;
@@ -81,13 +95,13 @@ pub fn after_all_prologs(
         let is_sure = listing.prologs() == Prologs::Ended
             && (leader.time_used < long_prolog || is_stopped(leader));
         if is_sure || !leader.is_running {
-            return Ok(listing.leader);
+            return Ok(Some(listing.leader));
         }
         let nodes_answer = run_empty_steps(slurm, job, &listing);
         let leader = wait_for_controller(slurm, job)?.leader;
         match nodes_answer {
             Err(error) if is_controller_away(&error) || !is_stopped(&leader) => Err(error),
-            Ok(()) | Err(_) => Ok(leader),
+            Ok(()) | Err(_) => Ok(Some(leader)),
         }
     })
 }
@@ -120,12 +134,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_script_starts_soon_after_its_last_prolog() {
+    fn a_script_starts_soon_after_its_last_prolog_and_after_few_looks() {
         let next_look = |waited: &Duration| Some(*waited + pause_after(*waited));
-        for prolog in [1, 4, 10, 600].map(Duration::from_secs) {
-            let mut looks = std::iter::successors(Some(Duration::ZERO), next_look);
-            let start = looks.find(|look| *look > prolog).unwrap();
-            assert!(start <= prolog * 5 / 4, "{start:?} after {prolog:?}");
+        for (seconds, most_looks) in [(0, 1), (1, 2), (4, 5), (8, 8)] {
+            let prolog = Duration::from_secs(seconds);
+            let looks = std::iter::successors(Some(BEFORE_FIRST_LOOK), next_look);
+            let start = looks.take(most_looks).find(|look| *look > prolog).unwrap();
+            assert!(
+                start - prolog <= SHORTEST_PAUSE.max(prolog / 4),
+                "{start:?} after {prolog:?}"
+            );
         }
     }
 }

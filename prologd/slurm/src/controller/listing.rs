@@ -26,7 +26,7 @@ pub const ENDED_STATES: [&str; 13] = [
     "TIMEOUT",
 ];
 
-const FIELDS: [&str; 19] = [
+const FIELDS: [&str; 15] = [
     "JobID",
     "JobArrayID",
     "State",
@@ -42,10 +42,6 @@ const FIELDS: [&str; 19] = [
     "QOS",
     "ReqNodes",
     "admin_comment",
-    "tres-per-job",
-    "tres-per-node",
-    "tres-per-socket",
-    "tres-per-task",
 ];
 
 /// What the controller shows of the prologs that `PrologFlags=Alloc` starts on a job's nodes. The
@@ -74,7 +70,6 @@ pub struct QueuedJob {
     /// Counted from 1.
     pub run: u32,
     pub nodes: u32,
-    pub asks_for_gres: bool,
     pub may_be_requeued: bool,
     /// Those that it has named with `-w`.
     pub required_nodes: String,
@@ -107,7 +102,7 @@ fn parse_prologs(reason: &str, eligible_time: &str, exit_code: &str) -> Prologs 
 }
 
 /// Reads `[[DAYS-]HOURS:]MINUTES:SECONDS`.
-fn parse_time_used(text: &str) -> Duration {
+pub fn parse_time_used(text: &str) -> Duration {
     let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
     let seconds = parts.map(|(number, unit)| number.parse().unwrap_or(0) * unit);
     Duration::from_secs(seconds.sum())
@@ -130,7 +125,6 @@ fn parse_row(row: [String; FIELDS.len()]) -> Option<QueuedJob> {
         qos,
         required_nodes,
         comment,
-        tres @ ..,
     ] = row.each_ref().map(String::as_str);
     let is_one_job = address
         .bytes()
@@ -147,7 +141,6 @@ fn parse_row(row: [String; FIELDS.len()]) -> Option<QueuedJob> {
         batch_host: (is_batch != "0").then(|| batch_host.to_owned()),
         run: restarts.parse::<u32>().ok()?.checked_add(1)?,
         nodes: nodes.parse().unwrap_or(0),
-        asks_for_gres: tres.iter().any(|list| list.contains("gres")),
         may_be_requeued: requeue != "0",
         qos: if qos == "(null)" { "" } else { qos }.to_owned(),
         required_nodes: required_nodes.to_owned(),
@@ -157,7 +150,7 @@ fn parse_row(row: [String; FIELDS.len()]) -> Option<QueuedJob> {
 
 /// Every job that this id names: itself, and any siblings in an array or a heterogeneous job.
 pub fn jobs_under(slurm: &dyn Commands, job_id: u32) -> io::Result<Vec<QueuedJob>> {
-    let rows = squeue::rows(slurm, FIELDS, Some(job_id))?;
+    let rows = squeue::rows(slurm, FIELDS, job_id)?;
     Ok(rows.into_iter().filter_map(parse_row).collect())
 }
 

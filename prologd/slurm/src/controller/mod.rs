@@ -4,6 +4,7 @@ pub mod accounts;
 mod admin_comment;
 pub mod batch_step;
 pub mod commands;
+mod glance;
 pub mod job_gres;
 mod listing;
 pub mod queries;
@@ -26,6 +27,9 @@ use crate::program;
 
 /// Slurm's commands retry for minutes if they are left to.
 pub const COMMAND_LIMIT: Duration = Duration::from_secs(20);
+
+/// Without `--local`, these first ask for the federation, and then wait for each of its clusters.
+const KNOW_FEDERATIONS: [&str; 3] = ["squeue", "sinfo", "scontrol"];
 
 pub struct Controller {
     /// The folder of `scontrol` and its siblings.
@@ -96,6 +100,9 @@ impl Controller {
 impl Commands for Controller {
     fn run(&self, program: &str, words: &[&str]) -> io::Result<Finished> {
         let mut command = self.command(program);
+        if KNOW_FEDERATIONS.contains(&program) {
+            command.arg("--local");
+        }
         command.args(words);
         self.run_in_time(command)
     }

@@ -8,9 +8,15 @@ use gpu_mode_core::util::{hostname, short_hostname};
 use gpu_mode_job::verdict::Facts;
 
 use crate::controller::commands::{Commands, output, persist};
+use crate::controller::glance::Glance;
 use crate::controller::job_gres::{self, JobGres};
 use crate::controller::listing::{self, ENDED_STATES, QueuedJob};
 use crate::controller::squeue;
+
+/// What squeue says of a job that ended so long ago that the controller has forgotten it.
+const UNKNOWN_JOB: &str = "Invalid job id specified";
+/// What `scontrol listpids` fails with on an idle node.
+const NO_STEPS: &str = "No job steps exist";
 
 /// The node that the controller made of this host's `slurmd -F`.
 pub fn name_of_this_host(slurm: &dyn Commands) -> io::Result<String> {
@@ -91,47 +97,64 @@ pub fn partitions(slurm: &dyn Commands) -> io::Result<BTreeSet<String>> {
         .collect())
 }
 
-/// The jobs that have a process on this node, or that the controller has here.
-///
-/// Neither says it all. An allocation need not have a process, and squeue folds an array's element
-/// into its pending siblings as soon as it is requeued, while its processes may still be at work.
-pub fn jobs_on(slurm: &dyn Commands, node: &str) -> io::Result<BTreeSet<u32>> {
-    let mut jobs = allocated_on(slurm, node)?;
-    jobs.extend(with_processes_on(slurm, node)?);
-    Ok(jobs)
+/// Those of these jobs that are still on this node. The controller is asked only about a job that
+/// has no process here, as an allocation need not have one.
+pub fn still_on(
+    slurm: &dyn Commands,
+    node: &str,
+    jobs: &BTreeSet<u32>,
+) -> io::Result<BTreeSet<u32>> {
+    let mut here = jobs & &with_processes_on(slurm, node)?.unwrap_or_default();
+    for job_id in jobs - &here {
+        // A job that has just been requeued may have started a process since the first look.
+        let list_pids = || slurm.run("scontrol", &["listpids", &job_id.to_string(), node]);
+        if is_allocated(slurm, job_id, node)? || jobs_in(&list_pids()?.output).contains(&job_id) {
+            here.insert(job_id);
+        }
+    }
+    Ok(here)
 }
 
-/// This asks each slurmstepd, and not the controller. It fails if there is none, or one is just
-/// ending, and lists the others all the same.
-fn with_processes_on(slurm: &dyn Commands, node: &str) -> io::Result<Vec<u32>> {
+/// This asks each slurmstepd, and not the controller. `None` if one does not answer, as when it is
+/// just ending, since scontrol may then leave out the others too.
+pub fn with_processes_on(slurm: &dyn Commands, node: &str) -> io::Result<Option<BTreeSet<u32>>> {
     let listed = slurm.run("scontrol", &["listpids", "*", node])?;
+    let is_whole = listed.code == Some(0) || listed.output.contains(NO_STEPS);
+    Ok(is_whole.then(|| jobs_in(&listed.output)))
+}
+
+fn jobs_in(listed_pids: &str) -> BTreeSet<u32> {
     let job_of = |row: &str| {
         let mut columns = row.split_whitespace();
         let _pid: u32 = columns.next()?.parse().ok()?;
         columns.next()?.parse().ok()
     };
-    Ok(listed.output.lines().filter_map(job_of).collect())
+    listed_pids.lines().filter_map(job_of).collect()
 }
 
-/// The jobs that are, or may still be, allocated a node. squeue's own `--nodelist` is no use: it takes a
-/// name for that of another node's host if there is one, and `localhost` for this host's.
-fn allocated_on(slurm: &dyn Commands, node: &str) -> io::Result<BTreeSet<u32>> {
-    let mut jobs = BTreeSet::new();
-    for [id, state, nodes] in squeue::rows(slurm, ["%A", "%T", "%N"], None)? {
-        if !ENDED_STATES.contains(&state.as_str())
-            && hostlist::contains(&nodes, node) != Some(false)
-        {
-            jobs.insert(id.parse().map_err(io::Error::other)?);
+/// Whether a job is, or may still be, allocated this node.
+fn is_allocated(slurm: &dyn Commands, job_id: u32, node: &str) -> io::Result<bool> {
+    if Glance::at(slurm, job_id)?.is_running_on(node) {
+        return Ok(true);
+    }
+    let rows = match squeue::rows(slurm, ["%A", "%T", "%N"], job_id) {
+        Err(error) if error.to_string().contains(UNKNOWN_JOB) => return Ok(false),
+        rows => rows?,
+    };
+    let running = rows.iter().find(|[id, state, _]| {
+        *id == job_id.to_string() && !ENDED_STATES.contains(&state.as_str())
+    });
+    match running {
+        // The job has moved, unless our name for this node is wrong. This fails for an unknown one.
+        Some([_, _, nodes]) if hostlist::contains(nodes, node) == Some(false) => {
+            has_any_job(slurm, node).map(|_| false)
         }
+        running => Ok(running.is_some()),
     }
-    // An empty list ends every job, so it must not come of a wrong name. This fails for a node that
-    // is not known.
-    if jobs.is_empty() {
-        output(
-            slurm,
-            "scontrol",
-            &["--all", "show", &format!("node={node}")],
-        )?;
-    }
-    Ok(jobs)
+}
+
+/// Whether the controller has given any of this node's CPUs to a job.
+pub fn has_any_job(slurm: &dyn Commands, node: &str) -> io::Result<bool> {
+    let words = ["--all", "show", &format!("node={node}")];
+    Ok(!output(slurm, "scontrol", &words)?.contains(" CPUAlloc=0 "))
 }

@@ -6,12 +6,12 @@ use gpu_mode_job::verdict::new_run;
 
 use crate::controller::commands::{Commands, output};
 
-/// These fields of each job that the id names, or of every job. They are either all names of
-/// `--Format`, or all letters of `--format`, such as `%x`.
+/// These fields of each job that the id names. They are either all names of `--Format`, or all
+/// letters of `--format`, such as `%x`. Without an id, the controller would send its whole queue.
 pub fn rows<const N: usize>(
     slurm: &dyn Commands,
     fields: [&str; N],
-    job_id: Option<u32>,
+    job_id: u32,
 ) -> io::Result<Vec<[String; N]>> {
     // A field can have any text in it, but its author does not know this number.
     let end = format!("|{}|", new_run() % 1_000_000_000);
@@ -23,9 +23,8 @@ pub fn rows<const N: usize>(
             fields.map(|name| format!("{name}:0{end}")).join(",")
         )
     };
-    let jobs = job_id.map(|id| format!("--jobs={id}"));
-    let mut words = vec!["--noheader", "--all", "--states=all", &format];
-    words.extend(jobs.as_deref());
+    let jobs = format!("--jobs={job_id}");
+    let words = ["--noheader", "--all", "--states=all", &format, &jobs];
     let text = output(slurm, "squeue", &words)?;
     let cells: Vec<&str> = text.split(&end).collect();
     // squeue goes on after a field that it does not know, and says so before its first row.

@@ -62,7 +62,7 @@ fn requeue_number(job: &QueuedJob) -> Option<u32> {
 /// and holds it if not.
 fn exclude(slurm: &dyn Commands, job: &QueuedJob, node: &str) -> io::Result<()> {
     // Slurm 22.05 has no name for this field, so the job's listing cannot have it.
-    let rows = squeue::rows(slurm, ["%A", "%x"], Some(job.id))?;
+    let rows = squeue::rows(slurm, ["%A", "%x"], job.id)?;
     let row = rows.iter().find(|[id, _]| *id == job.id.to_string());
     match row.map_or("", |[_, excluded]| excluded) {
         "" => job.update(slurm, "ExcNodeList", node),

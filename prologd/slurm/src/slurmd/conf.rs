@@ -5,6 +5,7 @@
 //! Whatever is not understood is an error. A line that was skipped could be the one that decides
 //! which GPUs a job has.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -281,6 +282,22 @@ impl Conf {
         )
     }
 
+    /// The nodes that have a line of their own, and no GPU by it or by an earlier `NodeName=DEFAULT`.
+    pub fn nodes_without_gpus(&self) -> BTreeSet<String> {
+        let (mut default, mut nodes) = (None, BTreeSet::new());
+        for line in &self.lines {
+            let gres = line.get("Gres").or(default);
+            match line.get("NodeName") {
+                Some(names) if names.eq_ignore_ascii_case("DEFAULT") => default = gres,
+                Some(names) if !gres.is_some_and(|it| it.to_ascii_lowercase().contains("gpu")) => {
+                    nodes.extend(hostlist::expand(names).unwrap_or_default());
+                }
+                Some(_) | None => {}
+            }
+        }
+        nodes
+    }
+
     /// A node's `Gres=`, from its own line or from the `NodeName=DEFAULT` line before it. A node
     /// with no line, which is a dynamic one, has the last default.
     pub fn gres_of(&self, node: &str) -> io::Result<Option<&str>> {
@@ -395,5 +412,13 @@ mod tests {
         let conf = read(Release(24, 11), &[("slurm.conf", text)]).unwrap();
         let found = ["a1", "b2", "c1", "dynamic"].map(|node| conf.gres_of(node).unwrap());
         assert_eq!(found, [None, Some("x"), Some("y"), Some("x")]);
+    }
+
+    #[test]
+    fn a_node_has_gpus_by_its_own_line_or_by_the_default() {
+        let text = "NodeName=a[1-2]\nNodeName=b Gres=nic:1,GPU:2\nNodeName=DEFAULT Gres=gpu:4\n\
+                    NodeName=DEFAULT CPUs=8\nNodeName=c\nNodeName=d Gres=nic:1";
+        let conf = read(LATEST, &[("slurm.conf", text)]).unwrap();
+        assert_eq!(Vec::from_iter(conf.nodes_without_gpus()), ["a1", "a2", "d"]);
     }
 }
