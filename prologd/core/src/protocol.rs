@@ -174,6 +174,8 @@ pub struct NodeStatus {
     pub driver: Option<String>,
     /// Why no GPU could be read.
     pub error: Option<String>,
+    /// What failed with GPUs hidden from NVML, and then worked with all in sight.
+    pub hiding_failure: Option<String>,
     pub gpus: Vec<GpuStatus>,
 }
 
@@ -263,7 +265,7 @@ impl Channel {
     }
 
     /// Says that nothing more will be sent, and waits for the other end to close.
-    pub fn hang_up(mut self, limit: Duration) {
+    pub fn hang_up(&mut self, limit: Duration) {
         let _ = self.0.get_ref().shutdown(std::net::Shutdown::Write);
         let _ = self.receive::<IgnoredAny>(limit);
     }

@@ -145,6 +145,10 @@ impl Session for OpenSession {
         answers
     }
 
+    fn has_hidden_gpus(&self) -> bool {
+        self.scan.listed.len() + self.scan.unlisted.len() < MINORS.len()
+    }
+
     fn close(&mut self) {}
 }
 

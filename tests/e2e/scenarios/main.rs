@@ -52,6 +52,7 @@ mod doctor;
 mod fleet;
 mod gpu_parts;
 mod harmless;
+mod hiding;
 mod hook_scripts;
 mod job_submit;
 mod jobs;
@@ -96,6 +97,7 @@ const PROMISES: &[(&str, &[Scenario])] = files![
     races,
     damage,
     real_driver,
+    hiding,
     controller_load,
     jobs,
     option,

@@ -232,7 +232,8 @@ fn a_passing_time_out_is_tried_again_but_not_for_ever(release: Release) {
     node.switch("0.set-timeouts", "100");
     cluster.submit(P2P, "echo ran");
     node.drain_reason().has("GPU 0").has("is lost");
-    assert_eq!(node.read("/run/nvml-sim/0.set-timeouts").trim(), "97");
+    // Three tries with the other GPUs hidden, and three with all in sight.
+    assert_eq!(node.read("/run/nvml-sim/0.set-timeouts").trim(), "94");
 }
 
 fn a_gpu_that_refuses_a_read_affects_only_its_jobs(release: Release) {

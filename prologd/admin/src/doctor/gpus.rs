@@ -109,6 +109,14 @@ pub fn check(node: &Node, status: &NodeStatus, report: &mut Diagnosis) {
             report.error("driver", fault, "see `dmesg | grep Xid`");
         }
     }
+    if let Some(failure) = &status.hiding_failure {
+        report.warning(
+            "hiding",
+            format!("NVML now sees all GPUs for each job, because with some hidden {failure}"),
+            "run `gpu-mode selftest`, which goes back to hiding them if that works; if it fails, \
+             set nvml_sees = \"all\" in /etc/gpu-mode/prologd.toml",
+        );
+    }
     check_map(node, status, report);
 
     let files = |test: &dyn Fn(&GpuStatus) -> bool| {

@@ -47,6 +47,7 @@ use gpu_mode_job::mode::JobMode;
 use gpu_mode_job::verdict::new_run;
 
 use crate::nvml::Driver;
+use crate::nvml::fallback::HidingFailure;
 use crate::report::Sink;
 use crate::report::metrics::{About, Metrics};
 use claims::{Claims, Key};
@@ -74,6 +75,7 @@ pub struct Engine {
     reload_error: Mutex<Option<String>>,
     ledger: Mutex<Ledger>,
     inventory: Mutex<Option<Inventory>>,
+    hiding_failure: HidingFailure,
     claims: Claims,
     metrics: Mutex<Metrics>,
     /// Counts the ledger's changes, so that a [`Snapshot`] can tell that it is out of date.
@@ -118,6 +120,7 @@ impl Engine {
             reload_error: Mutex::new(None),
             ledger: Mutex::new(ledger),
             inventory: Mutex::new(Inventory::load(run_dir)),
+            hiding_failure: HidingFailure::default(),
             claims: Claims::default(),
             metrics: Mutex::new(Metrics::new()),
             changes: AtomicU64::new(0),

@@ -7,6 +7,7 @@ use gpu_mode_core::owner::Owner;
 use gpu_mode_core::policy::{Grant, Source};
 use gpu_mode_core::problem::Problem;
 use gpu_mode_core::protocol::{Report, Trial};
+use gpu_mode_core::util::lock;
 
 use super::Engine;
 use super::claims::Key;
@@ -36,9 +37,14 @@ impl Engine {
     /// One step of a selftest. `owner` is the same for all its steps, and is filled in by the
     /// first.
     pub(super) fn trial(&self, owner: &mut Option<Owner>, trial: &Trial) -> Report {
-        let sees = trial.sees.unwrap_or(self.config().nvml_sees);
-        let mut work = self.work_seeing(Some(&trial.admin), sees);
+        let mut work = match trial.sees {
+            Some(sees) => self.work_seeing(&trial.admin, sees),
+            None => self.work(Some(&trial.admin)),
+        };
         let result = work.trial(owner, trial);
+        if result.is_ok() && trial.sees == Some(Sees::Own) {
+            *lock(&self.hiding_failure) = None;
+        }
         work.report(result)
     }
 }

@@ -3,11 +3,13 @@
 use super::Engine;
 use super::snapshot::{Seen, Snapshot};
 use crate::nvml::DriverError;
+use gpu_mode_core::config::Sees;
 use gpu_mode_core::gpu::{Inventory, NvmlIndex, Uuid};
 use gpu_mode_core::ledger::Ledger;
 use gpu_mode_core::node::{Node, node_name};
 use gpu_mode_core::owner::Owner;
 use gpu_mode_core::protocol::{GpuStatus, NodeStatus};
+use gpu_mode_core::util::lock;
 use gpu_mode_job::mode::{ComputeMode, JobMode};
 use gpu_mode_job::verdict::Known;
 
@@ -127,6 +129,9 @@ impl Engine {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             driver: snapshot.driver.clone().ok(),
             error: error.map(|error| error.about("the GPUs").to_string()),
+            hiding_failure: lock(&self.hiding_failure)
+                .clone()
+                .filter(|_| self.config().nvml_sees == Sees::Own),
             gpus,
         }
     }

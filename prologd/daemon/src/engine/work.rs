@@ -12,6 +12,7 @@ use gpu_mode_core::protocol::Report;
 
 use super::Engine;
 use super::claims::{Claim, Key};
+use crate::nvml::fallback::WithFallback;
 use crate::nvml::{Purpose, Session, Terms};
 
 /// NVML is shut down when this is dropped, which a hook need not wait for.
@@ -27,20 +28,38 @@ pub struct Work<'a> {
 
 impl Engine {
     pub(super) fn work(&self, admin: Option<&str>) -> Work<'_> {
-        self.work_seeing(admin, self.config().nvml_sees)
+        let terms = self.terms_of_a_change();
+        let driver = &*self.parts.driver;
+        let session: Box<dyn Session> = match terms.sees {
+            Sees::Own => Box::new(WithFallback::new(driver, terms, &self.hiding_failure)),
+            Sees::All => driver.session(terms),
+        };
+        self.work_in(session, admin)
     }
 
-    pub(super) fn work_seeing(&self, admin: Option<&str>, sees: Sees) -> Work<'_> {
-        let config = self.config();
+    /// For a selftest of one way to see the GPUs, which must not fall back on the other.
+    pub(super) fn work_seeing(&self, admin: &str, sees: Sees) -> Work<'_> {
         let terms = Terms {
+            sees,
+            ..self.terms_of_a_change()
+        };
+        self.work_in(self.parts.driver.session(terms), Some(admin))
+    }
+
+    fn terms_of_a_change(&self) -> Terms {
+        let config = self.config();
+        Terms {
             purpose: Purpose::Change,
             limit: config.nvml_timeout,
-            sees,
-        };
+            sees: config.nvml_sees,
+        }
+    }
+
+    fn work_in<'a>(&'a self, session: Box<dyn Session + 'a>, admin: Option<&str>) -> Work<'a> {
         Work {
             engine: self,
-            config,
-            session: self.parts.driver.session(terms),
+            config: self.config(),
+            session,
             admin: admin.map(str::to_owned),
             started: Instant::now(),
             records: Vec::new(),

@@ -3,6 +3,7 @@
 //! daemon's end of that child.
 
 pub mod child;
+pub mod fallback;
 mod hide;
 mod library;
 mod scan;
@@ -206,6 +207,8 @@ pub trait Session {
     /// Makes the calls side by side, and answers them in order. NVML is started again if it cannot
     /// see their GPUs.
     fn run(&mut self, calls: &[Call]) -> Vec<Answer>;
+    /// Whether any GPU was hidden when NVML was last started.
+    fn has_hidden_gpus(&self) -> bool;
     /// Lets go of the driver. A later call starts it afresh.
     fn close(&mut self);
 }

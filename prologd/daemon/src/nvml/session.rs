@@ -54,6 +54,7 @@ impl Driver for Children {
             },
             running: None,
             last_scan: None,
+            has_hidden_gpus: false,
         })
     }
 
@@ -109,7 +110,7 @@ impl Starter<'_> {
         &self,
         Running {
             mut child,
-            channel,
+            mut channel,
             files,
             _alive,
             ..
@@ -254,6 +255,7 @@ struct ChildSession<'a> {
     starter: Starter<'a>,
     running: Option<Running>,
     last_scan: Option<Scan>,
+    has_hidden_gpus: bool,
 }
 
 impl ChildSession<'_> {
@@ -262,6 +264,7 @@ impl ChildSession<'_> {
     fn start(&mut self, view: &View) -> Result<Scan, DriverError> {
         self.close();
         let files = self.starter.files_for(view);
+        self.has_hidden_gpus = !files.hidden.is_empty();
         let scan = match self.starter.start(&files) {
             Ok(running) => self.running.insert(running).scan.clone(),
             Err(hang @ (DriverError::Hung | DriverError::Busy)) => {
@@ -374,6 +377,10 @@ impl Session for ChildSession<'_> {
 
     fn last_scan(&self) -> Option<&Scan> {
         self.last_scan.as_ref()
+    }
+
+    fn has_hidden_gpus(&self) -> bool {
+        self.has_hidden_gpus
     }
 
     fn run(&mut self, calls: &[Call]) -> Vec<Answer> {

@@ -5,7 +5,8 @@
 //! - `UUID.mode`: NVML's number for its compute mode.
 //! - `log`: a line for each event, with the process's id and name.
 //!
-//! A switch is a file, named `MINOR.NAME` for one GPU:
+//! A switch is a file, named `MINOR.NAME` for one GPU. With `hidden.` in front, it affects only a
+//! process from which a GPU is hidden.
 //!
 //! | Switch | Effect |
 //! |---|---|
@@ -35,7 +36,18 @@ pub use gpu::Gpu;
 
 pub const DIR: &str = "/run/nvml-sim";
 
+fn has_hidden_gpus() -> bool {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    mounts
+        .lines()
+        .any(|mount| mount.contains(" /dev/nvidia") && mount.contains("nodev"))
+}
+
 pub fn path(name: &str) -> PathBuf {
+    let only_if_hidden = Path::new(DIR).join(format!("hidden.{name}"));
+    if only_if_hidden.exists() && has_hidden_gpus() {
+        return only_if_hidden;
+    }
     Path::new(DIR).join(name)
 }
 
