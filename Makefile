@@ -1,6 +1,6 @@
 # make, make install    build and install; see docs/install.md for the variables below
 # make rpm, make deb    packages, in dist/
-# make demo, demo-shell, check, test, test-all, bench, soak, fuzz    see CONTRIBUTING.md
+# make demo, demo-shell, check, test, test-all, test-hardware, bench, soak, fuzz    see CONTRIBUTING.md
 
 PREFIX ?= /usr
 DESTDIR ?=

@@ -16,7 +16,7 @@ headers_of = $(GPU_MODE_TEST_CACHE)/$(1)/usr/include
 submake = $(MAKE) --no-print-directory
 
 .PHONY: check lint test-unit test test-all test-core test-extra test-e2e test-aarch64 guest-program simulator
-.PHONY: demo demo-shell bench soak fuzz test-faults generated
+.PHONY: demo demo-shell bench soak fuzz test-faults generated hardware-folder test-hardware
 
 # --- Without root or a cluster
 
@@ -50,6 +50,24 @@ fuzz:
 generated:
 	REWRITE=1 $(CARGO) test -p prologd --test generated
 
+# --- On a real GPU, with no Slurm, Rust, root or network there. docs/nvml.md has the rest.
+
+hardware_folder ?= $(DIST)/gpu-mode-test-hardware
+
+hardware-folder:
+	@$(MAKE) -s hardware-programs GLIBC=$(OLDEST_GLIBC)
+
+.PHONY: hardware-programs
+hardware-programs: $(out)/prologd
+	$(cargo_build) -p test-hardware
+	install -D -t $(hardware_folder) $(cargo_out)/test-hardware $(out)/gpu-mode $(out)/prologd
+	install -m 644 -t $(hardware_folder) tests/hardware/README.txt
+
+# It takes ARGS=--set-modes.
+test-hardware: hardware-folder
+	@echo 'Built $(hardware_folder), which can be copied to any machine with a GPU.'
+	@$(if $(filter --set-modes,$(ARGS)),$(sudo)) $(hardware_folder)/test-hardware $(ARGS)
+
 # --- What a cluster is made of
 
 fetch-for-%:
@@ -74,7 +92,11 @@ simulator: | $(zig)/bin/cargo-zigbuild
 
 scenarios = $(CARGO) test $(as_root) -p e2e --test scenarios --locked --
 for_core := fetch-for-core stage-24.11 simulator
-for_extra := fetch-for-extra stage-22.05 stage-24.11 stage-26.05 simulator
+for_extra := fetch-for-extra stage-22.05 stage-24.11 stage-26.05 simulator hardware-for-tests
+
+.PHONY: hardware-for-tests
+hardware-for-tests:
+	@$(submake) hardware-folder hardware_folder=$(stage)/hardware
 
 test: fetch-for-core
 	@$(submake) check SLURM_INCLUDE_DIR=$(call headers_of,24.11)
@@ -106,7 +128,7 @@ guest-program: | $(tools)
 		$(CARGO_TARGET_DIR)/scenarios
 
 # Both need a host with cgroup v1. The soak runs many jobs under random harm, and takes ARGS="JOBS SEED". The benchmarks
-# take the parts to measure: ARGS="free slow jobs slurm mps audit".
+# take the parts to measure: ARGS="free slow jobs steps controller slurm mps audit".
 bench soak: fetch-for-bench stage-$(SLURM) simulator
 	@$(CARGO) run $(as_root) --quiet -p e2e --locked --example $@ -- $(SLURM) $(ARGS)
 

@@ -41,7 +41,7 @@ impl fmt::Display for Admission {
 type ProbeResult = (Admission, Option<Uuid>);
 
 /// As NVML writes it.
-fn uuid_of(bytes: [u8; 16]) -> Uuid {
+pub fn uuid_of(bytes: [u8; 16]) -> Uuid {
     let hex = format!("{:032x}", u128::from_be_bytes(bytes));
     let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]);
     Uuid(format!("GPU-{}", groups.join("-")))

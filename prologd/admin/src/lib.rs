@@ -16,7 +16,7 @@ mod rules;
 mod script_search;
 pub mod selftest;
 pub mod status;
-mod table;
+pub mod table;
 
 use std::io::{self, Write};
 use std::path::Path;

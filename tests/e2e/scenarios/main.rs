@@ -51,6 +51,7 @@ mod defence;
 mod doctor;
 mod fleet;
 mod gpu_parts;
+mod hardware;
 mod harmless;
 mod hiding;
 mod hook_scripts;
@@ -138,6 +139,7 @@ const SURROUNDINGS: &[(&str, &[Scenario])] = files![
     neighbours,
     job_submit,
     lua_policy,
+    hardware,
     conformance
 ];
 

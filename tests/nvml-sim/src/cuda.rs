@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 
 use sim_state::{self as state, Gpu};
 
+const MPS_ENABLED: i32 = 133;
+const INVALID_VALUE: i32 = 1;
 const NO_DEVICE: i32 = 100;
 const INVALID_DEVICE: i32 = 101;
 const DEVICE_UNAVAILABLE: i32 = 46;
@@ -68,6 +70,9 @@ pub fn open(gpu: &Gpu) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> i32 {
     state::hang("hang-cuda");
+    if MPS_SERVERS_GPUS.is_some() {
+        state::hang("hang-cuda-with-mps");
+    }
     if devices().is_empty() { NO_DEVICE } else { 0 }
 }
 
@@ -89,6 +94,15 @@ extern "C" fn cuDevicePrimaryCtxRetain(_context: *mut usize, device: i32) -> i32
     } else {
         DEVICE_UNAVAILABLE
     }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetAttribute(out: *mut i32, attribute: i32, _device: i32) -> i32 {
+    if attribute != MPS_ENABLED || state::path("cuda-before-12.3").exists() {
+        return INVALID_VALUE;
+    }
+    unsafe { out.write(MPS_SERVERS_GPUS.is_some().into()) };
+    0
 }
 
 #[unsafe(no_mangle)]

@@ -9,6 +9,7 @@
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 pub mod cuda;
+mod kernels;
 mod mps;
 mod nvml;
 mod other_clients;

@@ -39,7 +39,9 @@ pub fn hide(minors: &BTreeSet<Minor>) -> nix::Result<()> {
             MsFlags::MS_BIND,
             NONE,
         )?;
-        let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV | MsFlags::MS_NOSUID;
+        // In a user namespace, a remount must keep the limits that `/dev` has.
+        let limits = MsFlags::MS_NODEV | MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+        let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | limits;
         mount(NONE, file.as_str(), NONE, flags, NONE)?;
     }
     Ok(())

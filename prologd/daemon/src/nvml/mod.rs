@@ -4,7 +4,7 @@
 
 pub mod child;
 pub mod fallback;
-mod hide;
+pub mod hide;
 mod library;
 mod scan;
 pub mod session;

@@ -26,7 +26,7 @@ fn find(name: &str) -> Option<PathBuf> {
         .find(is_program)
 }
 
-fn command() -> Command {
+pub fn command() -> Command {
     let mut command = Command::new(find(CONTROL).unwrap_or_else(|| CONTROL.into()));
     command.env_clear().env("PATH", PATH).current_dir("/");
     command

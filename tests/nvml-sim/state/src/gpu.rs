@@ -2,6 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 
 use crate::{code, delay, error, hang, log, number, path};
 
@@ -77,7 +78,17 @@ impl Gpu {
     }
 
     pub fn process(&self) -> Option<u32> {
-        number(&self.switch("process"))
+        number(&self.switch("process")).or_else(|| self.process_with_context())
+    }
+
+    /// A context is a lock on the file that has the mode.
+    fn process_with_context(&self) -> Option<u32> {
+        path("lists-cuda").exists().then_some(())?;
+        let file = path(&format!("{}.mode", self.uuid)).metadata().ok()?;
+        let (major, minor) = (libc::major(file.dev()), libc::minor(file.dev()));
+        let name = format!(" {major:02x}:{minor:02x}:{} ", file.ino());
+        let locks = fs::read_to_string("/proc/locks").ok()?;
+        locks.split_once(&name)?.0.rsplit(' ').next()?.parse().ok()
     }
 
     /// The driver's part in opening the device file. The error is an errno.

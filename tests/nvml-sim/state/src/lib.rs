@@ -16,7 +16,9 @@
 //! | `N.set-timeouts` | this many sets time out in the kernel; the file counts down |
 //! | `init-ms`, `attach-ms` | the start takes this long, and this much longer for each GPU |
 //! | `cuda-ignores-modes`, `cuda-ignores-mps` | CUDA admits every process; it uses no MPS daemon |
-//! | `hang-cuda`, `hang-init`, `hang-shutdown`, `N.hang-open`, `N.hang-read`, `N.hang-set`, `N.hang-after-set` | waits there until the file is gone |
+//! | `cuda-drops-kernels`, `cuda-before-12.3` | a launch does nothing; CUDA cannot say whether it uses MPS |
+//! | `lists-cuda` | NVML lists a process that has opened a GPU through CUDA |
+//! | `hang-cuda`, `hang-cuda-with-mps`, `hang-init`, `hang-shutdown`, `N.hang-open`, `N.hang-read`, `N.hang-set`, `N.hang-after-set` | waits there until the file is gone |
 //! | `unkillable` | names a frozen cgroup's `tasks` file, which a hanging thread joins |
 //! | `N.ignore-set` | a set succeeds and changes nothing |
 //! | `N.no-persistence`, `N.forget` | persistence mode is off; the mode is lost at shutdown |
