@@ -1,13 +1,14 @@
 //! `make bench`: each figure is a ratio of things measured side by side in this run.
 //! docs/performance.md has the method.
 
+mod controller;
+mod steps;
+
 use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use e2e::{
-    Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged, wait_until,
-};
+use e2e::{Cluster, Node, Release, Spec, host, plugin_dir, release_argument, root, staged};
 
 use gpu_mode_core::audit::Record;
 
@@ -50,11 +51,16 @@ fn race<const N: usize>(
         commands.iter().enumerate().map(timed).collect(),
         commands.iter().enumerate().rev().map(timed).collect(),
     );
-    let script = format!(
-        "{setup}\n{{ {forth} }} >/dev/null\nfor _ in {{1..{}}}; do {forth}{back} done",
-        rounds / 2
-    );
-    let output = node.root(&script).ok().text;
+    // A script has a time limit, so a long race takes several.
+    let (mut output, mut warm_up) = (String::new(), format!("{{ {forth} }} >/dev/null"));
+    while let pairs_left @ 1.. = rounds / 2 - output.lines().count() / (2 * N) {
+        let pairs = format!(
+            "for _ in {{1..{pairs_left}}}; do {forth}{back} ((SECONDS < 20)) || break; done"
+        );
+        output += &node.root(&format!("{setup}\n{warm_up}\n{pairs}")).ok().text;
+        output.push('\n');
+        warm_up.clear();
+    }
     std::array::from_fn(|at| {
         let times = output
             .lines()
@@ -214,26 +220,6 @@ fn jobs(release: Release) {
             Some(goal),
         );
     }
-
-    let held = ["--gpu-mode=p2p", ""].map(|option| {
-        cluster
-            .submit_as("root", &format!("-n8 --gres=gpu:2 {option}"), "sleep 999")
-            .id
-    });
-    wait_until("both jobs", || {
-        node.modes() == "DDEE" && cluster.job(held[1]).field("State") == "RUNNING"
-    });
-    let [with, without] = [(held[0], "SLURM_SPANK_GPU_MODE=p2p"), (held[1], "")]
-        .map(|(id, mode)| format!("SLURM_JOB_ID={id} {mode} srun --overlap -n8 true"));
-    let [with, without] = race(node, "", [&with, &without], 120);
-    row(
-        "An 8-task step, with a mode to without",
-        format!("{with:.1} ms | {without:.1} ms"),
-        with / without,
-        Some(1.02),
-    );
-    cluster.root("scancel -u root").ok();
-    cluster.wait_until_idle();
 
     // Configurations that differ only in the plugin. The third is the least that any plugin can
     // cost.
@@ -440,10 +426,12 @@ fn main() {
         "Slurm {release}, NVIDIA's library on a simulated kernel module\n\n| Measure | gpu-mode | \
          Compared with | Ratio or value | Goal |\n|---|---|---|---|---|"
     );
-    let parts: [Part; 6] = [
+    let parts: [Part; 8] = [
         ("free", free_attaches),
         ("slow", slow_attaches),
         ("jobs", jobs),
+        ("steps", steps::launches),
+        ("controller", controller::load),
         ("slurm", slurms_own_charge),
         ("mps", mps_start),
         ("audit", audit_search),
