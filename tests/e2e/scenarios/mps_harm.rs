@@ -11,6 +11,7 @@ scenarios![
     each_release: [
         the_daemon_outlives_every_signal_to_the_job,
         the_daemon_lasts_through_a_grace_time,
+        the_daemon_outlives_the_warning_before_a_time_limit,
         a_cancel_a_requeue_and_restarts_leave_nothing,
     ],
     one_release: [
@@ -142,6 +143,24 @@ fn the_daemon_lasts_through_a_grace_time(release: Release) {
     let urgent = cluster.submit("-p high --gres=gpu:4", "true");
     urgent.completes();
     job.output().has("opened 4 GPUs\nopened 4 GPUs");
+    assert_nothing_of_mps_is_left(&cluster);
+}
+
+/// The limit is shortened once the step is ready. The controller looks at it every 30 seconds.
+fn the_daemon_outlives_the_warning_before_a_time_limit(release: Release) {
+    let cluster = with_mps(Spec::new(release)).start();
+    let step = "trap 'touch warned' USR2; touch ready; until [ -e warned ]; do sleep 0.1; done
+        sleep 7; open-gpus --twice; hold";
+    cluster.write("/work/step", step);
+    let job = cluster.submit(&format!("{MPS} -t 60 --signal=USR2@600"), "srun bash step");
+    wait_until("the step", || cluster.has_file("/work/ready"));
+    let daemon = cluster.root(DAEMONS).ok().text;
+    let shorten = format!("scontrol update JobId={} TimeLimit=9", job.id);
+    cluster.root(&shorten).ok();
+    wait_until("the warning", || cluster.has_file("/work/warned"));
+    job.held();
+    cluster.root(DAEMONS).ok().is(&daemon);
+    job.go().completes().has(OPENED_TWICE);
     assert_nothing_of_mps_is_left(&cluster);
 }
 

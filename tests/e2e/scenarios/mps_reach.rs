@@ -16,6 +16,7 @@ scenarios![
     one_release: [
         an_adopted_login_has_it_in_any_shell,
         a_login_that_is_not_adopted_has_it_too,
+        without_pam_a_line_in_bashrc_leads_a_login_to_it,
         a_task_with_another_dev_shm_is_refused,
         a_script_with_its_own_daemon_runs_or_is_told,
     ],
@@ -218,6 +219,20 @@ fn a_login_that_is_not_adopted_has_it_too(release: Release) {
         .user("ssh n2 env | grep -v ^SSH")
         .ok()
         .is(&without_job);
+}
+
+fn without_pam_a_line_in_bashrc_leads_a_login_to_it(release: Release) {
+    let cluster = Spec::new(release)
+        .two_nodes()
+        .config(ALLOW)
+        .file("/etc/ssh/sshd_config.d/pam.conf", "UsePAM no\n")
+        .file("/etc/bash.bashrc", "eval \"$(gpu-mode mps-env)\"\n")
+        .start();
+    cluster.user("ssh n2 echo no job").ok().is("no job");
+    let job = cluster.submit(&format!("-N2 {MPS}"), "hold").held();
+    cluster.user(&format!("ssh n2 {LOGIN}")).ok().is(SERVED);
+    job.go().completes();
+    assert_nothing_of_mps_is_left(&cluster);
 }
 
 fn a_script_with_its_own_daemon_runs_or_is_told(release: Release) {
