@@ -82,6 +82,7 @@ pub fn lead_to_daemon(
     let folder = jobs_folder(spank);
     let pipe_folder = || spank.long_task_variable(mps::PIPE_VARIABLE);
     let is_users_own = |named: &String| *named != mps::pipe_folder(&folder);
+    // slurmstepd has done this already, unless the job got its mode only as this step was decided.
     if pipe_folder().as_ref().is_none_or(is_users_own) {
         name_daemon(spank);
     }

@@ -15,6 +15,7 @@ scenarios![
     ],
     one_release: [
         slurms_numbers_stay_where_they_mean_the_same,
+        a_step_does_not_keep_the_gpu_of_the_task_that_started_it,
         tasks_that_may_share_still_get_their_own_gpu,
         without_a_device_cgroup_gpus_go_by_position,
         it_is_off_until_a_rule_allows_it_and_can_be_a_default,
@@ -193,6 +194,24 @@ fn slurms_numbers_stay_where_they_mean_the_same(release: Release) {
         .completes()
         .is(&format!("0,1\n0,1\n0\n{}", uuid("n1", 3)));
     neighbour.go().completes();
+}
+
+/// The second task has its GPU by UUID, and starts a step in which Slurm's numbers are right.
+fn a_step_does_not_keep_the_gpu_of_the_task_that_started_it(release: Release) {
+    let cluster = with_mps(Spec::new(release)).start();
+    let show = "sh -c 'echo ${APPTAINERENV_CUDA_VISIBLE_DEVICES-none}'";
+    let task = format!(
+        "[ $SLURM_PROCID = 1 ] || exit 0; {show}
+        srun --overlap -n1 --gpus=2 --gpus-per-task=2 --gpu-bind=none {show}"
+    );
+    cluster.write("/work/task", &task);
+    cluster
+        .submit(
+            "-n2 --gpus=2 --gpu-mode=mps",
+            "srun --overlap --gpus-per-task=1 bash task",
+        )
+        .completes()
+        .is(&format!("{}\nnone", uuid("n1", 1)));
 }
 
 fn it_needs_neither_contain_nor_cgroups(release: Release) {
