@@ -55,6 +55,8 @@ put_back "6a. An epilog that finds the daemon away logs nothing." \
     hooks/src/epilog.rs 's/log_what_is_left\(system, job_id, problem\);//'
 put_back "6b. The next job starts in the mode that was left." \
     hooks/src/due.rs 's/ledger\.has_leftovers_for/false \&\& &/'
+put_back "6c. A shard starts in the mode of a job that is known to be over." \
+    core/src/ledger/mod.rs 's/!other\.is_share && other\.is_over/false \&\& &/'
 put_back "7. A step is told of MPS although its GPUs went back while the daemon was asked." \
     ../spank-plugin/node/src/step.rs 's/ verdict = host\.jobs\(\)\.read\(step\.job_id\);/ verdict = verdict.filter(|_| mps_gpus.is_some()).or(host.jobs().read(step.job_id));/'
 put_back "8. A step replaces the mode of one that is still running." \
