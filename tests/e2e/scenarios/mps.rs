@@ -10,6 +10,7 @@ scenarios![
         two_ranks_share_an_exclusive_gpu_only_with_mps,
         each_task_reaches_the_gpu_that_it_is_bound_to,
         it_needs_neither_contain_nor_cgroups,
+        a_task_prolog_and_epilog_are_told_of_the_daemon,
         a_daemon_that_does_not_start_refuses_the_job,
         it_works_with_run_in_job,
     ],
@@ -212,6 +213,20 @@ fn a_step_does_not_keep_the_gpu_of_the_task_that_started_it(release: Release) {
         )
         .completes()
         .is(&format!("{}\nnone", uuid("n1", 1)));
+}
+
+fn a_task_prolog_and_epilog_are_told_of_the_daemon(release: Release) {
+    let hook = "#!/bin/sh\necho $CUDA_MPS_PIPE_DIRECTORY >>/work/seen\n";
+    let cluster = with_mps(Spec::new(release))
+        .file("/usr/local/bin/hook", hook)
+        .start();
+    let hooks = "--task-prolog=/usr/local/bin/hook --task-epilog=/usr/local/bin/hook";
+    cluster.user(&format!("srun {MPS} {hooks} true")).ok();
+    assert_nothing_of_mps_is_left(&cluster);
+    assert_eq!(
+        cluster.read("/work/seen"),
+        "/dev/shm/gpu-mode-mps-1/pipe\n".repeat(2)
+    );
 }
 
 fn it_needs_neither_contain_nor_cgroups(release: Release) {
