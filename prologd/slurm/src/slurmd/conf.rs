@@ -282,36 +282,42 @@ impl Conf {
         )
     }
 
-    /// The nodes that have a line of their own, and no GPU by it or by an earlier `NodeName=DEFAULT`.
-    pub fn nodes_without_gpus(&self) -> BTreeSet<String> {
-        let (mut default, mut nodes) = (None, BTreeSet::new());
+    /// The names on each `NodeName=` line, with its `Gres=` or else that of the last
+    /// `NodeName=DEFAULT` line before it.
+    fn gres_of_node_lines(&self) -> Vec<(&str, Option<&str>)> {
+        let (mut default, mut lines) = (None, Vec::new());
         for line in &self.lines {
+            let Some(names) = line.get("NodeName") else {
+                continue;
+            };
             let gres = line.get("Gres").or(default);
-            match line.get("NodeName") {
-                Some(names) if names.eq_ignore_ascii_case("DEFAULT") => default = gres,
-                Some(names) if !gres.is_some_and(|it| it.to_ascii_lowercase().contains("gpu")) => {
-                    nodes.extend(hostlist::expand(names).unwrap_or_default());
-                }
-                Some(_) | None => {}
+            if is_default(names) {
+                default = gres;
+            }
+            lines.push((names, gres));
+        }
+        lines
+    }
+
+    /// The nodes that have a line of their own, and no GPU by it.
+    pub fn nodes_without_gpus(&self) -> BTreeSet<String> {
+        let mut nodes = BTreeSet::new();
+        for (names, gres) in self.gres_of_node_lines() {
+            let has_gpus = gres.is_some_and(|it| it.to_ascii_lowercase().contains("gpu"));
+            if !is_default(names) && !has_gpus {
+                nodes.extend(hostlist::expand(names).unwrap_or_default());
             }
         }
         nodes
     }
 
-    /// A node's `Gres=`, from its own line or from the `NodeName=DEFAULT` line before it. A node
-    /// with no line, which is a dynamic one, has the last default.
+    /// A node's `Gres=`. A node with no line, which is a dynamic one, has the last default.
     pub fn gres_of(&self, node: &str) -> io::Result<Option<&str>> {
         let mut default = None;
-        for line in &self.lines {
-            let Some(names) = line.get("NodeName") else {
-                continue;
-            };
-            if names.eq_ignore_ascii_case("DEFAULT") {
-                default = line.get("Gres").or(default);
-                continue;
-            }
+        for (names, gres) in self.gres_of_node_lines() {
             match hostlist::contains(names, node) {
-                Some(true) => return Ok(line.get("Gres").or(default)),
+                _ if is_default(names) => default = gres,
+                Some(true) => return Ok(gres),
                 Some(false) => {}
                 None => {
                     return Err(io::Error::other(format!(
@@ -322,6 +328,10 @@ impl Conf {
         }
         Ok(default)
     }
+}
+
+fn is_default(node_names: &str) -> bool {
+    node_names.eq_ignore_ascii_case("DEFAULT")
 }
 
 #[cfg(test)]
