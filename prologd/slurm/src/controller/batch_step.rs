@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn a_script_starts_soon_after_its_last_prolog_and_after_few_looks() {
         let next_look = |waited: &Duration| Some(*waited + pause_after(*waited));
-        for (seconds, most_looks) in [(0, 1), (1, 2), (4, 5), (8, 8)] {
+        for (seconds, most_looks) in [(0, 1), (1, 2), (4, 5), (8, 8), (10, 9), (600, 157)] {
             let prolog = Duration::from_secs(seconds);
             let looks = std::iter::successors(Some(BEFORE_FIRST_LOOK), next_look);
             let start = looks.take(most_looks).find(|look| *look > prolog).unwrap();
